@@ -1,0 +1,21 @@
+"""SCDA on your own images.
+
+uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
+"""
+
+from ml_collections import ConfigDict
+from uda_jax.configs import base_config
+
+
+def get_config() -> ConfigDict:
+    config = base_config()
+    config.method = "scda"
+
+    config.data.dataset = "custom"
+    config.data.source = ""  # A folder that holds one folder of images for each class.
+    config.data.target = ""  # A folder of images, flat or not.
+
+    config.model.backbone = "resnet50"
+
+    config.train.steps = 3000
+    return config

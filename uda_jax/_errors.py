@@ -1,0 +1,27 @@
+"""The errors that a user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class InputError(ValueError):
+    """A setting, file or folder is wrong. Raised before training starts."""
+
+
+class TrainingError(RuntimeError):
+    """A run could not go on: its loss was not finite, or memory ran out."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, which suggests the nearest one."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    choices = f" Choose from: {', '.join(known)}." if len(known) <= 12 or not nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint}{choices}")
+
+
+def first_few(items: Sequence[str], separator: str = ", ", limit: int = 8) -> str:
+    """A list that is short enough for a message."""
+    rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
+    return separator.join([*items[:limit], *rest])

@@ -1,0 +1,21 @@
+"""The one kind of progress bar."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
+    """A bar with the time left, which redraws seldom when it is written to a log file."""
+    return tqdm(
+        desc=description,
+        total=total,
+        unit=unit,
+        bar_format="{desc}: {percentage:3.0f}%|{bar}| {n}/{total} [{elapsed}, {remaining} left, {rate_fmt}{postfix}]",
+        mininterval=0.2 if sys.stderr.isatty() else 30,
+        maxinterval=30,
+        miniters=1,
+        dynamic_ncols=True,
+        **options,
+    )

@@ -1,0 +1,1 @@
+"""Private. Benchmarks and users' folders, their caches, and augmentation."""

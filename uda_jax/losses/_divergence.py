@@ -1,0 +1,153 @@
+"""Jensen-Shannon divergence, and SCDA's mean of it over pairs of images of one class."""
+
+import math
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses._rows import global_mean, global_rows, log_probabilities, masked_rows, one_per_row, unsharded
+
+# PDD holds at most this many [row, row, class] entries at once: 16 MB an array in float32.
+_BLOCK_ENTRIES = 2**22
+
+
+def js_divergence(
+    logits_p: ArrayLike, logits_q: ArrayLike, *, mask: ArrayLike | None = None, axis_name: Hashable | None = None
+) -> jax.Array:
+    """The Jensen-Shannon divergence between two predictions, row by row, in nats.
+
+    With `p = softmax(logits_p)`, `q = softmax(logits_q)` and `m = (p + q) / 2`:
+
+        JS(p, q) = (KL(p ‖ m) + KL(q ‖ m)) / 2
+
+    Args:
+        logits_p: `[..., classes]`.
+        logits_q: The same shape as `logits_p`.
+        mask: `[...]`, true for real rows. The others give 0.
+        axis_name: Accepted as by every loss. Rows do not interact, so each device gets the values of its own rows.
+
+    Returns:
+        `[...]`, between 0 and log 2.
+
+    Example:
+        >>> certain = jnp.array([[99.0, 0.0]])
+        >>> round(float(js_divergence(certain, -certain)[0]), 4)
+        0.6931
+
+    Reference:
+        Lin, "Divergence Measures Based on the Shannon Entropy", IEEE Transactions on Information Theory, 1991.
+    """
+    del axis_name
+    logits_p, logits_q = jnp.asarray(logits_p), jnp.asarray(logits_q)
+    if logits_q.shape != logits_p.shape:
+        raise ValueError(f"logits_q must have the shape of logits_p, {logits_p.shape}, but has {logits_q.shape}.")
+    logits_p, mask = masked_rows("logits_p", logits_p, "mask", mask, any_rank=True)
+    logits_q, _ = masked_rows("logits_q", logits_q, "mask", mask, any_rank=True)
+    return jnp.where(mask, _js(log_probabilities(logits_p), log_probabilities(logits_q)), 0)
+
+
+def prediction_distribution_discrepancy(
+    source_logits: ArrayLike,
+    source_labels: ArrayLike,
+    target_logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 10.0,
+    threshold: ArrayLike = 0.8,
+    source_mask: ArrayLike | None = None,
+    target_mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """SCDA's prediction distribution discrepancy, PDD (Eq. 2, 3 and 6).
+
+    With `q = softmax(logits / T)`:
+
+        intra = T² · mean JS(q_i, q_j) over source rows i < j with one label
+        inter = T² · mean JS(q_i, q_j) over source rows i and confident target rows j whose argmax is i's label
+
+    A term with no pairs is 0. The classifier should raise both terms and the features lower them, so compute the
+    logits from `reverse_gradient(features)` and subtract the terms from the loss.
+
+    Args:
+        source_logits: `[source rows, classes]`.
+        source_labels: `[source rows]`, integers.
+        target_logits: `[target rows, classes]`.
+        temperature: `T`, above 0.
+        threshold: A target row is confident if its largest probability, at temperature 1, is at least this.
+        source_mask: `[source rows]`, true for real rows.
+        target_mask: `[target rows]`, true for real rows.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. Pairs then cross devices.
+
+    Returns:
+        The scalars `(intra, inter)`.
+
+    Example:
+        >>> source = jnp.array([[4.0, 0.0], [2.0, 0.0]])
+        >>> target = jnp.array([[3.0, 0.0], [0.0, 3.0]])
+        >>> intra, inter = prediction_distribution_discrepancy(source, jnp.array([0, 0]), target)
+        >>> round(float(intra), 2), round(float(inter), 2)
+        (0.12, 0.03)
+
+    Reference:
+        Li et al., "Semantic Concentration for Domain Adaptation", ICCV 2021.
+    """
+    source_logits, source_mask = masked_rows("source_logits", source_logits, "source_mask", source_mask)
+    target_logits, target_mask = masked_rows("target_logits", target_logits, "target_mask", target_mask)
+    source_labels = one_per_row("source_labels", source_labels, "source_logits", source_logits)
+    if target_logits.shape[1] != source_logits.shape[1]:
+        raise ValueError(
+            f"target_logits must have the {source_logits.shape[1]} classes of source_logits, "
+            f"but has shape {target_logits.shape}."
+        )
+    if isinstance(temperature, int | float) and not temperature > 0:
+        raise ValueError(f"temperature must be above 0, but is {temperature}.")
+    source_logits, source_labels, source_mask, target_logits, target_mask = map(
+        unsharded, (source_logits, source_labels, source_mask, target_logits, target_mask)
+    )
+
+    pseudo_labels = jnp.argmax(target_logits, axis=-1)
+    confident = target_mask & (jnp.max(jax.nn.softmax(target_logits), axis=-1) >= threshold)
+    positions = jnp.arange(len(source_labels))
+    if axis_name is not None:
+        positions += jax.lax.axis_index(axis_name) * len(source_labels)
+
+    # Each device pairs its own source rows with the rows of all devices, so every pair is counted once.
+    def pairs_with(labels: jax.Array, mask: jax.Array) -> jax.Array:
+        same_class = source_labels[:, None] == global_rows(labels, axis_name)
+        return same_class & source_mask[:, None] & global_rows(mask, axis_name)
+
+    intra_pairs = pairs_with(source_labels, source_mask) & (positions[:, None] < global_rows(positions, axis_name))
+    inter_pairs = pairs_with(pseudo_labels, confident)
+    source = log_probabilities(source_logits / temperature)
+    target = log_probabilities(target_logits / temperature)
+
+    def discrepancy(partners: jax.Array, pairs: jax.Array) -> jax.Array:
+        total = _sum_js_over_pairs(source, global_rows(partners, axis_name), pairs)
+        return jnp.square(temperature) * global_mean(total, jnp.sum(pairs), axis_name)
+
+    return discrepancy(source, intra_pairs), discrepancy(target, inter_pairs)
+
+
+def _js(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
+    # Written in the gap between the two logarithms, it keeps its precision when p is close to q. A difference of
+    # entropies does not, and PDD multiplies that error by T².
+    gap = log_q - log_p
+    log_sum_over_p = jax.nn.softplus(gap)
+    log_p_over_m = math.log(2) - log_sum_over_p
+    log_q_over_m = jnp.where(gap > 30, math.log(2), log_p_over_m + gap)  # Beyond 30 the sum is only rounding error.
+    return jnp.sum(jnp.exp(log_p) * log_p_over_m + jnp.exp(log_q) * log_q_over_m, axis=-1) / 2
+
+
+def _sum_js_over_pairs(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
+    """The sum of `JS(rows[i], partners[j])` where `pairs[i, j]`, from log-probabilities."""
+
+    def sum_for_row(row_and_pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
+        row, row_pairs = row_and_pairs
+        return jnp.sum(jnp.where(row_pairs, _js(row, partners), 0))
+
+    if len(rows) * partners.size <= _BLOCK_ENTRIES:
+        return jnp.sum(jax.vmap(sum_for_row)((rows, pairs)))
+    # The backward pass recomputes each block. Storing them would take as much memory as not having blocks.
+    block_rows = max(1, _BLOCK_ENTRIES // partners.size)
+    return jnp.sum(jax.lax.map(jax.checkpoint(sum_for_row), (rows, pairs), batch_size=block_rows))

@@ -1,0 +1,1 @@
+"""Private. One file for each method, and the interface that they share."""

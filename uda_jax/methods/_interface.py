@@ -1,0 +1,125 @@
+"""What a method is: a host, which owns the classifier and the plan of training, or a regulariser, which adds terms.
+
+Both are Flax modules, bound under the method's name, so their parameters, state and random keys are keyed by it. They
+always see the global batch, and know nothing of devices. docs/architecture.md shows how other methods fit.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+from jax.typing import ArrayLike
+
+from uda_jax.methods._recipe import Optimiser, Recipe
+from uda_jax.models._layers import Encoding
+
+# The Flax collection for what a method carries from step to step without training it, such as prototypes.
+STATE = "state"
+
+
+class Task(NamedTuple):
+    """The sizes that a method's layers and state depend on."""
+
+    num_classes: int
+    num_targets: int
+
+
+class Batch(NamedTuple):
+    """One step's examples. There is no field for target labels."""
+
+    source: jax.Array  # This device's share of the images, or of a frozen backbone's features.
+    target: jax.Array
+    positions: jax.Array  # Where that share lies in the global batch.
+    source_labels: jax.Array  # These two cover the global batch.
+    target_index: jax.Array  # Each target image's position in its domain.
+
+
+class Outputs(NamedTuple):
+    """What the network makes of one domain's images."""
+
+    features: jax.Array
+    logits: jax.Array
+    maps: jax.Array | None = None
+
+
+class Record(NamedTuple):
+    """The forward pass from which the host and every regulariser compute their terms."""
+
+    source: Outputs
+    target: Outputs  # Has no rows in a phase that does not use the target.
+    source_labels: jax.Array
+    target_index: jax.Array
+    head: Callable[[jax.Array], jax.Array]  # Features to logits.
+    progress: jax.Array  # The share of the run's steps that are done.
+
+
+class Term(NamedTuple):
+    """A part of the loss, which is the sum of `weight * value`. The logs show `value`."""
+
+    value: jax.Array
+    weight: ArrayLike = 1.0
+
+
+class Survey(NamedTuple):
+    """The outputs for every image of both domains, without augmentation, at the start of a round."""
+
+    round: int
+    source: Outputs
+    source_labels: jax.Array
+    target: Outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """One forward pass and one update. Parameters that none of `optimisers` selects stay exactly as they are."""
+
+    loss: Callable[[Any, Record], dict[str, Term]]  # Called with the bound host.
+    optimisers: tuple[Optimiser, ...]
+    uses_target: bool = True
+    regularised: bool = True  # Whether the regularisers' terms join this loss.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A share of the run's steps, each of which runs all of `phases` in turn on one batch."""
+
+    phases: tuple[Phase, ...]
+    share: float = 1.0
+    rounds: int = 1
+    begin_round: Callable[[dict[str, Any], Survey], dict[str, Any]] | None = None  # Flax variables in, and out.
+
+
+class Method(nn.Module):
+    """What hosts and regularisers have in common."""
+
+    settings: Any  # An instance of `Settings`.
+    task: Task
+
+    Settings: ClassVar[type]  # A frozen dataclass, which becomes this method's section of the config.
+    needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.
+
+
+class Host(Method):
+    """Owns the network above the backbone, the recipe, the cross-entropy and the stages."""
+
+    recipe: ClassVar[Recipe] = Recipe()
+    provides: ClassVar[frozenset[str]] = frozenset({"features", "logits", "head"})
+
+    @classmethod
+    def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
+        raise NotImplementedError
+
+    def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
+        raise NotImplementedError
+
+    def head(self, features: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class Regulariser(Method):
+    """Adds terms to a host's loss."""
+
+    def __call__(self, record: Record) -> dict[str, Term]:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Private. Flax backbones, heads and pretrained weights."""

@@ -1,0 +1,46 @@
+"""What backbones and heads are built from, and what a backbone returns."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class Encoding(NamedTuple):
+    """A backbone's output."""
+
+    pooled: jax.Array  # [batch, width], in float32.
+    maps: jax.Array | None  # [batch, height, width, channels]. A frozen backbone's cache holds none.
+
+
+class Backbone(nn.Module):
+    """Maps normalised images `[batch, side, side, 3]` to an `Encoding`."""
+
+    dtype: Any = jnp.float32  # Of the arithmetic. Parameters and statistics are float32 regardless.
+    axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
+
+    def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
+        raise NotImplementedError
+
+
+def batch_norm(train: bool, **options: Any) -> nn.BatchNorm:
+    """Batch norm with PyTorch's momentum and epsilon, which the pretrained weights and the papers' recipes assume."""
+    return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5, **options)
+
+
+class Bottleneck(nn.Module):
+    """Dense, batch norm and ReLU between the backbone and the classifier. A width of 0 leaves all three out."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, pooled: jax.Array, *, train: bool) -> jax.Array:
+        if not self.width:
+            return pooled
+        return nn.relu(batch_norm(train, name="norm")(linear(self.width, name="dense")(pooled)))
+
+
+def linear(width: int, **options: Any) -> nn.Dense:
+    """A dense layer whose kernel starts as PyTorch's does, at a third of Flax's variance."""
+    return nn.Dense(width, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), **options)

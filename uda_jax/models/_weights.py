@@ -1,0 +1,65 @@
+"""Pretrained weights, from a safetensors file in PyTorch's layout. No pickle is ever loaded."""
+
+import os
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from uda_jax._errors import InputError, first_few
+
+_PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_REMEDY = (
+    "Set model.weights to a hub name that you can reach, such as timm/resnet50.a1_in1k, to a local .safetensors file, "
+    "or to none to start from random weights."
+)
+
+
+def load_weights(weights: str, shapes: dict[str, Any], backbone: str) -> dict[str, Any]:
+    """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other."""
+    path = _locate(weights)
+    try:
+        stored = safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"model.weights: {path} is not a readable safetensors file ({error}). {_REMEDY}") from error
+
+    variables, problems = {}, []
+    for key, expected in traverse_util.flatten_dict(shapes).items():
+        name = ".".join((*key[1:-1], _PYTORCH_NAMES[key[-1]]))
+        if name not in stored:
+            problems.append(f"{name} is missing")
+            continue
+        array = stored.pop(name)
+        array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array  # Kernels are stored [out, in, y, x].
+        if array.shape != expected.shape:
+            problems.append(f"{name} has another shape")
+        variables[key] = np.ascontiguousarray(array, np.float32)
+    problems += [
+        f"{name} is left over" for name in stored if not (name.startswith("fc.") or name.endswith("batches_tracked"))
+    ]
+    if problems:
+        raise InputError(
+            f"model.weights: {weights} does not fit model.backbone={backbone} ({first_few(problems, limit=2)}). "
+            "Name the backbone that these weights are for, or give weights in timm's or torchvision's layout."
+        )
+    return traverse_util.unflatten_dict(variables)
+
+
+def _locate(weights: str) -> str:
+    path = os.path.expanduser(weights)
+    if os.path.isfile(path):
+        return path
+    if weights.endswith(".safetensors") or os.path.isabs(path):
+        raise InputError(f"model.weights: there is no file {path}. {_REMEDY}")
+
+    import huggingface_hub  # Slow to import, and only needed here.
+
+    try:
+        return huggingface_hub.hf_hub_download(weights, "model.safetensors")
+    except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
+        raise InputError(
+            f"model.weights: could not fetch model.safetensors of {weights!r} from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name and the network. {_REMEDY}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Private. The one trainer: settings, state, step, loop, sharding and the workdir."""

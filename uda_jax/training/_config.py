@@ -1,0 +1,124 @@
+"""The edge between a `ConfigDict` and `Settings`. In between, a config is a flat dictionary with dotted keys."""
+
+import dataclasses
+import logging
+import numbers
+import os
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from flax import traverse_util
+from ml_collections import ConfigDict, config_dict
+
+from uda_jax._errors import InputError, unknown
+from uda_jax._fields import check
+from uda_jax.data._datasets import DataSettings
+from uda_jax.methods._recipe import Recipe
+from uda_jax.methods._registry import BASELINE, METHODS, compose, host_class
+from uda_jax.models._backbones import BACKBONES, ModelSettings, spelt_out
+from uda_jax.training._settings import RunSettings, Settings, TrainSettings
+
+Values = dict[str, Any]
+
+_SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
+# These change nothing about the trained weights, or name files whose content is compared instead.
+_FREE_ON_RESUME = frozenset(
+    {"parallel", "data.root", "data.source", "data.target", "model.weights", "train.baseline"}
+    | {"train.log_every", "train.eval_every", "train.checkpoint_every"}
+)
+
+_log = logging.getLogger(__name__)
+
+
+class _Key(typing.NamedTuple):
+    field: dataclasses.Field
+    kind: type
+
+
+def base_config() -> ConfigDict:
+    """Returns a config with every key, for a config file to start from.
+
+    A key whose default follows from the host's recipe, the backbone or the hardware holds a typed placeholder.
+    """
+    following = _following_defaults(BASELINE, ModelSettings.backbone, precision="")
+    values = {
+        name: config_dict.placeholder(key.kind) if name in following else key.field.default
+        for name, key in _keys(METHODS).items()
+    }
+    return ConfigDict(traverse_util.unflatten_dict(values, sep="."))
+
+
+def kind_of(name: str) -> type:
+    """The type of a config key's value."""
+    keys = _keys(METHODS)
+    if name not in keys:
+        raise unknown("config key", name, [key for key in keys if key.endswith(f".{name}")] or keys)
+    return keys[name].kind
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
+    """The values that `config` sets, each checked by itself."""
+    nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    keys, values = _keys(METHODS), {}
+    for name, value in traverse_util.flatten_dict(nested, sep=".").items():
+        kind = kind_of(name)
+        if value is not None:
+            values[name] = _converted(name, value, kind)
+            check(name, values[name], keys[name].field)
+    return values
+
+
+def resolve(given: Values, stored: Values) -> Values:
+    """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults."""
+    values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
+    parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
+    precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    following = _following_defaults(parts[0], values["model.backbone"], precision)
+    values |= following | stored | given
+    values["model.weights"] = spelt_out(values["model.weights"], values["model.backbone"])
+    values["method"] = "+".join(parts[1:] if parts[0] == BASELINE and len(parts) > 1 else parts)
+    kept = [f"{name}={values[name]}" for name in following if name not in given and values[name] != following[name]]
+    if kept:
+        _log.warning("Keeping the workdir's %s, in place of the default.", ", ".join(kept))
+    return {name: values[name] for name in _keys(parts)}
+
+
+def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:
+    return [
+        f"{name} was {stored[name]} and is now {value}"
+        for name, value in values.items()
+        if name not in _FREE_ON_RESUME and stored.get(name, value) != value
+    ]
+
+
+def to_settings(values: Values) -> Settings:
+    def build(section: type, prefix: str) -> Any:
+        return section(**{field.name: values[prefix + field.name] for field in dataclasses.fields(section)})
+
+    run, data, model, recipe, train = (build(section, prefix) for section, prefix in _SECTIONS.items())
+    parts = compose(run.method, frozen_backbone=model.freeze_backbone)
+    methods = tuple((name, build(METHODS[name].Settings, f"{name}.")) for name in parts)
+    return Settings(run=run, data=data, model=model, train=train, recipe=recipe, methods=methods)
+
+
+def _keys(methods: Iterable[str]) -> dict[str, _Key]:
+    sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{name}.") for name in methods)]
+    return {
+        prefix + field.name: _Key(field, typing.get_type_hints(section)[field.name])
+        for section, prefix in sections
+        for field in dataclasses.fields(section)
+    }
+
+
+def _following_defaults(host: str, backbone: str, precision: str) -> Values:
+    recipe = {f"train.{name}": value for name, value in dataclasses.asdict(host_class(host).recipe).items()}
+    return recipe | {"model.weights": BACKBONES[backbone].weights, "train.precision": precision}
+
+
+def _converted(name: str, value: Any, kind: type) -> Any:
+    accepted: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: (str, os.PathLike)}
+    if not isinstance(value, accepted[kind]) or isinstance(value, bool) != (kind is bool):
+        raise InputError(f"{name} is {value!r}. Set it to a value of type {kind.__name__}.")
+    return kind(value)

@@ -1,0 +1,60 @@
+"""Telling the user when the hardware is not what the run needs."""
+
+import contextlib
+import glob
+import logging
+import os
+import subprocess
+from collections.abc import Iterator
+
+import jax
+
+from uda_jax._errors import InputError, TrainingError
+from uda_jax.training._settings import Settings
+
+_log = logging.getLogger(__name__)
+
+
+def check_backend() -> None:
+    """Starts JAX's backend, and warns if that is the CPU on a machine with a GPU."""
+    try:
+        backend = jax.default_backend()
+    except RuntimeError as error:
+        raise InputError(f"JAX cannot start: {str(error).splitlines()[0]}") from error
+    if backend == "cpu" and _has_nvidia_gpu():
+        remedy = (
+            "Unset JAX_PLATFORMS to use it."
+            if os.environ.get("JAX_PLATFORMS") == "cpu"
+            else "Install the cuda extra (pip install '.[cuda]'), and check the driver and CUDA_VISIBLE_DEVICES."
+        )
+        _log.warning("This machine has a GPU that JAX is not using, so the run will be slow, on the CPU. %s", remedy)
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory(settings: Settings) -> Iterator[None]:
+    """Turns an allocation failure into an error that names the settings to change."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        text = str(error).lower()
+        if not (isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text):
+            raise
+        remedies = [
+            f"lower train.batch_size (now {settings.recipe.batch_size})",
+            f"lower data.image_size (now {settings.data.image_size})",
+            f"choose a smaller model.backbone (now {settings.model.backbone})",
+        ]
+        if not settings.model.freeze_backbone:
+            remedies.append("set model.freeze_backbone=True, which also keeps the images off the device")
+        if settings.train.precision == "float32" and jax.default_backend() != "cpu":
+            remedies.append("set train.precision=bfloat16")
+        raise TrainingError(f"The device ran out of memory. To use less: {'; '.join(remedies)}.") from error
+
+
+def _has_nvidia_gpu() -> bool:
+    if glob.glob("/dev/nvidia[0-9]*"):
+        return True
+    try:  # Under WSL a GPU has no such file.
+        return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False

@@ -1,0 +1,37 @@
+"""A run's settings, resolved and checked."""
+
+import dataclasses
+from typing import Any
+
+from uda_jax._fields import bounded, one_of
+from uda_jax.data._datasets import DataSettings
+from uda_jax.methods._recipe import Recipe
+from uda_jax.models._backbones import ModelSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    seed: int = bounded(0, at_least=0, below=2**32)
+    method: str = "scda"
+    parallel: str = one_of("jit", ("jit", "pmap"))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    """The settings under `train.` that are not part of the host's recipe."""
+
+    precision: str = one_of("float32", ("float32", "bfloat16"))  # Follows the hardware unless it is set.
+    log_every: int = bounded(100, at_least=0)  # For all three, 0 means only at the end.
+    eval_every: int = bounded(500, at_least=0)
+    checkpoint_every: int = bounded(1000, at_least=0)
+    baseline: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    data: DataSettings
+    model: ModelSettings
+    train: TrainSettings
+    recipe: Recipe
+    methods: tuple[tuple[str, Any], ...]  # Each method's name and settings, the host first.

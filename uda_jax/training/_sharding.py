@@ -1,0 +1,80 @@
+"""How a batch is spread over the devices. This is all that `jit` and `pmap` differ in.
+
+The backbone runs on each device's share of the batch. Its output is then gathered, and every device computes the same
+loss on the global batch. The state and the data are replicated, and have no device axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from uda_jax._errors import InputError
+
+_AXIS = "batch"
+
+
+class Layout:
+    """`parallel=jit`: the program is written for the global batch, and the compiler splits it over a mesh."""
+
+    axis_name: str | None = None
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self.devices = list(devices)
+        mesh = Mesh(np.array(self.devices), (_AXIS,))
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.by_rows = NamedSharding(mesh, PartitionSpec(_AXIS))
+
+    def replicate(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.replicated)
+
+    def positions(self, batch_size: int) -> jax.Array:
+        """Gives each device its rows' positions in the global batch."""
+        return jax.device_put(np.arange(batch_size, dtype=np.int32), self.by_rows)
+
+    def gather(self, tree: Any) -> Any:
+        """From each device's rows to all rows on every device."""
+        # The first constraint is for the backward pass, which it splits again before it enters the backbone.
+        return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(tree, self.by_rows), self.replicated)
+
+    def average(self, gradients: Any) -> Any:
+        """From what each device computed to the gradient of the global loss."""
+        return gradients
+
+    def parallelise(self, function: Callable[[Any, jax.Array, Any], Any]) -> Any:
+        """Transforms `function(state, positions, inputs)`, where `state` is donated and `inputs` are replicated."""
+        return jax.jit(function, donate_argnums=0, out_shardings=self.replicated)
+
+
+class PmapLayout(Layout):
+    """`parallel=pmap`: the program is written for one device, with explicit collectives."""
+
+    axis_name = _AXIS
+
+    def positions(self, batch_size: int) -> jax.Array:
+        return jax.device_put(np.arange(batch_size, dtype=np.int32).reshape(len(self.devices), -1), self.by_rows)
+
+    def gather(self, tree: Any) -> Any:
+        return jax.lax.all_gather(tree, _AXIS, tiled=True)
+
+    def average(self, gradients: Any) -> Any:
+        # Every device differentiates its own copy of the global loss, so a sum would count it once for each device.
+        return jax.lax.pmean(gradients, _AXIS)
+
+    def parallelise(self, function: Callable[[Any, jax.Array, Any], Any]) -> Any:
+        return jax.pmap(function, _AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0, devices=self.devices)
+
+
+def make_layout(parallel: str, batch_size: int) -> Layout:
+    """The layout over all devices."""
+    count = jax.device_count()
+    if batch_size % count:
+        below = batch_size // count * count
+        nearest = " or ".join(str(size) for size in (below, below + count) if size)
+        raise InputError(
+            f"train.batch_size is {batch_size}, which the {count} devices do not divide. "
+            f"Set it to a multiple of {count}, such as {nearest}."
+        )
+    return {"jit": Layout, "pmap": PmapLayout}[parallel](jax.devices())

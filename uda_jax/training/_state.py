@@ -1,0 +1,68 @@
+"""Everything that changes during training, and so everything that a checkpoint holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from flax.training import train_state
+
+from uda_jax.methods._interface import STATE, Batch, Stage
+from uda_jax.methods._network import Network
+from uda_jax.methods._recipe import Optimiser
+
+
+class TrainState(train_state.TrainState):
+    """A method may have several optimisers, so `tx` is None and `opt_state` is keyed by their names."""
+
+    batch_stats: dict[str, Any]
+    method_state: dict[str, Any]  # Keyed by method: prototypes, pseudo-labels and the like.
+    key: jax.Array  # Constant. Each step folds in its number.
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The Flax collections."""
+        return {"params": self.params, "batch_stats": self.batch_stats, STATE: self.method_state}
+
+    def with_variables(self, variables: dict[str, Any]) -> "TrainState":
+        """Replaces the collections that `variables` has."""
+        merged = self.variables | variables
+        return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
+
+
+def selected_params(params: dict[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:
+    """The parameters that any of `optimisers` updates, by path."""
+    by_path = traverse_util.flatten_dict(params, sep="/")
+    return {path: value for path, value in by_path.items() if any(each.selects(path) for each in optimisers)}
+
+
+def initial_state(
+    network: Network, stages: Sequence[Stage], key: jax.Array, batch: Batch, backbone: dict[str, Any]
+) -> TrainState:
+    """The state at step 0. `backbone` holds its variables, or nothing if it is frozen. Only `batch`'s shapes matter."""
+    phases = [phase for stage in stages for phase in stage.phases]
+
+    def visit_every_layer(network: Network) -> None:
+        for phase in phases:
+            network.terms(phase, batch, jnp.zeros(()))
+
+    init_key, train_key = jax.random.split(key)
+    created = network.init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
+    variables = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
+    for name, collection in backbone.items():
+        variables[name]["backbone"] = collection
+    return TrainState(
+        step=jnp.zeros((), jnp.int32),
+        apply_fn=network.apply,
+        params=variables["params"],
+        tx=None,  # type: ignore[arg-type]
+        opt_state={
+            optimiser.name: optimiser.direction.init(selected_params(variables["params"], [optimiser]))
+            for phase in phases
+            for optimiser in phase.optimisers
+        },
+        batch_stats=variables["batch_stats"],
+        method_state=variables[STATE],
+        key=train_key,
+    )

@@ -1,0 +1,104 @@
+"""A run's folder: what it records about the run, and whether a run may go on in it."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+import uda_jax
+from uda_jax._errors import InputError
+from uda_jax._files import atomically, local_path
+from uda_jax.training._checkpoints import has_checkpoint
+from uda_jax.training._config import Values, base_config, flatten
+
+FORMAT_VERSION = 1
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints")
+
+
+def default_workdir(config_name: str, config: ConfigDict) -> Path:
+    """A folder under `runs/`, named after the config, the method, the task and the seed."""
+    values = flatten(base_config()) | flatten(config)
+    source, target = (os.path.basename(os.path.abspath(values[key])) for key in ("data.source", "data.target"))
+    name = f"{config_name}-{values['method']}-{source[:40]}-{target[:40]}-seed{values['seed']}"
+    return Path("runs", re.sub(r"[^\w+.-]", "_", name))
+
+
+class Workdir:
+    """Opening one only reads. A run that left neither a checkpoint nor a result counts as never started."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = local_path("The workdir", folder)
+        self.checkpoints = self.folder / "checkpoints"
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"The workdir {self.folder} is a file. Choose a folder with --workdir.")
+        record = self._read("config.json")
+        if record is None and (present := [name for name in _OUTPUTS if (self.folder / name).exists()]):
+            raise self._foreign(present[0])
+        if record is not None and not {"config", "fingerprints"} <= set(record):
+            raise self._foreign("config.json")
+        self.result = self._read("result.json")
+        record = record if record and (self.result or has_checkpoint(self.checkpoints)) else {}
+        self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
+        self._fingerprints: dict[str, str] = record.get("fingerprints", {})
+
+    def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
+        return [
+            f"the {name.replace('_', ' ')} differ"
+            for name, fingerprint in fingerprints.items()
+            if self._fingerprints.get(name, fingerprint) != fingerprint
+        ]
+
+    def refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise InputError(
+                f"{self.folder} holds another run: {'; '.join(changes)}. "
+                "Undo that to go on with it, or choose a new --workdir."
+            )
+
+    def write_config(self, values: Values, fingerprints: dict[str, str]) -> None:
+        libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        record = {
+            "config": traverse_util.unflatten_dict(values, sep="."),
+            "fingerprints": fingerprints,
+            "versions": {"uda-jax": uda_jax.__version__, "python": platform.python_version(), **libraries},
+            "devices": [device.device_kind for device in jax.devices()],
+        }
+        try:
+            self._write("config.json", record)
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.folder} ({error.strerror}). Choose another --workdir.") from error
+
+    def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        self.result = self._write("result.json", result)
+        return self.result
+
+    def _write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **content}
+        with atomically(self.folder / name) as scratch:
+            scratch.write_text(json.dumps(content, indent=2) + "\n")
+        return content
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+            newer = content["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._foreign(name) from error
+        if newer:
+            raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it, or choose a new --workdir.")
+        return content
+
+    def _foreign(self, name: str) -> InputError:
+        return InputError(f"{self.folder / name} is damaged, or is not from a uda-jax run. Choose a new --workdir.")
