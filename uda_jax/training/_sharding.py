@@ -69,7 +69,8 @@ class PmapLayout(Layout):
 
 def make_layout(parallel: str, batch_size: int) -> Layout:
     """The layout over all devices."""
-    count = jax.device_count()
+    devices = _all_devices()
+    count = len(devices)
     if batch_size % count:
         below = batch_size // count * count
         nearest = " or ".join(str(size) for size in (below, below + count) if size)
@@ -77,4 +78,8 @@ def make_layout(parallel: str, batch_size: int) -> Layout:
             f"train.batch_size is {batch_size}, which the {count} devices do not divide. "
             f"Set it to a multiple of {count}, such as {nearest}."
         )
-    return {"jit": Layout, "pmap": PmapLayout}[parallel](jax.devices())
+    return {"jit": Layout, "pmap": PmapLayout}[parallel](devices)
+
+
+def _all_devices() -> list[Any]:
+    return jax.devices()

@@ -1,0 +1,30 @@
+"""Writes timm's features of some images, and the weights that gave them. Runs in an environment with PyTorch."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import timm
+import torch
+
+
+def main(folder: Path, backbone: str, weights: str) -> None:
+    pixels = torch.from_numpy(np.load(folder / "pixels.npy")).permute(0, 3, 1, 2) / 255
+    torch.manual_seed(0)
+    if weights == "none":
+        # timm starts each block's last scale at 0, which would hide every mistake inside a block.
+        model = timm.create_model(backbone, num_classes=0, zero_init_last=False)
+    else:
+        model = timm.create_model(f"hf-hub:{weights}", pretrained=True, num_classes=0)
+    mean, std = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
+    images = (pixels - mean) / std
+    with torch.no_grad():
+        if weights == "none":
+            torch.optim.swa_utils.update_bn([images], model)  # Keeps a deep random network's activations near 1.
+        np.save(folder / "features.npy", model.eval()(images).numpy())
+    safetensors.torch.save_file(model.state_dict(), folder / "weights.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,56 @@
+"""Tests run on the CPU, with 8 simulated devices. Set JAX_PLATFORMS=cuda to run them on a GPU."""
+
+import logging
+import os
+
+# With the platform named, JAX never starts libtpu, which would ask a cloud's metadata server about the machine.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A GPU's kernels are not bit-for-bit repeatable unless they are asked to be.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+
+import jax
+import pytest
+
+from tests import support
+from uda_jax.training import _sharding
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """Each test has its own cache, trains on one device, and gets the log as `main` has not yet changed it."""
+    monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
+    log = logging.getLogger("uda_jax")
+    log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def eight_devices():
+    if jax.device_count() != 8:
+        pytest.skip("needs 8 devices")
+    return jax.devices()
+
+
+@pytest.fixture
+def use_eight_devices(monkeypatch, eight_devices):
+    """A function after which runs use all 8 devices."""
+    return lambda: monkeypatch.setattr(_sharding, "_all_devices", lambda: eight_devices)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """A source and a labelled target, whose sizes no batch size divides."""
+    return (
+        support.write_class_folders(tmp_path / "source", per_class=7, seed=0),
+        support.write_class_folders(tmp_path / "target", per_class=13, seed=1),
+    )
+
+
+@pytest.fixture
+def make_config(folders):
+    """Makes a config for a run of a few steps on `folders`. `train__steps=3` sets `train.steps`."""
+    return lambda **changes: support.tiny_config(*folders, **changes)

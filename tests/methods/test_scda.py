@@ -1,0 +1,100 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from uda_jax import losses
+from uda_jax.methods._interface import Batch, Phase, Stage, Task
+from uda_jax.methods._network import Network
+from uda_jax.training import _config
+from uda_jax.training._sharding import Layout
+from uda_jax.training._state import initial_state
+from uda_jax.training._step import make_step
+
+
+class Setup:
+    """SCDA on 16 rows of features a domain, half way through a run, with a loss that has no cross-entropy."""
+
+    def __init__(self, **scda):
+        given = {"model.freeze_backbone": True, "train.steps": 100, "train.weight_decay": 0.0, "scda.threshold": 0.0}
+        given |= {"source_only.bottleneck": 8} | {f"scda.{name}": value for name, value in scda.items()}
+        self.settings = _config.to_settings(_config.resolve(given, {}))
+        self.network = Network(None, self.settings.methods, Task(3, 16), lambda rows: rows)
+        self.phase = Phase(lambda host, record: {}, self.settings.recipe.optimisers())
+        source, target = np.random.default_rng(0).normal(size=(2, 16, 5)).astype(np.float32)
+        self.batch = Batch(source, target, jnp.arange(16), jnp.arange(16) % 3, jnp.arange(16))
+        state = initial_state(self.network, [Stage((self.phase,))], jax.random.PRNGKey(0), self.batch, {})
+        state.params["source_only"]["classifier"]["kernel"] *= 10  # Predictions that differ, as trained ones do.
+        self.state = state.replace(step=jnp.int32(50))
+
+    def step(self):
+        return jax.jit(make_step(Stage((self.phase,)), self.settings, Layout(jax.devices()[:1])))(
+            self.state, self.batch
+        )
+
+    def measure(self, function, **layers):
+        """`function` of the logits, computed here without the method, after replacing some of the host's layers."""
+        params = self.state.params["source_only"] | layers
+        dense, norm, classifier = params["bottleneck"]["dense"], params["bottleneck"]["norm"], params["classifier"]
+        hidden = jnp.concatenate([self.batch.source, self.batch.target]) @ dense["kernel"] + dense["bias"]
+        features = jax.nn.relu(
+            (hidden - hidden.mean(0)) / jnp.sqrt(hidden.var(0) + 1e-5) * norm["scale"] + norm["bias"]
+        )
+        return function(*jnp.split(features @ classifier["kernel"] + classifier["bias"], 2))
+
+    def pdd(self, source, target):
+        return losses.prediction_distribution_discrepancy(source, self.batch.source_labels, target, threshold=0.0)
+
+    def change_from(self, layer, function):
+        """How much one step changes `function`, if only `layer` takes that step."""
+        stepped = self.step()[0].params["source_only"][layer]
+        return self.measure(function, **{layer: stepped}) - self.measure(function)
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.mark.parametrize(("index", "other"), [(0, "inter"), (1, "intra")], ids=["intra", "inter"])
+def test_a_step_on_pdd_moves_the_classifier_to_raise_it_and_the_features_to_lower_it(index, other):
+    setup = Setup(mi_weight=0.0, **{other: False})
+    assert setup.change_from("classifier", lambda *logits: setup.pdd(*logits)[index]) > 1e-5
+    assert setup.change_from("bottleneck", lambda *logits: setup.pdd(*logits)[index]) < -1e-5
+
+
+@pytest.mark.parametrize("layer", ["classifier", "bottleneck"])
+def test_a_step_on_mutual_information_moves_both_to_raise_it(layer):
+    setup = Setup(pdd_weight=0.0, mi_weight=1.0)
+    assert setup.change_from(layer, lambda source, target: losses.mutual_information(target)) > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("ablation", "weights"),
+    [
+        ({}, (0.5, 0.5, 0.1)),
+        ({"pdd_weight": 0.0}, (0, 0, 0.1)),
+        ({"inter": False}, (0.5, 0, 0.1)),
+        ({"intra": False}, (0, 0.5, 0.1)),
+        ({"mi_weight": 0.0}, (0.5, 0.5, 0)),
+    ],
+)
+def test_the_loss_is_equation_4_without_what_an_ablation_removes(ablation, weights):
+    setup = Setup(**ablation)
+    values = setup.measure(lambda source, target: (*setup.pdd(source, target), losses.mutual_information(target)))
+    names = ("scda/pdd_intra", "scda/pdd_inter", "scda/mutual_information")
+    expected = {name: value for name, value, weight in zip(names, values, weights, strict=True) if weight}
+    expected["loss"] = -np.dot(weights, values)
+    assert min(values) > 0.01
+    assert jax.tree.map(float, setup.step()[1]) == pytest.approx(jax.tree.map(float, expected), abs=1e-5)
+
+
+def test_the_reversals_ramp_scales_the_features_gradient_and_not_the_classifiers():
+    def momentum(reversal_ramp):
+        _, trace = Setup(mi_weight=0.0, reversal_ramp=reversal_ramp).step()[0].opt_state["new_layers"]
+        return trace.trace["source_only/bottleneck/dense/kernel"], trace.trace["source_only/classifier/kernel"]
+
+    (plain_features, plain_classifier), (features, classifier) = momentum(0.0), momentum(1.0)
+    np.testing.assert_allclose(features, np.tanh(0.5) * plain_features, atol=1e-6)
+    np.testing.assert_allclose(classifier, plain_classifier, atol=1e-6)

@@ -1,0 +1,86 @@
+"""Small datasets, and readers of a workdir."""
+
+import csv
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import traverse_util
+from PIL import Image
+from uda_jax.configs import custom
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+OFFICE31 = REPOSITORY.parent / "shared" / "data" / "office31"
+CLASSES = ("blue", "green", "red")
+
+needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
+
+
+def hub_weights_or_skip(name):
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    return name
+
+
+def write_class_folders(folder, *, per_class, seed, classes=CLASSES, suffix=".png"):
+    """Noisy images, in which one colour channel tells the class. File names are unique, and say nothing."""
+    random = np.random.default_rng(seed)
+    for index, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for _ in range(per_class):
+            pixels = random.integers(0, 128, (20, 24, 3), dtype=np.uint8)
+            pixels[..., 2 - index % 3] += 100
+            Image.fromarray(pixels).save(folder / name / f"{random.integers(10**9)}{suffix}")
+    return folder
+
+
+def tiny_config(source, target, **changes):
+    config = custom.get_config()
+    defaults = {
+        "data__source": str(source),
+        "data__target": str(target),
+        "data__image_size": 16,
+        "model__backbone": "small_cnn",
+        "train__steps": 6,
+        "train__batch_size": 8,
+        "train__log_every": 1,
+        "source_only__bottleneck": 16,
+        "scda__threshold": 0.4,  # Low enough for an untrained network to have pairs across the domains.
+    }
+    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in (defaults | changes).items()})
+    return config
+
+
+def read_metrics(workdir):
+    """The log without its timings."""
+    records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in record.items() if name != "steps_per_second"} for record in records]
+
+
+def read_predictions(workdir):
+    with (workdir / "predictions.csv").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        return list(csv.DictReader(file))
+
+
+def checkpoint_steps(workdir):
+    return sorted(int(path.name) for path in (workdir / "checkpoints").iterdir() if path.name.isdigit())
+
+
+def read_checkpoint(workdir, step=None):
+    """Every array of a checkpoint by its path, read with Orbax alone."""
+    step = step or checkpoint_steps(workdir)[-1]
+    tree = ocp.StandardCheckpointer().restore(workdir / "checkpoints" / str(step) / "default")
+    return traverse_util.flatten_dict(jax.device_get(tree), sep="/")
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for path in first:
+        np.testing.assert_array_equal(first[path], second[path], err_msg=path)
