@@ -41,6 +41,17 @@ def write_class_folders(folder, *, per_class, seed, classes=CLASSES, suffix=".pn
     return folder
 
 
+def small_cnn_weights(seed):
+    """Random weights for `small_cnn`, named and shaped as PyTorch would save them."""
+    random = np.random.default_rng(seed)
+    weights = {"fc.bias": np.zeros(10), "bn1.num_batches_tracked": np.zeros(1)}
+    for number, shape in ((1, (16, 3, 3, 3)), (2, (32, 16, 3, 3))):
+        weights[f"conv{number}.weight"] = random.normal(size=shape) / 10
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            weights[f"bn{number}.{name}"] = random.uniform(0.5, 1, shape[0])
+    return weights
+
+
 def tiny_config(source, target, **changes):
     config = custom.get_config()
     defaults = {

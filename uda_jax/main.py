@@ -82,7 +82,7 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
 
 def _summary(result: dict[str, Any]) -> str:
     accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
-    lines = [f"{result['source']} → {result['target']}, seed {result['seed']}, {result['steps']} steps"]
+    lines = [f"{result['source']} -> {result['target']}, seed {result['seed']}, {result['steps']} steps"]
     if accuracy is None:
         lines.append("The target has no labels, so there is no accuracy.")
     elif baseline:

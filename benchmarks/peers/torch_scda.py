@@ -1,8 +1,8 @@
 """SCDA's training step in PyTorch, timed. Runs in an environment with PyTorch, and prints steps per second as JSON.
 
 `plain` is the usual loop: float32, and DataLoader workers that decode and augment. `tuned` adds bfloat16,
-channels-last, a compiled network and a fused optimiser. `tuned_no_input` is `tuned` on one batch that is already on the device.
-All three have a vectorised PDD.
+channels-last, compilation and a fused optimiser. `tuned_no_input` is `tuned` on one batch that is already on the
+device. All three have a vectorised PDD.
 """
 
 import argparse

@@ -15,6 +15,7 @@ from uda_jax.methods._interface import STATE, Phase, Regulariser, Stage, Term
 from uda_jax.methods._recipe import Recipe, in_backbone
 from uda_jax.methods._registry import METHODS, compose
 from uda_jax.methods._source_only import SourceOnly
+from uda_jax.training._config import resolve
 
 
 class TwoPlayers(SourceOnly):
@@ -132,8 +133,6 @@ def test_dropout_maps_and_state_do_not_depend_on_the_devices(make_config, tmp_pa
 
 
 def test_a_set_value_beats_the_hosts_recipe_which_beats_the_default():
-    from uda_jax.training._config import resolve
-
     assert resolve({"method": "scda"}, {})["train.learning_rate"] == 0.01
     assert resolve({"method": "scda+two_players"}, {})["train.learning_rate"] == 0.02
     assert resolve({"method": "two_players", "train.learning_rate": 0.5}, {})["train.learning_rate"] == 0.5

@@ -56,12 +56,13 @@ def label_by_known_classes(folder: Path, files: Sequence[ImageFile], classes: Se
     by_name = {_folded(name): name for name in classes} | {name: name for name in classes}
     parents, depth = _parents(files)
 
-    def class_of(parts: list[str]) -> str | None:
-        # A folder that wraps all the images is their class only if no folder within it is.
-        matches = (by_name.get(part) or by_name.get(_folded(part)) for part in parts[depth:] or parts[-1:])
-        return next(filter(None, matches), None)
+    def class_among(names: list[str]) -> str | None:
+        return next(filter(None, (by_name.get(name) or by_name.get(_folded(name)) for name in names)), None)
 
-    files = [file._replace(label=class_of(parts)) for file, parts in zip(files, parents, strict=True)]
+    labels = [class_among(parts[depth:]) for parts in parents]
+    if not any(labels):  # Only then can a folder that holds all the images be their class.
+        labels = [class_among(parents[0][:depth])] * len(files)
+    files = [file._replace(label=label) for file, label in zip(files, labels, strict=True)]
     strangers = sorted({os.path.dirname(file.path) or "." for file in files if file.label is None})
     if strangers and any(file.label for file in files):
         _log.warning(

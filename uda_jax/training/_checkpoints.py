@@ -6,7 +6,6 @@ import flax.serialization
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import traverse_util
 
 from uda_jax._errors import InputError
 from uda_jax.training._state import TrainState
@@ -50,9 +49,8 @@ def has_checkpoint(folder: Path) -> bool:
     return folder.is_dir() and any(child.name.isdigit() for child in folder.iterdir())
 
 
-def non_finite_arrays(state: TrainState) -> list[str]:
-    arrays = traverse_util.flatten_dict(_as_dictionary(state), sep="/")
-    return [path for path, array in arrays.items() if not np.all(np.isfinite(array))]
+def is_finite(state: TrainState) -> bool:
+    return all(np.isfinite(array).all() for array in jax.tree.leaves(_as_dictionary(state)))
 
 
 def _as_dictionary(state: TrainState) -> dict:

@@ -10,7 +10,7 @@ import numpy as np
 from uda_jax._errors import TrainingError, first_few
 from uda_jax._progress import progress_bar
 from uda_jax.methods._interface import Stage
-from uda_jax.training._checkpoints import Checkpoints, non_finite_arrays
+from uda_jax.training._checkpoints import Checkpoints, is_finite
 from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._journal import Journal
 from uda_jax.training._state import TrainState
@@ -101,8 +101,8 @@ class Loop:
 
     def _save(self, state: TrainState, step: int) -> None:
         # An update can break the weights one step before any loss shows it.
-        if broken := non_finite_arrays(state):
-            raise self._diverged(step, broken)
+        if not is_finite(state):
+            raise self._diverged(step, ["the weights"])
         self._checkpoints.save(state)
 
     def _due(self, step: int, every: int) -> bool:
@@ -121,6 +121,6 @@ class Loop:
         )
         return TrainingError(
             f"Training stopped at step {step}: {first_few(names, limit=4)} became non-finite. {kept} "
-            f"Lower train.learning_rate (now {self._trainer.settings.recipe.learning_rate}) or that term's weight, "
+            f"Lower train.learning_rate (now {self._trainer.settings.recipe.learning_rate}) or a term's weight, "
             "and start again in a new workdir."
         )

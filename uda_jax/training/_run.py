@@ -51,9 +51,11 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
     given = _config.flatten(config)
     _hardware.check_backend()
     folder = Workdir(workdir)
-    result = _run(given, folder)
-    if given.get("train.baseline") and result["method"] != BASELINE:
-        baseline = _run(given | {"method": BASELINE, "train.baseline": False}, Workdir(folder.folder / BASELINE))
+    values = _config.resolve(given, folder.stored_values)
+    result = _run(values, folder)
+    if values["train.baseline"] and values["method"] != BASELINE:
+        baseline_values = _config.resolve(given | values | {"method": BASELINE, "train.baseline": False}, {})
+        baseline = _run(baseline_values, Workdir(folder.folder / BASELINE))
         result = folder.write_result(result | {"baseline_accuracy": baseline["accuracy"]})
     return result
 
@@ -67,8 +69,7 @@ class _Inputs:
     fingerprints: dict[str, str]
 
 
-def _run(given: _config.Values, workdir: Workdir) -> dict[str, Any]:
-    values = _config.resolve(given, workdir.stored_values)
+def _run(values: _config.Values, workdir: Workdir) -> dict[str, Any]:
     workdir.refuse(_config.changes_that_forbid_resuming(values, workdir.stored_values))
     settings = _config.to_settings(values)
     layout = None if workdir.result else make_layout(settings.run.parallel, settings.recipe.batch_size)

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Makes the environment, then runs ruff, mypy and the tests. --all adds the full matrix. Other arguments go to pytest.
+set -euo pipefail
+# shellcheck source=launch/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+
+selection="not full"
+arguments=()
+for argument in "$@"; do
+  if [[ "$argument" == --all ]]; then selection=""; else arguments+=("$argument"); fi
+done
+
+use_environment test
+cd "$repository"
+ruff check .
+ruff format --check .
+mypy
+exec python -m pytest -m "$selection" --numprocesses=auto --maxprocesses=4 ${arguments[@]+"${arguments[@]}"}

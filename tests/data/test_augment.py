@@ -1,0 +1,46 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+from uda_jax.data._augment import evaluation_view, random_box, resized_crop, training_view
+from uda_jax.data._datasets import DataSettings
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
+KEYS = jax.random.split(jax.random.key(0), 4000)
+
+
+@pytest.mark.parametrize("box", [(0, 0, 32, 32), (3, 9, 12, 20), (10.5, 1.25, 21.5, 9)])
+def test_a_resized_crop_equals_pillows(box):
+    top, left, height, width = box
+    expected = Image.fromarray(PIXELS).resize((28, 28), Image.BILINEAR, box=(left, top, left + width, top + height))
+    np.testing.assert_allclose(resized_crop(jnp.asarray(PIXELS), jnp.array(box, float), 28), expected, atol=1.5)
+
+
+def test_random_boxes_are_distributed_as_by_rejection_sampling():
+    top, left, height, width = np.asarray(jax.vmap(random_box, (0, None))(KEYS, 0.08)).T
+    assert min(top.min(), left.min()) >= 0
+    assert max((top + height).max(), (left + width).max()) <= 1 + 1e-6
+
+    random = np.random.default_rng(0)
+    area, ratio = random.uniform(0.08, 1, 50_000), np.exp(random.uniform(np.log(3 / 4), np.log(4 / 3), 50_000))
+    fits = (area * ratio <= 1) & (area / ratio <= 1)
+    quantiles = [0.01, 0.25, 0.5, 0.75, 0.99]
+    np.testing.assert_allclose(np.quantile(height * width, quantiles), np.quantile(area[fits], quantiles), atol=0.02)
+    np.testing.assert_allclose(np.quantile(width / height, quantiles), np.quantile(ratio[fits], quantiles), atol=0.02)
+
+
+def test_the_evaluation_view_is_the_normalised_centre():
+    expected = (PIXELS[2:30, 2:30] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    np.testing.assert_allclose(evaluation_view(jnp.asarray(PIXELS), DataSettings(image_size=28)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("flip", "share"), [(True, 0.5), (False, 0)])
+def test_flipping_mirrors_half_of_the_images_left_to_right(flip, share):
+    settings = DataSettings(image_size=28, crop="center", flip=flip)
+    views = jax.vmap(lambda key: training_view(jnp.asarray(PIXELS), key, settings))(KEYS[:400])
+    plain = evaluation_view(jnp.asarray(PIXELS), settings)
+    mirrored, unchanged = (np.isclose(views, image, atol=1e-5).all((1, 2, 3)) for image in (plain[:, ::-1], plain))
+    assert np.all(mirrored | unchanged)
+    assert mirrored.mean() == pytest.approx(share, abs=0.08)

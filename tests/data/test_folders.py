@@ -1,0 +1,142 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import CLASSES, write_class_folders
+from uda_jax import InputError
+from uda_jax.data import _domain
+from uda_jax.data._folders import load_folders
+
+
+def load(folders):
+    return load_folders(*folders, 8)
+
+
+def flatten(folder):
+    for image in list(folder.glob("*/*")):
+        image.rename(folder / image.name)
+
+
+def test_each_image_keeps_its_label_and_path(folders):
+    for domain, count in zip(load(folders), (21, 39), strict=True):
+        assert domain.pixels.shape == (count, 8, 8, 3)
+        assert [Path(path).parent.name for path in domain.paths] == list(domain.labels)
+        assert [CLASSES[2 - channel] for channel in domain.pixels.mean((1, 2)).argmax(1)] == list(domain.labels)
+
+
+def test_wrappers_links_and_litter_change_nothing(folders, tmp_path):
+    expected = load(folders)
+    for folder in folders:
+        image = next(folder.glob("red/*"))
+        for litter in (".ipynb_checkpoints/a.png", "__MACOSX/red/a.png", "red/._a.png", "red/Thumbs.db", "notes.txt"):
+            (folder / litter).parent.mkdir(parents=True, exist_ok=True)
+            (folder / litter).write_text("litter")
+        image.rename(image.with_suffix(".PNG"))
+        (folder / "red" / "loop").symlink_to(folder)
+        (folder / "empty").mkdir()
+        (tmp_path / "wrapped" / folder.name).mkdir(parents=True)
+        (tmp_path / "wrapped" / folder.name / "images").symlink_to(folder)
+    for before, after in zip(expected, load([tmp_path / "wrapped" / folder.name for folder in folders]), strict=True):
+        assert (after.fingerprint, after.labels) == (before.fingerprint, before.labels)
+
+
+def test_a_flat_target_has_no_labels_and_the_same_order(folders):
+    _, labelled = load(folders)
+    flatten(folders[1])
+    _, flat = load(folders)
+    assert set(flat.labels) == {None}
+    assert [os.path.basename(path) for path in flat.paths] == [os.path.basename(path) for path in labelled.paths]
+
+
+def test_target_folders_that_are_not_classes_give_no_labels(folders, caplog):
+    for number, name in enumerate(CLASSES):
+        (folders[1] / name).rename(folders[1] / f"day{number}")
+    assert set(load(folders)[1].labels) == {None}
+    assert not caplog.text
+
+
+def test_target_classes_match_by_name_and_strangers_are_named(folders, caplog):
+    (folders[1] / "blue").rename(folders[1] / "aardvark")
+    (folders[1] / "red").rename(folders[1] / "RED")
+    _, target = load(folders)
+    labels = {Path(path).parent.name: label for path, label in zip(target.paths, target.labels, strict=True)}
+    assert labels == {"aardvark": None, "green": "green", "RED": "red"}
+    assert "match no source class" in caplog.text
+    assert "aardvark" in caplog.text
+
+
+@pytest.mark.parametrize("inner", ["red", "images/red", "red/monday"])
+def test_a_target_may_hold_one_class(folders, tmp_path, inner):
+    shutil.copytree(folders[1] / "red", tmp_path / "one" / inner)
+    assert set(load((folders[0], tmp_path / "one"))[1].labels) == {"red"}
+
+
+def test_images_are_decoded_once_and_changes_are_noticed(folders, monkeypatch):
+    decoded, decode = [], _domain.decode
+    monkeypatch.setattr(_domain, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    _, first = load(folders)
+    load(folders)
+    assert len(decoded) == 21 + 39
+
+    image = next(folders[1].glob("red/*"))
+    shutil.copy2(next(folders[1].glob("blue/*")), image)
+    _, second = load(folders)
+    assert second.fingerprint != first.fingerprint
+    assert np.argmax(second.pixels[second.paths.index(str(image))].mean((0, 1))) == 2
+
+
+def test_a_missing_folder_is_named(folders, tmp_path):
+    with pytest.raises(InputError, match=r"data.target: .*nowhere does not exist. Set data.target"):
+        load((folders[0], tmp_path / "nowhere"))
+
+
+def test_a_folder_without_images_is_named(folders, tmp_path):
+    (tmp_path / "empty" / "cat").mkdir(parents=True)
+    with pytest.raises(InputError, match=r"data.source: found no images in .*empty"):
+        load((tmp_path / "empty", folders[1]))
+
+
+@pytest.mark.parametrize("inner", ["", "cat"])
+def test_one_class_is_refused(folders, tmp_path, inner):
+    write_class_folders(tmp_path / "one", per_class=3, seed=0, classes=["cat"])
+    with pytest.raises(InputError, match=r"only one class.*at least two"):
+        load((tmp_path / "one" / inner, folders[1]))
+
+
+def test_a_source_image_outside_the_class_folders_is_named(folders):
+    shutil.copy(next(folders[0].glob("red/*")), folders[0] / "stray.png")
+    with pytest.raises(InputError, match=r"in no class folder: .*stray.png"):
+        load(folders)
+
+
+def test_unreadable_images_are_all_named_and_nothing_is_cached(folders, tmp_path):
+    (folders[0] / "red" / "text.jpg").write_text("no image")
+    (folders[0] / "red" / "empty.jpg").touch()
+    (folders[0] / "blue" / "cut.png").write_bytes(next(folders[0].glob("blue/*")).read_bytes()[:300])
+    with pytest.raises(InputError, match=r"(?s)Cannot read 3 .*cut.png.*empty.jpg.*text.jpg"):
+        load(folders)
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_a_broken_link_is_named(folders):
+    (folders[1] / "gone.png").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"gone.png: No such file"):
+        load(folders)
+
+
+def test_a_damaged_cache_entry_is_named(folders, tmp_path):
+    load(folders)
+    entry = next((tmp_path / "cache").rglob("*.npy"))
+    entry.write_bytes(entry.read_bytes()[:500])
+    with pytest.raises(InputError, match=f"{entry.name} is damaged. Delete it"):
+        load(folders)
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(folders, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "file"))
+    with pytest.raises(InputError, match="Set UDA_JAX_CACHE"):
+        load(folders)

@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+from uda_jax.data._sampling import SOURCE, TARGET, batch_indices
+
+
+@pytest.mark.parametrize("size", [1, 3, 8, 50])
+def test_every_pass_sees_each_image_once(size):
+    passes = batch_indices(0, SOURCE, size, 8, range(size)).reshape(8, size)
+    np.testing.assert_array_equal(np.sort(passes), np.tile(np.arange(size), (8, 1)))
+
+
+def test_a_steps_batch_does_not_depend_on_the_steps_asked_for_with_it():
+    together = batch_indices(0, SOURCE, 13, 8, range(20))
+    for step in reversed(range(20)):
+        np.testing.assert_array_equal(batch_indices(0, SOURCE, 13, 8, range(step, step + 1))[0], together[step])
+
+
+def test_seeds_domains_and_passes_each_have_their_own_order():
+    orders = [batch_indices(seed, domain, 50, 50, range(2)) for seed in (0, 1) for domain in (SOURCE, TARGET)]
+    assert len(np.unique(np.concatenate(orders), axis=0)) == 8

@@ -1,0 +1,46 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.support import small_cnn_weights
+from uda_jax import InputError
+from uda_jax.models._backbones import ModelSettings, initial_variables
+
+
+def load(path):
+    return initial_variables(ModelSettings("small_cnn", str(path)), seed=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_a_local_file_in_pytorchs_layout_loads_as_float32(tmp_path, dtype):
+    stored = {name: array.astype(dtype) for name, array in small_cnn_weights(seed=0).items()}
+    safetensors.numpy.save_file(stored, tmp_path / "w.safetensors")
+    variables = load(tmp_path / "w.safetensors")
+    kernel = variables["params"]["conv2"]["kernel"]
+    assert kernel.dtype == np.float32
+    assert kernel[0, 2, 5, 30] == stored["conv2.weight"][30, 5, 0, 2]
+    assert variables["batch_stats"]["bn1"]["var"][3] == stored["bn1.running_var"][3]
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"bn2.bias": None}, "bn2.bias is missing"),
+        ({"bn2.bias": np.zeros(7)}, "bn2.bias has another shape"),
+        ({"conv3.weight": np.zeros(7)}, "conv3.weight is left over"),
+    ],
+)
+def test_weights_of_another_network_are_refused(tmp_path, change, problem):
+    stored = {name: array for name, array in (small_cnn_weights(seed=0) | change).items() if array is not None}
+    safetensors.numpy.save_file(stored, tmp_path / "w.safetensors")
+    with pytest.raises(InputError, match=f"does not fit model.backbone=small_cnn.*{problem}"):
+        load(tmp_path / "w.safetensors")
+
+
+def test_a_file_that_is_missing_or_no_safetensors_is_refused(tmp_path):
+    with pytest.raises(InputError, match="there is no file"):
+        load(tmp_path / "w.safetensors")
+    np.save(tmp_path / "w.npy", np.zeros(3))
+    with pytest.raises(InputError, match="not a readable safetensors file"):
+        load(tmp_path / "w.npy")

@@ -1,0 +1,132 @@
+"""The command line, and whole runs as a user starts them."""
+
+import http.server
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from tests.support import OFFICE31, REPOSITORY, hub_weights_or_skip, needs_office31
+from uda_jax.main import main
+
+
+def run_command(*arguments, cwd, **environment):
+    command = [sys.executable, "-m", "uda_jax.main", *arguments]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.fixture
+def flags(folders):
+    sizes = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps", "4"]
+    return ["--config=custom", f"--config.data.source={folders[0]}", f"--config.data.target={folders[1]}", *sizes]
+
+
+def test_help_shows_our_flags_only_and_loads_no_jax(tmp_path):
+    run = run_command("--help", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+    assert run.returncode == 0
+    assert set(re.findall(r"--[a-z]+", run.stdout)) == {"--help", "--config", "--workdir", "--version"}
+    assert re.search(r"\| +uda_jax$", run.stderr, re.MULTILINE)
+    assert not re.search(r"\| +jax$", run.stderr, re.MULTILINE)
+
+
+def test_the_same_command_again_prints_the_result(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *flags, "--config.model.freeze_backbone"]) == 0
+    first = capsys.readouterr()
+    assert "4/4" in first.err
+    assert "left" in first.err
+    result = json.loads((tmp_path / "runs" / "custom-scda-source-target-seed0" / "result.json").read_text())
+    assert f"{result['accuracy']['last']:.1%}" in first.out
+
+    assert main([*flags, "--config.model.freeze_backbone=true"]) == 0
+    second = capsys.readouterr()
+    assert second.out == first.out
+    assert "is finished" in second.err
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.data.source=", "data.source is not set"),
+        ("--config.data.target=nowhere", "does not exist"),
+        ("--config.data.target=gs://bucket/images", "only local paths"),
+        ("--config.data.dataset=office31", "Choose from: amazon, dslr, webcam"),
+        ("--train.steps=3", "Did you mean '--config.train.steps'"),
+        ("--workdri=x", "Did you mean '--workdir'"),
+    ],
+)
+def test_bad_input_exits_with_2_and_leaves_no_workdir(flags, tmp_path, monkeypatch, capsys, flag, message):
+    monkeypatch.chdir(tmp_path)
+    assert main([*flags, flag]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_that_diverges_exits_with_1(flags, tmp_path, capsys):
+    assert main([*flags, f"--workdir={tmp_path / 'run'}", "--config.train.learning_rate=1e30"]) == 1
+    assert re.search(r"Error: Training stopped at step \d.*non-finite", capsys.readouterr().err)
+
+
+def test_unreachable_weights_give_a_short_error(flags, tmp_path):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(403)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        environment["HF_HUB_CACHE"] = environment["HF_HOME"]
+        run = run_command(*flags, "--config.model.backbone=resnet18", cwd=tmp_path, **environment)
+        hub.shutdown()
+    assert run.returncode == 2
+    assert re.search(r"Error: model.weights: could not fetch .*timm/resnet18.a1_in1k.*local .safetensors", run.stderr)
+    assert "Traceback" not in run.stderr
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_quickstart_adapts_without_the_network(tmp_path):
+    run = run_command(f"--config={REPOSITORY / 'configs' / 'quickstart.py'}", cwd=tmp_path, HF_HUB_OFFLINE="1")
+    assert run.returncode == 0, run.stderr
+    before, after = (float(re.search(rf"{when} adaptation.* ([\d.]+)%", run.stdout)[1]) for when in ("before", "after"))
+    assert after > before + 10
+
+
+@needs_office31
+@pytest.mark.parametrize(
+    ("backbone", "image_size", "floor"),
+    [("resnet18", 128, 0.65), pytest.param("resnet50", 224, 0.88, marks=pytest.mark.full)],
+)
+def test_scda_beats_source_only_on_real_photos(tmp_path, backbone, image_size, floor):
+    settings = {
+        "data.root": OFFICE31,
+        "data.image_size": image_size,
+        "model.backbone": backbone,
+        "model.weights": hub_weights_or_skip(f"timm/{backbone}.a1_in1k"),
+        "model.freeze_backbone": True,
+        "train.steps": 3000,
+        "train.baseline": True,
+    }
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    assert main(["--config=scda_office31", f"--workdir={tmp_path / 'run'}", *flags]) == 0
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert result["accuracy"]["last"] > max(floor, result["baseline_accuracy"]["last"] + 0.05)
+
+
+@pytest.mark.full
+def test_an_installed_copy_runs_a_shipped_config_outside_the_checkout(flags, tmp_path):
+    litter = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "*.safetensors", "*.jpg")
+    shutil.copytree(REPOSITORY, tmp_path / "checkout", ignore=litter)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*install, f"--target={tmp_path / 'site'}", tmp_path / "checkout"], check=True)
+    sources = {path.relative_to(REPOSITORY) for path in REPOSITORY.glob("uda_jax/**/*.py")}
+    sources |= {"uda_jax" / path.relative_to(REPOSITORY) for path in REPOSITORY.glob("configs/*.py")}
+    assert {path.relative_to(tmp_path / "site") for path in tmp_path.glob("site/uda_jax/**/*.py")} == sources
+
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([tmp_path / "site" / "bin" / "uda-jax", *flags], cwd=tmp_path, env=environment, check=True)
+    assert list(tmp_path.glob("runs/*/result.json"))

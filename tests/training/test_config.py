@@ -1,0 +1,92 @@
+import jax
+import pytest
+from uda_jax.configs import base_config
+
+from uda_jax import InputError
+from uda_jax._config_files import load_config
+from uda_jax.training._config import flatten, resolve
+
+
+def resolved(name, stored=None, **overrides):
+    overrides = {key.replace("__", "."): text for key, text in overrides.items()}
+    return resolve(flatten(load_config(name, overrides)), stored or {})
+
+
+def test_placeholders_are_typed():
+    config = base_config()
+    assert config.train.learning_rate is None
+    config.train.learning_rate = 1
+    config.scda.temperature = 2.5
+    with pytest.raises(TypeError):
+        config.train.steps = "many"
+    assert isinstance(flatten(config)["train.learning_rate"], float)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "weights"),
+    [
+        ({}, "timm/resnet50.tv_in1k"),
+        ({"model__backbone": "resnet101"}, "timm/resnet101.tv_in1k"),
+        ({"model__backbone": "resnet18"}, "timm/resnet18.a1_in1k"),
+        ({"model__backbone": "small_cnn"}, "none"),
+        ({"model__weights": "None"}, "none"),
+    ],
+)
+def test_the_paper_configs_weights_follow_the_backbone(overrides, weights):
+    assert resolved("scda_office31", **overrides)["model.weights"] == weights
+
+
+def test_the_paper_config_is_the_authors_recipe():
+    expected = {"train.steps": 20_000, "train.batch_size": 32, "train.learning_rate": 0.01, "data.image_size": 224}
+    expected |= {"scda.temperature": 10, "scda.threshold": 0.8, "scda.pdd_weight": 1, "scda.mi_weight": 0.1}
+    expected |= {"model.backbone": "resnet50", "model.freeze_backbone": False, "source_only.bottleneck": 256}
+    assert expected.items() <= resolved("configs/scda_office31.py").items()
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")])
+def test_precision_follows_the_hardware_unless_a_run_resumes(monkeypatch, backend, precision):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert resolved("custom")["train.precision"] == precision
+    assert resolved("custom", stored={"train.precision": "float32"})["train.precision"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"train__stesp": "1"}, "Did you mean 'train.steps'"),
+        ({"steps": "1"}, "Did you mean 'train.steps'"),
+        ({"train__steps": "1.5"}, "whole number"),
+        ({"train__steps": "0"}, "train.steps is 0.*at least 1"),
+        ({"train__learning_rate": "nan"}, "train.learning_rate is nan.*finite"),
+        ({"train__learning_rate": "inf"}, "train.learning_rate is inf.*finite"),
+        ({"scda__temperature": "0"}, "scda.temperature is 0.0.*above 0"),
+        ({"scda__inter": "maybe"}, "True or False"),
+        ({"model__backbone": "resnet-50"}, "Did you mean 'resnet50'"),
+        ({"parallel": "pmpa"}, "Did you mean 'pmap'"),
+        ({"method": "source-only"}, "Did you mean 'source_only'"),
+    ],
+)
+def test_a_bad_override_is_explained(overrides, message):
+    with pytest.raises(InputError, match=message):
+        resolved("custom", **overrides)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("config.train.stesp = 5", "Did you mean 'train.steps'"),
+        ("config.train.steps = 'x'", "line 4.*TypeError"),
+        ("config = None", "must define get_config"),
+        ("config = (", "SyntaxError"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_explained(tmp_path, body, message):
+    lines = ["from uda_jax.configs import base_config", "def get_config():", " config = base_config()", f" {body}"]
+    (tmp_path / "mine.py").write_text("\n".join([*lines, " return config"]))
+    with pytest.raises(InputError, match=message):
+        resolved(str(tmp_path / "mine.py"))
+
+
+def test_an_unknown_config_names_the_nearest():
+    with pytest.raises(InputError, match="Did you mean 'scda_office31'"):
+        resolved("scda_office")

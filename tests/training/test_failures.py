@@ -1,0 +1,79 @@
+"""Runs that cannot go on, and hardware that is not what it seems."""
+
+import dataclasses
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.support import checkpoint_steps, read_checkpoint, read_metrics
+from uda_jax import InputError, TrainingError, train_and_evaluate
+from uda_jax.methods._interface import Regulariser, Term
+from uda_jax.methods._registry import METHODS
+from uda_jax.training import _dispatch, _hardware
+
+
+@dataclasses.dataclass(frozen=True)
+class FaultSettings:
+    kind: str = "value"
+
+
+class Fault(Regulariser):
+    """Goes wrong in the sixth of ten steps."""
+
+    Settings = FaultSettings
+
+    def __call__(self, record):
+        now, logit = record.progress > 0.45, record.source.logits[0, 0]
+        if self.settings.kind == "gradient":  # The root of 0 is finite, and its slope is not.
+            return {"bad": Term(jnp.sqrt(jnp.where(now, logit - jax.lax.stop_gradient(logit), 1.0)))}
+        return {"bad": Term(jnp.where(now, jnp.nan, 0.0) * logit)}
+
+
+@pytest.fixture(autouse=True)
+def _fault(monkeypatch):
+    monkeypatch.setitem(METHODS, "fault", Fault)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["a step a call", "many steps a call"])
+def test_a_non_finite_loss_names_its_step_and_term_and_keeps_the_last_good_checkpoint(make_config, tmp_path, frozen):
+    periods = {"train__steps": 10, "train__log_every": 4, "train__checkpoint_every": 4}
+    with pytest.raises(TrainingError, match=r"step 6: fault/bad became non-finite.*checkpoints/4\."):
+        train_and_evaluate(make_config(method="fault", model__freeze_backbone=frozen, **periods), tmp_path / "run")
+    assert checkpoint_steps(tmp_path / "run") == [4]
+    assert all(np.isfinite(array).all() for array in read_checkpoint(tmp_path / "run").values())
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == [4]
+    assert not (tmp_path / "run" / "result.json").exists()
+
+
+def test_broken_weights_are_not_saved_though_the_loss_is_still_finite(make_config, tmp_path):
+    config = make_config(method="fault", fault__kind="gradient", train__steps=10, train__checkpoint_every=3)
+    with pytest.raises(TrainingError, match=r"step 6: the weights .*checkpoints/3\."):
+        train_and_evaluate(config, tmp_path / "run")
+    assert checkpoint_steps(tmp_path / "run") == [3]
+
+
+def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        # The runtime's own error, from an allocation that no machine can meet.
+        patch.setattr(_dispatch.Dispatcher, "__call__", lambda *_: jnp.ones((2**24, 2**24)).block_until_ready())
+        with pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"):
+            train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
+    assert train_and_evaluate(make_config(train__batch_size=8), tmp_path / "run")["steps"] == 6
+
+
+@pytest.mark.parametrize(("listing", "warns"), [("GPU 0: NVIDIA T4", True), ("No devices found.", False)])
+def test_a_gpu_that_jax_does_not_use_gives_a_warning_before_any_work(
+    make_config, tmp_path, monkeypatch, caplog, listing, warns
+):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("JAX_PLATFORMS")
+    monkeypatch.setattr(_hardware.glob, "glob", lambda pattern: [])
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with pytest.raises(InputError, match="does not exist"):
+        train_and_evaluate(make_config(data__source=str(tmp_path / "nowhere")), tmp_path / "run")
+    assert ("GPU that JAX is not using" in caplog.text and "cuda extra" in caplog.text) == warns
