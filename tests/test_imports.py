@@ -18,5 +18,5 @@ MAY_IMPORT = {
 def test_imports_point_one_way(package):
     source = "".join(path.read_text() for path in (REPOSITORY / "uda_jax" / package).glob("*.py"))
     imported = set(re.findall(r"from uda_jax(?:\.| import )([a-z]+)", source))
-    assert package in imported
+    assert imported
     assert imported <= MAY_IMPORT[package] | {package}

@@ -21,7 +21,10 @@ def load_tinted_digits(root: str, domain: str, side: int) -> Domain:
     # The data is the same whatever the run's seed, and this generator's stream is fixed across NumPy's versions.
     random = np.random.RandomState(0)
     chosen = random.permutation(len(digits.images))[DOMAINS.index(domain) :: 2]
-    ink = np.stack([_resized(np.uint8(image * 255 / 16), side) for image in digits.images[chosen]])[..., None] / 255
+    ink = (
+        np.stack([_resized((image * 255 / 16).astype(np.uint8), side) for image in digits.images[chosen]])[..., None]
+        / 255
+    )
     colours, backgrounds = np.full(3, 255.0), np.zeros(3)
     if domain == "tinted":
         photos = datasets.load_sample_images().images

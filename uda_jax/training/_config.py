@@ -72,7 +72,7 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
 
 def resolve(given: Values, stored: Values) -> Values:
     """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults."""
-    values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
+    values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
     precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     following = _following_defaults(parts[0], values["model.backbone"], precision)

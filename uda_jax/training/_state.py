@@ -1,6 +1,6 @@
 """Everything that changes during training, and so everything that a checkpoint holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,9 +31,9 @@ class TrainState(train_state.TrainState):
         return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
 
 
-def selected_params(params: dict[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:
+def selected_params(params: Mapping[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:
     """The parameters that any of `optimisers` updates, by path."""
-    by_path = traverse_util.flatten_dict(params, sep="/")
+    by_path = traverse_util.flatten_dict(dict(params), sep="/")
     return {path: value for path, value in by_path.items() if any(each.selects(path) for each in optimisers)}
 
 
@@ -49,14 +49,14 @@ def initial_state(
 
     init_key, train_key = jax.random.split(key)
     created = network.init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
-    variables = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
+    variables: dict[str, Any] = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
     for name, collection in backbone.items():
         variables[name]["backbone"] = collection
     return TrainState(
         step=jnp.zeros((), jnp.int32),
         apply_fn=network.apply,
         params=variables["params"],
-        tx=None,  # type: ignore[arg-type]
+        tx=None,
         opt_state={
             optimiser.name: optimiser.direction.init(selected_params(variables["params"], [optimiser]))
             for phase in phases

@@ -1,0 +1,34 @@
+import re
+
+import pytest
+from flax import traverse_util
+
+from tests.support import REPOSITORY
+from uda_jax._config_files import load_config
+from uda_jax.configs import base_config
+from uda_jax.training._config import flatten
+
+PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.parametrize("number", range(len(examples("python.md"))))
+def test_the_python_examples_run(number, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("python.md")[number], {})
+    assert capsys.readouterr().out
+
+
+def test_the_example_config_file_loads(tmp_path):
+    (tmp_path / "mine.py").write_text(examples("usage.md")[0])
+    assert flatten(load_config(str(tmp_path / "mine.py"), {}))["model.freeze_backbone"]
+
+
+def test_the_docs_name_every_config_key_and_no_others():
+    keys = set(traverse_util.flatten_dict(base_config().to_dict(), sep="."))
+    text = "\n".join(PAGES.values())
+    assert not {key for key in keys if f"`{key}`" not in text}
+    assert set(re.findall(r"(?:`|--config\.)((?:data|model|train|scda|source_only)\.\w+)", text)) <= keys
