@@ -89,6 +89,12 @@ def test_unreachable_weights_give_a_short_error(flags, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_platform_that_jax_lacks_gives_a_short_error(flags, tmp_path):
+    run = run_command(*flags, cwd=tmp_path, JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
+    assert run.returncode == 2
+    assert re.search(r"Error: JAX cannot start.*JAX_PLATFORMS=cpu", run.stderr)
+
+
 def test_the_quickstart_adapts_without_the_network(tmp_path):
     run = run_command(f"--config={REPOSITORY / 'configs' / 'quickstart.py'}", cwd=tmp_path, HF_HUB_OFFLINE="1")
     assert run.returncode == 0, run.stderr

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """A run could not go on: its loss was not finite, or memory ran out."""
+    """A run could not go on: its loss was not finite, or memory or disk space ran out."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

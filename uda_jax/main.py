@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,9 +61,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     arguments, others = parser.parse_known_args(argv)
     if others:
         flag = others[0].partition("=")[0]
-        raise unknown(
-            "flag", flag, ["--config", "--workdir", f"{_OVERRIDE}{flag.lstrip('-') if '.' in flag else 'KEY'}"]
-        )
+        as_override = _OVERRIDE + (flag.lstrip("-") if "." in flag else "KEY")
+        raise unknown("flag", flag, ["--config", "--workdir", as_override])
     overrides = {
         flag.removeprefix(_OVERRIDE): text for flag, text in vars(arguments).items() if flag.startswith(_OVERRIDE)
     }
@@ -99,6 +99,7 @@ class _Formatter(logging.Formatter):
 
 
 def _show_log() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Or each of the hub's retries prints four lines.
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("uda_jax")

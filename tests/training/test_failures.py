@@ -6,6 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from tests.support import checkpoint_steps, read_checkpoint, read_metrics
@@ -62,6 +63,15 @@ def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make
         with pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"):
             train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
     assert train_and_evaluate(make_config(train__batch_size=8), tmp_path / "run")["steps"] == 6
+
+
+def test_a_full_disk_is_not_taken_for_a_lack_of_memory(make_config, tmp_path, monkeypatch):
+    def save(*arguments, **options):
+        raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
+
+    monkeypatch.setattr(ocp.CheckpointManager, "save", save)
+    with pytest.raises(TrainingError, match=r"Cannot save a checkpoint in .*run/checkpoints.*No space left"):
+        train_and_evaluate(make_config(), tmp_path / "run")
 
 
 @pytest.mark.parametrize(("listing", "warns"), [("GPU 0: NVIDIA T4", True), ("No devices found.", False)])

@@ -1,5 +1,6 @@
 """Pretrained weights, from a safetensors file in PyTorch's layout. No pickle is ever loaded."""
 
+import logging
 import os
 from typing import Any
 
@@ -15,6 +16,8 @@ _REMEDY = (
     "Set model.weights to a hub name that you can reach, such as timm/resnet50.a1_in1k, to a local .safetensors file, "
     "or to none to start from random weights."
 )
+
+_log = logging.getLogger(__name__)
 
 
 def load_weights(weights: str, shapes: dict[str, Any], backbone: str) -> dict[str, Any]:
@@ -56,6 +59,7 @@ def _locate(weights: str) -> str:
 
     import huggingface_hub  # Slow to import, and only needed here.
 
+    _log.info("Getting the weights %s from the Hugging Face hub, or its cache.", weights)
     try:
         return huggingface_hub.hf_hub_download(weights, "model.safetensors")
     except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.

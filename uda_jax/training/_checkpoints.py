@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from uda_jax._errors import InputError
+from uda_jax._errors import InputError, TrainingError
 from uda_jax.training._state import TrainState
 
 FORMAT_VERSION = 1
@@ -26,7 +26,14 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, state: TrainState) -> None:
-        self._manager.save(int(state.step), args=ocp.args.StandardSave(_as_dictionary(state)), force=True)
+        arguments = ocp.args.StandardSave(_as_dictionary(state))
+        try:
+            self._manager.save(int(state.step), args=arguments, force=True)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA has for memory.
+            raise TrainingError(
+                f"Cannot save a checkpoint in {self.folder} ({str(error)[:200]}). "
+                "The earlier ones are kept: make room on that disk, and run the same command."
+            ) from error
 
     def restore(self, initial: TrainState) -> TrainState:
         """The newest state, on the host, or `initial` if there is no checkpoint."""

@@ -19,8 +19,11 @@ def check_backend() -> None:
     """Starts JAX's backend, and warns if that is the CPU on a machine with a GPU."""
     try:
         backend = jax.default_backend()
-    except RuntimeError as error:
-        raise InputError(f"JAX cannot start: {str(error).splitlines()[0]}") from error
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it has no plug-in for the platform that is named.
+        cause = str(error).partition("\n")[0] or f"it has no backend for {jax.config.jax_platforms}"
+        raise InputError(
+            f"JAX cannot start: {cause}. Install the cuda or tpu extra for this machine, or set JAX_PLATFORMS=cpu."
+        ) from error
     if backend == "cpu" and _has_nvidia_gpu():
         remedy = (
             "Unset JAX_PLATFORMS to use it."

@@ -46,7 +46,7 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
 
     Raises:
         InputError: Before training, if a setting, the data, the weights or the workdir cannot be used.
-        TrainingError: If a loss becomes non-finite or memory runs out. Checkpoints are kept.
+        TrainingError: If a loss becomes non-finite or memory or disk space runs out. Checkpoints are kept.
     """
     given = _config.flatten(config)
     _hardware.check_backend()
@@ -88,9 +88,8 @@ def _run(values: _config.Values, workdir: Workdir) -> dict[str, Any]:
 
 
 def _load_inputs(settings: Settings) -> _Inputs:
-    # The weights come first: if they cannot be had, nobody should wait for the images to be decoded.
+    source, target = load_domains(settings.data)  # First, so that a mistyped folder does not wait for a download.
     backbone = initial_variables(settings.model, settings.run.seed)
-    source, target = load_domains(settings.data)
     drawn_from_seed = settings.model.weights == NO_WEIGHTS  # Their last bits depend on the hardware.
     fingerprints = {
         "source_images": source.fingerprint,
