@@ -2,10 +2,10 @@ import re
 
 import pytest
 from flax import traverse_util
+from uda_jax.configs import base_config
 
 from tests.support import REPOSITORY
 from uda_jax._config_files import load_config
-from uda_jax.configs import base_config
 from uda_jax.training._config import flatten
 
 PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
