@@ -88,6 +88,13 @@ def test_images_are_decoded_once_and_changes_are_noticed(folders, monkeypatch):
     assert np.argmax(second.pixels[second.paths.index(str(image))].mean((0, 1))) == 2
 
 
+def test_splits_that_would_pass_for_classes_give_a_warning(folders, tmp_path, caplog):
+    for split in ("train", "test"):
+        shutil.copytree(folders[0], tmp_path / "splits" / split)
+    load((tmp_path / "splits", folders[1]))
+    assert "taken to be test, train, but each holds the folders blue, green, red" in caplog.text
+
+
 def test_a_missing_folder_is_named(folders, tmp_path):
     with pytest.raises(InputError, match=r"data.target: .*nowhere does not exist. Set data.target"):
         load((folders[0], tmp_path / "nowhere"))

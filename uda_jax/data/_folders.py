@@ -48,6 +48,7 @@ def label_by_class_folder(key: str, folder: Path, files: Sequence[ImageFile]) ->
         raise InputError(f"{key}: found only one class, as every image is in {folder.joinpath(*parents[0])}. {layout}")
     if loose:
         raise InputError(f"{key}: these images are in no class folder: {first_few(loose, limit=3)}. {layout}")
+    _warn_if_classes_lie_deeper(key, {tuple(parts[depth : depth + 2]) for parts in parents})
     return [file._replace(label=parts[depth]) for file, parts in zip(files, parents, strict=True)]
 
 
@@ -102,6 +103,17 @@ def _image_paths(key: str, folder: Path, ancestors: frozenset[Path]) -> Iterator
             yield from _image_paths(key, child, ancestors | {folder.resolve()})
         elif child.suffix.lower() in EXTENSIONS:
             yield child
+
+
+def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, ...]]) -> None:
+    """`train/cat`, `train/dog`, `test/cat` and `test/dog` are most likely not the classes train and test."""
+    outer, inner = sorted({names[0] for names in folders}), sorted({names[-1] for names in folders})
+    if len(inner) > 1 and folders == set(itertools.product(outer, inner)):
+        _log.warning(
+            "%s: the classes are taken to be %s, but each holds the folders %s. If those are the classes, "
+            "give the folder just above them.",
+            *(key, first_few(outer), first_few(inner)),
+        )
 
 
 def _parents(files: Sequence[ImageFile]) -> tuple[list[list[str]], int]:
