@@ -20,7 +20,7 @@ def check_backend() -> None:
     try:
         backend = jax.default_backend()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if it has no plug-in for the platform that is named.
-        cause = str(error).partition("\n")[0] or f"it has no backend for {jax.config.jax_platforms}"
+        cause = str(error).partition("\n")[0] or f"it has no backend for {os.environ.get('JAX_PLATFORMS')}"
         raise InputError(
             f"JAX cannot start: {cause}. Install the cuda or tpu extra for this machine, or set JAX_PLATFORMS=cpu."
         ) from error
