@@ -1,4 +1,4 @@
-"""Compares each ResNet's features with timm's, on scikit-learn's two photos and on a folder of images.
+"""Compares the ResNets' features with timm's and AlexNet's with torchvision's, on two photos and a folder of images.
 
 python benchmarks/timm_parity.py --peer-python=/path/to/env-with-timm/bin/python --images=data/office31
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors.numpy
 from sklearn.datasets import load_sample_images
 
 from uda_jax.data._augment import evaluation_view
@@ -26,33 +27,60 @@ WEIGHTS = {
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "none",
     "resnet152": "none",
+    "alexnet": "none",
 }
+_ALEXNET_SHAPES = {
+    "features.0": (64, 3, 11, 11),
+    "features.3": (192, 64, 5, 5),
+    "features.6": (384, 192, 3, 3),
+    "features.8": (256, 384, 3, 3),
+    "features.10": (256, 256, 3, 3),
+    "classifier.1": (4096, 9216),
+    "classifier.4": (4096, 4096),
+    "classifier.6": (1000, 4096),
+}
+
+
+def write_random_alexnet(path: str) -> None:
+    """Weights in torchvision's layout that are the same everywhere, and keep the activations near 1."""
+    random, weights = np.random.RandomState(0), {}
+    for name, shape in _ALEXNET_SHAPES.items():
+        limit = (6 / np.prod(shape[1:])) ** 0.5
+        weights[f"{name}.weight"] = random.uniform(-limit, limit, shape).astype(np.float32)
+        weights[f"{name}.bias"] = random.uniform(-0.1, 0.1, shape[0]).astype(np.float32)
+    safetensors.numpy.save_file(weights, path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--images", type=Path, required=True)
+    parser.add_argument("--backbones", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
+    parser.add_argument("--image-size", type=int, default=224)
     arguments = parser.parse_args()
+    side = arguments.image_size
     files = in_content_order(find_images("--images", arguments.images))[:14]
-    photos = [photo[100:324, 200:424] for photo in load_sample_images().images]
-    pixels = np.stack(photos + [decode((arguments.images / file.path).read_bytes(), 224) for file in files])
+    photos = [photo[100 : 100 + side, 200 : 200 + side] for photo in load_sample_images().images]
+    pixels = np.stack(photos + [decode((arguments.images / file.path).read_bytes(), side) for file in files])
 
-    for backbone, weights in WEIGHTS.items():
+    for backbone in arguments.backbones:
+        weights = WEIGHTS[backbone]
         with tempfile.TemporaryDirectory() as folder, jax.default_matmul_precision("highest"):
             np.save(f"{folder}/pixels.npy", pixels)
+            if backbone == "alexnet":
+                write_random_alexnet(f"{folder}/weights.safetensors")
             peer = Path(__file__).parent / "peers" / "timm_features.py"
             subprocess.run([arguments.peer_python, peer, folder, backbone, weights], check=True)
             theirs = np.load(f"{folder}/features.npy")
             model = ModelSettings(backbone, f"{folder}/weights.safetensors" if weights == "none" else weights)
-            images = evaluation_view(jax.numpy.asarray(pixels), DataSettings())
-            ours: Any = BACKBONES[backbone].build().apply(initial_variables(model, seed=0), images, train=False)
+            images = evaluation_view(jax.numpy.asarray(pixels), DataSettings(image_size=side))
+            ours: Any = BACKBONES[backbone].build().apply(initial_variables(model, side, seed=0), images, train=False)
         difference = np.abs(ours.pooled - theirs).max()
         print(f"{backbone}, weights {weights}: largest difference {difference:.1e}, largest feature {theirs.max():.1f}")
-        if weights != "none":  # The numbers that tests/models/test_resnet.py holds.
+        if weights != "none" or backbone == "alexnet":  # The numbers that the tests in tests/models hold.
             for features in theirs[:2]:
                 strongest = {int(index): round(float(features[index]), 4) for index in np.argsort(-features)[:6]}
-                print(f"    timm's mean {features.mean():.5f} and strongest features {strongest}")
+                print(f"    their mean {features.mean():.5f} and strongest features {strongest}")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,14 @@ from PIL import Image
 from uda_jax.configs import custom
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-OFFICE31 = REPOSITORY.parent / "shared" / "data" / "office31"
+SHARED_DATA = REPOSITORY.parent / "shared" / "data"
+OFFICE31 = SHARED_DATA / "office31"
 CLASSES = ("blue", "green", "red")
 
 needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
+needs_digits = pytest.mark.skipif(
+    not (SHARED_DATA / "mnist").is_dir(), reason=f"needs copies of MNIST, USPS and SVHN in {SHARED_DATA}"
+)
 
 
 def hub_weights_or_skip(name):
@@ -62,7 +66,9 @@ def tiny_config(source, target, **changes):
         "train__steps": 6,
         "train__batch_size": 8,
         "train__log_every": 1,
-        "source_only__bottleneck": 16,
+        "model__bottleneck": 16,
+        "model__discriminator": 16,
+        "pfan__rounds": 2,
         "scda__threshold": 0.4,  # Low enough for an untrained network to have pairs across the domains.
     }
     config.update_from_flattened_dict({key.replace("__", "."): value for key, value in (defaults | changes).items()})

@@ -1,7 +1,7 @@
 """Unsupervised domain adaptation for image classifiers, in JAX and Flax.
 
-The public API is what `__all__` lists here, in `uda_jax.losses` and in `uda_jax.configs`. Every module whose name
-starts with an underscore is private.
+The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.prototypes` and `uda_jax.configs`. Every
+module whose name starts with an underscore is private.
 """
 
 import importlib
@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 from uda_jax._errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from uda_jax import losses
+    from uda_jax import losses, prototypes
     from uda_jax.losses._reversal import reverse_gradient
     from uda_jax.training._run import train_and_evaluate
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "TrainingError", "losses", "reverse_gradient", "train_and_evaluate"]
+__all__ = ["InputError", "TrainingError", "losses", "prototypes", "reverse_gradient", "train_and_evaluate"]
 
 # Loaded on first use, so that the losses need only JAX and `--help` needs nothing.
 _MODULE_OF = {"reverse_gradient": "uda_jax.losses._reversal", "train_and_evaluate": "uda_jax.training._run"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "losses":
-        return importlib.import_module("uda_jax.losses")
+    if name in ("losses", "prototypes"):
+        return importlib.import_module(f"uda_jax.{name}")
     if name in _MODULE_OF:
         return getattr(importlib.import_module(_MODULE_OF[name]), name)
     raise AttributeError(f"module 'uda_jax' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Writes timm's features of some images, and the weights that gave them. Runs in an environment with PyTorch."""
+"""Writes timm's or torchvision's features of some images, and their weights. Runs in an environment with PyTorch."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,22 @@ import numpy as np
 import safetensors.torch
 import timm
 import torch
+import torchvision
+
+
+def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
+    model = torchvision.models.alexnet().eval()
+    model.load_state_dict(safetensors.torch.load_file(folder / "weights.safetensors"))
+    model.classifier[6] = torch.nn.Identity()
+    preset = torchvision.models.AlexNet_Weights.IMAGENET1K_V1.transforms()
+    return model(torchvision.transforms.functional.normalize(pixels, preset.mean, preset.std)).detach()
 
 
 def main(folder: Path, backbone: str, weights: str) -> None:
     pixels = torch.from_numpy(np.load(folder / "pixels.npy")).permute(0, 3, 1, 2) / 255
+    if backbone == "alexnet":
+        np.save(folder / "features.npy", alexnet_features(folder, pixels).numpy())
+        return
     torch.manual_seed(0)
     if weights == "none":
         # timm starts each block's last scale at 0, which would hide every mistake inside a block.

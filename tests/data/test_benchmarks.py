@@ -11,7 +11,7 @@ from uda_jax.data._datasets import DataSettings, load_domains
 
 
 def office31(root, source="amazon", target="webcam", image_size=14):
-    return load_domains(DataSettings("office31", str(root), source, target, image_size))
+    return load_domains(DataSettings("office31", str(root), source, target, image_size))[:2]
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_pa
     assert builder.info.splits["train"].num_examples == 9
 
     shutil.rmtree(tmp_path / "cache")
-    direct = load_domains(DataSettings("custom", "", str(stand_in / "amazon"), str(stand_in / "Webcam"), 14))
+    direct = load_domains(DataSettings("custom", "", str(stand_in / "amazon"), str(stand_in / "Webcam"), 14))[:2]
     for one, other in zip(through_tfds, direct, strict=True):
         np.testing.assert_array_equal(one.pixels, other.pixels)
         assert (one.labels, one.paths) == (other.labels, other.paths)
@@ -75,7 +75,7 @@ def test_the_real_office31_has_its_published_counts(caplog):
 
 
 def test_the_quickstarts_domains_split_scikit_learns_digits():
-    plain, tinted = load_domains(DataSettings("tinted_digits", "", "plain", "tinted", 16, "none"))
+    plain, tinted, _ = load_domains(DataSettings("tinted_digits", "", "plain", "tinted", 16, "none"))
     assert len(plain.pixels) + len(tinted.pixels) == 1797
     assert set(plain.labels) == set(tinted.labels) == set("0123456789")
     assert not np.ptp(plain.pixels, axis=-1).any()

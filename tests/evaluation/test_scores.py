@@ -9,10 +9,10 @@ def domain(labels):
     return Domain(np.zeros(0), tuple(f'/a, "b"\udcff/{index}.png' for index in range(len(labels))), labels, "")
 
 
-def test_only_labelled_images_are_scored():
-    logits = np.eye(2)[[0, 1, 1, 0]]
-    assert accuracy(logits, domain(("cat", "cat", None, "cat")), ["cat", "dog"]) == 2 / 3
-    assert accuracy(logits, domain((None,) * 4), ["cat", "dog"]) is None
+def test_only_images_with_a_label_and_a_prediction_are_scored():
+    predicted = np.array([0, 1, 1, 0, -1])
+    assert accuracy(predicted, domain(("cat", "cat", None, "cat", "dog")), ["cat", "dog"]) == 2 / 3
+    assert accuracy(predicted, domain((None,) * 5), ["cat", "dog"]) is None
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):

@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from uda_jax import losses
-from uda_jax.losses import _divergence, _information, _reversal
+from uda_jax import losses, prototypes
+from uda_jax.losses import _alignment, _divergence, _information, _reversal
 
 
 def pdd(a, b, labels, mask, **options):
@@ -33,7 +33,24 @@ def js(a, b, labels, mask, axis_name=None):
     return total if axis_name is None else jax.lax.psum(total, axis_name)
 
 
-every_loss = pytest.mark.parametrize("loss", [pdd, information, js])
+def alignment(a, b, labels, mask, **options):
+    total = losses.prototype_alignment(a, b, mask=mask, **options)
+    return total / 100 + losses.prototype_alignment(a, b, mask=mask, reduction="mean", **options)
+
+
+def aligned_prototypes(a, b, labels, mask, **options):
+    """All of `uda_jax.prototypes`: a round's start, then a step. Class 4 is absent."""
+    source = prototypes.initialise(a, labels, 5, mask=mask, **options)
+    selection = prototypes.select(b, source, 0.9, floor=0.5, mask=mask, **options)
+    target = prototypes.initialise(b, selection.labels, 5, mask=selection.selected, **options)
+    source = prototypes.update(source, a + b, labels, mask=mask, **options)
+    target = prototypes.update(target, a - b, selection.labels, mask=selection.selected, **options)
+    both = source.present & target.present
+    return losses.prototype_alignment(source.centres, target.centres, mask=both, reduction="mean")
+
+
+of_logits = pytest.mark.parametrize("loss", [pdd, information, js])
+every_loss = pytest.mark.parametrize("loss", [pdd, information, js, alignment, aligned_prototypes])
 
 
 def batch(rows=16, seed=0):
@@ -78,7 +95,7 @@ def test_an_empty_selection_gives_zero_and_no_gradient(loss, rows):
     assert all(np.all(x == 0) for x in value_and_gradients(loss, a, b, labels, np.zeros(rows, bool)))
 
 
-@every_loss
+@of_logits
 @pytest.mark.parametrize("kind", ["saturated", "ruled out", "identical", "one class"])
 def test_extreme_logits_give_finite_values_and_gradients(loss, kind):
     a, b, labels, _ = batch()
@@ -114,9 +131,11 @@ def test_vmap_equals_a_loop(loss):
     assert_close(jax.vmap(loss)(*stacked), [loss(*arguments) for arguments in batches])
 
 
-@every_loss
 @pytest.mark.parametrize("how", ["auto axes", "explicit axes", "shard_map", "pmap"])
-@pytest.mark.parametrize("block_entries", [_divergence._BLOCK_ENTRIES, 64], ids=["whole", "in blocks"])
+@pytest.mark.parametrize(
+    ("loss", "block_entries"),
+    [(pdd, 64), *((loss, _divergence._BLOCK_ENTRIES) for loss in (pdd, information, js, alignment, aligned_prototypes))],
+)
 def test_a_batch_split_over_devices_gives_the_global_result(loss, how, block_entries, eight_devices, monkeypatch):
     arguments = batch()
     expected = value_and_gradients(loss, *arguments)
@@ -150,6 +169,13 @@ def test_a_batch_split_over_devices_gives_the_global_result(loss, how, block_ent
         ("logits", lambda x, y: losses.mutual_information(x[None])),
         ("mask", lambda x, y: losses.mutual_information(x, mask=x)),
         ("logits_q", lambda x, y: losses.js_divergence(x, x[:1])),
+        ("source_prototypes", lambda x, y: losses.prototype_alignment(x[0], x)),
+        ("target_prototypes", lambda x, y: losses.prototype_alignment(x, x[:1])),
+        ("reduction", lambda x, y: losses.prototype_alignment(x, x, reduction="max")),
+        ("labels", lambda x, y: prototypes.initialise(x, y[1:], 4)),
+        ("features", lambda x, y: prototypes.update(prototypes.initialise(x, y, 4), x[:, :2], y)),
+        ("target_features", lambda x, y: prototypes.select(x[:, :2], prototypes.initialise(x, y, 4), 0.5)),
+        ("threshold", lambda x, y: prototypes.select(x, prototypes.initialise(x, y, 4), y)),
     ],
 )
 def test_a_bad_argument_is_named(name, call):
@@ -166,13 +192,13 @@ def test_pdd_at_batch_1024_with_345_classes_needs_far_less_than_2_gb():
 
 def test_importing_the_losses_loads_nothing_heavier_than_jax():
     script = (
-        "import sys, jax.numpy; before = set(sys.modules); from uda_jax import losses, reverse_gradient;"
+        "import sys, jax.numpy; before = set(sys.modules); from uda_jax import losses, prototypes, reverse_gradient;"
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names - {'jax'})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["uda_jax"]
 
 
-@pytest.mark.parametrize("module", [_divergence, _information, _reversal])
+@pytest.mark.parametrize("module", [_alignment, _divergence, _information, _reversal, prototypes])
 def test_the_examples_in_docstrings_run(module):
     results = doctest.testmod(module)
     assert results.attempted

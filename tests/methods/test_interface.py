@@ -48,22 +48,20 @@ class Rounds(SourceOnly):
     def stages(cls, settings, recipe):
         return (Stage((Phase(cls.loss, recipe.optimisers()),), rounds=3, begin_round=cls.label_the_target),)
 
-    @staticmethod
-    def label_the_target(variables, survey):
-        state = variables[STATE]["rounds"]
-        state = state | {"labels": survey.target.logits.argmax(-1), "begun": state["begun"] * 10 + survey.round + 1}
-        return {STATE: variables[STATE] | {"rounds": state}}
+    def label_the_target(self, survey):
+        self.labels.value = survey.target.logits.argmax(-1)
+        self.begun.value = self.begun.value * 10 + survey.round + 1
 
     def setup(self):
         super().setup()
-        self.labels = self.variable(STATE, "labels", jnp.zeros, self.task.num_targets, jnp.int32)
-        self.visits = self.variable(STATE, "visits", jnp.zeros, self.task.num_targets, jnp.int32)
+        self.labels = self.variable(STATE, "labels", jnp.zeros, self.sizes.num_targets, jnp.int32)
+        self.visits = self.variable(STATE, "visits", jnp.zeros, self.sizes.num_targets, jnp.int32)
         self.begun = self.variable(STATE, "begun", jnp.zeros, (), jnp.int32)
 
     def loss(self, record):
         if not self.is_initializing():
             self.visits.value = self.visits.value.at[record.target_index].add(1)
-        chosen = jax.nn.one_hot(self.labels.value[record.target_index], self.task.num_classes)
+        chosen = jax.nn.one_hot(self.labels.value[record.target_index], self.sizes.num_classes)
         return super().loss(record) | {"agreement": Term(-jnp.mean(chosen * nn.log_softmax(record.target.logits)))}
 
 

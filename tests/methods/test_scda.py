@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from uda_jax import losses
-from uda_jax.methods._interface import Batch, Phase, Stage, Task
+from uda_jax.methods._interface import Batch, Phase, Sizes, Stage
 from uda_jax.methods._network import Network
 from uda_jax.training import _config
 from uda_jax.training._sharding import Layout
@@ -17,9 +17,9 @@ class Setup:
 
     def __init__(self, **scda):
         given = {"model.freeze_backbone": True, "train.steps": 100, "train.weight_decay": 0.0, "scda.threshold": 0.0}
-        given |= {"source_only.bottleneck": 8} | {f"scda.{name}": value for name, value in scda.items()}
+        given |= {f"scda.{name}": value for name, value in scda.items()}
         self.settings = _config.to_settings(_config.resolve(given, {}))
-        self.network = Network(None, self.settings.methods, Task(3, 16), lambda rows: rows)
+        self.network = Network(None, self.settings.methods, Sizes(3, 16, 8, 8), lambda rows: rows)
         self.phase = Phase(lambda host, record: {}, self.settings.recipe.optimisers())
         source, target = np.random.default_rng(0).normal(size=(2, 16, 5)).astype(np.float32)
         self.batch = Batch(source, target, jnp.arange(16), jnp.arange(16) % 3, jnp.arange(16))

@@ -26,7 +26,7 @@ TIMM = {
 
 @pytest.mark.parametrize("name", TIMM)
 def test_pretrained_features_equal_timms(name):
-    variables = initial_variables(ModelSettings(name, hub_weights_or_skip(BACKBONES[name].weights)), seed=0)
+    variables = initial_variables(ModelSettings(name, hub_weights_or_skip(BACKBONES[name].weights)), 224, seed=0)
     photos = np.stack([photo[100:324, 200:424] for photo in load_sample_images().images])
     with jax.default_matmul_precision("highest"):
         encode = jax.jit(BACKBONES[name].build().apply, static_argnames="train")

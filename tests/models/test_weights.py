@@ -9,7 +9,7 @@ from uda_jax.models._backbones import ModelSettings, initial_variables
 
 
 def load(path):
-    return initial_variables(ModelSettings("small_cnn", str(path)), seed=0)
+    return initial_variables(ModelSettings("small_cnn", str(path)), 16, seed=0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])

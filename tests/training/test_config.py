@@ -39,7 +39,7 @@ def test_the_paper_configs_weights_follow_the_backbone(overrides, weights):
 def test_the_paper_config_is_the_authors_recipe():
     expected = {"train.steps": 20_000, "train.batch_size": 32, "train.learning_rate": 0.01, "data.image_size": 224}
     expected |= {"scda.temperature": 10, "scda.threshold": 0.8, "scda.pdd_weight": 1, "scda.mi_weight": 0.1}
-    expected |= {"model.backbone": "resnet50", "model.freeze_backbone": False, "source_only.bottleneck": 256}
+    expected |= {"model.backbone": "resnet50", "model.freeze_backbone": False, "model.bottleneck": 256}
     assert expected.items() <= resolved("configs/scda_office31.py").items()
 
 

@@ -36,9 +36,9 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
     as_on_an_accelerator()
     events, dispatch = [], _dispatch.Dispatcher.__call__
 
-    def record(self, state, steps):
+    def record(self, state, steps, target_pool):
         events.append(steps)
-        return dispatch(self, state, steps)
+        return dispatch(self, state, steps, target_pool)
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):
@@ -82,7 +82,7 @@ def test_many_steps_a_call_equal_one_at_a_time(
 def test_devices_share_the_backbones_work_and_exchange_no_images(
     make_config, tmp_path, dispatchers, use_eight_devices, parallel
 ):
-    sizes = {"train__steps": 1, "train__batch_size": 32, "source_only__bottleneck": 0}
+    sizes = {"train__steps": 1, "train__batch_size": 32, "model__bottleneck": 0}
     train_and_evaluate(make_config(**sizes), tmp_path / "one")
     use_eight_devices()
     train_and_evaluate(make_config(parallel=parallel, **sizes), tmp_path / "eight")

@@ -10,26 +10,29 @@ from uda_jax import train_and_evaluate
 from uda_jax.methods._registry import METHODS
 from uda_jax.training._dispatch import Dispatcher
 
-every_method = pytest.mark.parametrize(
-    "choice",
-    [
-        pytest.param(
-            {"method": method, "model__freeze_backbone": frozen},
-            id=f"{method}-{'frozen' if frozen else 'fine-tuned'}",
-            marks=[pytest.mark.full] if frozen and method != "scda" else [],
-        )
+
+def methods(*quick):
+    """Every method, fine-tuned and frozen. Those that are not named as `quick` are left to the full matrix."""
+    choices = {
+        f"{method}-{'frozen' if frozen else 'fine-tuned'}": {"method": method, "model__freeze_backbone": frozen}
         for method in METHODS
         for frozen in (False, True)
-    ],
-)
+    }
+    marks = {name: [] if name in quick else [pytest.mark.full] for name in choices}
+    return pytest.mark.parametrize("choice", [pytest.param(choices[name], id=name, marks=marks[name]) for name in marks])
 
 
-@every_method
+each_method_once = methods("scda-frozen", *(f"{method}-fine-tuned" for method in METHODS))
+every_method = methods("scda-frozen", "pfan-fine-tuned")
+
+
+@each_method_once
 @pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)])
 def test_it_learns(make_config, tmp_path, choice, precision):
     result = train_and_evaluate(make_config(train__steps=60, train__precision=precision, **choice), tmp_path / "run")
     assert result["accuracy"]["last"] > 0.9
-    assert {array.dtype.name for array in read_checkpoint(tmp_path / "run").values()} == {"float32", "int32", "uint32"}
+    kinds = {array.dtype.name for array in read_checkpoint(tmp_path / "run").values()}
+    assert kinds - {"bool", "int32", "uint32"} == {"float32"}
 
 
 @every_method
@@ -39,11 +42,11 @@ def test_a_resumed_run_ends_in_the_bits_of_an_unbroken_one(make_config, tmp_path
 
     dispatch, steps_run = Dispatcher.__call__, []
 
-    def interrupt_once_at_step_7(self, state, steps):
+    def interrupt_once_at_step_7(self, state, steps, target_pool):
         steps_run.extend(steps)
         if steps_run == list(range(7)):
             raise KeyboardInterrupt
-        return dispatch(self, state, steps)
+        return dispatch(self, state, steps, target_pool)
 
     monkeypatch.setattr(Dispatcher, "__call__", interrupt_once_at_step_7)
     with pytest.raises(KeyboardInterrupt):

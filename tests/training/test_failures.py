@@ -59,7 +59,7 @@ def test_broken_weights_are_not_saved_though_the_loss_is_still_finite(make_confi
 def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         # The runtime's own error, from an allocation that no machine can meet.
-        patch.setattr(_dispatch.Dispatcher, "__call__", lambda *_: jnp.ones((2**24, 2**24)).block_until_ready())
+        patch.setattr(_dispatch.Dispatcher, "__call__", lambda *_, **__: jnp.ones((2**24, 2**24)).block_until_ready())
         with pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"):
             train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
     assert train_and_evaluate(make_config(train__batch_size=8), tmp_path / "run")["steps"] == 6

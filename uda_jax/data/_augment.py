@@ -4,29 +4,33 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.ndimage import map_coordinates
 
 from uda_jax.data._datasets import DataSettings
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
+# The limits of a warp of strength 1. The first two are logarithms, and a move is a share of the side.
+_WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE = 0.45, 0.15, math.radians(10), 0.2, 0.06
 
 
 def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
     """The normalised centre of one image `[side, side, 3]`, or of each in a batch."""
-    start = (pixels.shape[-2] - settings.image_size) // 2
-    window = slice(start, start + settings.image_size)
-    return _normalise(pixels[..., window, window, :])
+    return _normalise(_centre(pixels, settings.image_size))
 
 
 def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> jax.Array:
-    """One image `[side, side, 3]`, cropped, perhaps mirrored, and normalised."""
+    """One image `[side, side, 3]`, cropped, perhaps warped and mirrored, and normalised."""
     crop_key, flip_key = jax.random.split(key)
     if settings.crop == "random_resized":
         box = random_box(crop_key, settings.min_crop_area) * len(pixels)
-        image = _normalise(resized_crop(pixels, box, settings.image_size))
+        image = resized_crop(pixels, box, settings.image_size)
     else:
-        image = evaluation_view(pixels, settings)
+        image = _centre(pixels, settings.image_size).astype(jnp.float32)
+    if settings.warp:
+        image = warped(image, *random_warp(jax.random.fold_in(crop_key, 3), settings.warp))
+    image = _normalise(image)
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if settings.flip else image
 
 
@@ -53,6 +57,28 @@ def resized_crop(pixels: jax.Array, box: jax.Array, side: int) -> jax.Array:
     return jax.image.scale_and_translate(
         pixels.astype(jnp.float32), (side, side, 3), (0, 1), scale, -box[:2] * scale, "linear", precision=None
     )
+
+
+def random_warp(key: jax.Array, strength: float) -> tuple[jax.Array, jax.Array]:
+    """The matrix and the shift for `warped`: a zoom, a change of aspect, a turn, a slant and a move, each uniform."""
+    limits = jnp.array([_WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE, _WARP_MOVE])
+    zoom, aspect, turn, slant, *shift = strength * limits * jax.random.uniform(key, limits.shape, minval=-1)
+    cos, sin = jnp.cos(turn), jnp.sin(turn)
+    turned_and_slanted = jnp.array([[cos, -sin], [sin + slant * cos, cos - slant * sin]])
+    return turned_and_slanted * jnp.exp(jnp.array([[zoom + aspect], [zoom - aspect]])), jnp.array(shift)
+
+
+def warped(image: jax.Array, matrix: jax.Array, shift: jax.Array) -> jax.Array:
+    """The pixel at `(y, x)` from the centre is read at `matrix · (y, x) + shift · side`, bilinearly. Outside is 0."""
+    side = len(image)
+    grid = jnp.indices((side, side)) - (side - 1) / 2
+    places = jnp.sum(matrix[:, :, None, None] * grid[None], axis=1) + shift[:, None, None] * side + (side - 1) / 2
+    return jax.vmap(lambda plane: map_coordinates(plane, list(places), order=1, mode="constant"), -1, -1)(image)
+
+
+def _centre(pixels: jax.Array, side: int) -> jax.Array:
+    start = (pixels.shape[-2] - side) // 2
+    return pixels[..., start : start + side, start : start + side, :]
 
 
 def _normalise(pixels: jax.Array) -> jax.Array:

@@ -33,6 +33,10 @@ class Domain:
     labels: tuple[str | None, ...]  # Class names.
     fingerprint: str  # Of the images' content, without their names or labels.
 
+    def subset(self, indices: np.ndarray) -> "Domain":
+        paths, labels = tuple(self.paths[i] for i in indices), tuple(self.labels[i] for i in indices)
+        return Domain(self.pixels[indices], paths, labels, digest([self.fingerprint, indices.tolist()]))
+
 
 def content_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()

@@ -1,13 +1,13 @@
 """Office-31 (Saenko et al., ECCV 2010), from a copy that the user has."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from uda_jax._errors import InputError
-from uda_jax._files import atomically, local_path
-from uda_jax.data._cache import cache_entry
+from uda_jax._files import local_path
 from uda_jax.data._domain import Domain, ImageFile, decoded_domain
 from uda_jax.data._folders import find_images, label_by_class_folder
 
@@ -45,13 +45,11 @@ def _domain_folder(root: str, domain: str) -> Path:
 
 def _read_through_tfds(domain: str, folder: Path, files: Sequence[ImageFile]) -> Callable[[ImageFile], bytes]:
     # tfds is slow to import, and a run whose pixels are cached does without it.
-    from uda_jax.data._office31_builder import Office31, encoded_examples, prepare_quietly
+    from uda_jax.data._office31_builder import Office31, encoded_examples
+    from uda_jax.data._tfds import prepared
 
-    entry = cache_entry("tfds", Office31.name, str(Office31.VERSION), domain, files)
-    if not entry.exists():
-        with atomically(entry) as scratch:
-            prepare_quietly(Office31(config=domain, data_dir=scratch, folder=folder, files=files))
-    examples = encoded_examples(Office31(config=domain, data_dir=entry, folder=folder, files=files))
+    make_builder = functools.partial(Office31, config=domain, folder=folder, files=files)
+    examples = encoded_examples(prepared(make_builder, Office31.name, str(Office31.VERSION), domain, files))
     position = {file: index for index, file in enumerate(files)}
     lock = threading.Lock()
 

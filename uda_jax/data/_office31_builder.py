@@ -1,7 +1,5 @@
-"""The tfds builder of Office-31. It needs neither TensorFlow nor the network."""
+"""The tfds builder of Office-31."""
 
-import contextlib
-import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,12 +43,6 @@ class Office31(tfds.core.GeneratorBasedBuilder):
         for index, file in enumerate(self._files):
             encoded = (self._folder / file.path).read_bytes()
             yield index, {"image": encoded, "label": file.label, "path": os.fsencode(file.path)}
-
-
-def prepare_quietly(builder: Office31) -> None:
-    """Without tfds's messages, which speak of a download and name a scratch folder."""
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
 
 
 def encoded_examples(builder: Office31) -> Sequence[dict[str, Any]]:

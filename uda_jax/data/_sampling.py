@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 SOURCE, TARGET = 0, 1
+_SAMPLE_STREAMS = 2  # The two after those of the batches.
 
 
 def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: range) -> np.ndarray:
@@ -16,6 +17,11 @@ def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: ran
     passes = range(start // size, (stop - 1) // size + 1)
     pieces = [_shuffle(seed, domain, size, n)[max(start - n * size, 0) : stop - n * size] for n in passes]
     return np.concatenate(pieces).reshape(len(steps), batch_size)
+
+
+def sample_indices(seed: int, domain: int, size: int, count: int) -> np.ndarray:
+    """`count` of a domain's `size` positions, or all if it has no more, in rising order."""
+    return np.sort(_shuffle(seed, domain + _SAMPLE_STREAMS, size, 0)[:count])
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-_ROWS_PER_DEVICE = 32
+ROWS_PER_DEVICE = 32
 
 
 class RowMapper:
@@ -15,7 +15,7 @@ class RowMapper:
 
     def __init__(self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding) -> None:
         self._by_rows = by_rows
-        self._chunk = _ROWS_PER_DEVICE * by_rows.num_devices
+        self._chunk = ROWS_PER_DEVICE * by_rows.num_devices
         self._on_rows = jax.jit(function)
         self._on_indices = jax.jit(lambda variables, inputs, indices: function(variables, inputs[indices]))
 

@@ -12,12 +12,13 @@ from uda_jax._files import atomically
 from uda_jax.data._domain import Domain
 
 
-def accuracy(logits: np.ndarray, target: Domain, classes: Sequence[str]) -> float | None:
-    """The share of the labelled images that are predicted right, or None if no image has a label."""
-    predicted = np.argmax(logits, axis=-1)
-    right = [
-        classes[index] == label for index, label in zip(predicted, target.labels, strict=True) if label is not None
-    ]
+def accuracy(predicted: np.ndarray, target: Domain, classes: Sequence[str]) -> float | None:
+    """The share that is right among the images with both a label and a predicted class, or None if there are none.
+
+    `predicted` holds each image's position in `classes`, or -1.
+    """
+    pairs = zip(predicted.tolist(), target.labels, strict=True)
+    right = [classes[index] == label for index, label in pairs if index >= 0 and label is not None]
     return sum(right) / len(right) if right else None
 
 

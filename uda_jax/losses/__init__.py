@@ -5,7 +5,8 @@ batch give the unpadded result, whatever the padding holds. With `axis_name`, un
 that of the global batch, and every device gets the same value.
 """
 
+from uda_jax.losses._alignment import prototype_alignment
 from uda_jax.losses._divergence import js_divergence, prediction_distribution_discrepancy
 from uda_jax.losses._information import mutual_information
 
-__all__ = ["js_divergence", "mutual_information", "prediction_distribution_discrepancy"]
+__all__ = ["js_divergence", "mutual_information", "prediction_distribution_discrepancy", "prototype_alignment"]

@@ -1,6 +1,7 @@
 """What the losses share: shape checks, row masks, and reductions over devices."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,13 @@ def one_per_row(name: str, values: ArrayLike, matrix_name: str, matrix: jax.Arra
 
 
 def masked_rows(
-    name: str, rows: ArrayLike, mask_name: str, mask: ArrayLike | None, *, any_rank: bool = False
+    name: str,
+    rows: ArrayLike,
+    mask_name: str,
+    mask: ArrayLike | None,
+    *,
+    any_rank: bool = False,
+    axes: str = "rows, classes",
 ) -> tuple[jax.Array, jax.Array]:
     """Returns `rows` in at least float32 with its padding set to 0, and the mask as booleans.
 
@@ -30,7 +37,7 @@ def masked_rows(
     """
     rows = jnp.asarray(rows)
     if rows.ndim == 0 or rows.shape[-1] == 0 or (rows.ndim != 2 and not any_rank):
-        raise ValueError(f"{name} must have shape [rows, classes], but has shape {rows.shape}.")
+        raise ValueError(f"{name} must have shape [{axes}], but has shape {rows.shape}.")
     rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
     if mask is None:
         return rows, jnp.ones_like(rows[..., 0], dtype=bool)
@@ -48,10 +55,13 @@ def global_rows(rows: jax.Array, axis_name: Hashable | None) -> jax.Array:
     return rows if axis_name is None else jax.lax.all_gather(rows, axis_name, tiled=True)
 
 
+def global_sum(values: Any, axis_name: Hashable | None) -> Any:
+    return values if axis_name is None else jax.lax.psum(values, axis_name)
+
+
 def global_mean(total: jax.Array, count: jax.Array, axis_name: Hashable | None) -> jax.Array:
     """`total / count`, each summed over the devices; 0 when nothing was counted."""
-    if axis_name is not None:
-        total, count = jax.lax.psum((total, count), axis_name)
+    total, count = global_sum((total, count), axis_name)
     return total / jnp.maximum(count, 1)
 
 

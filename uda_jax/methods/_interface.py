@@ -19,11 +19,13 @@ from uda_jax.models._layers import Encoding
 STATE = "state"
 
 
-class Task(NamedTuple):
-    """The sizes that a method's layers and state depend on."""
+class Sizes(NamedTuple):
+    """What a method's layers and state depend on."""
 
     num_classes: int
     num_targets: int
+    bottleneck: int
+    discriminator: int
 
 
 class Batch(NamedTuple):
@@ -63,12 +65,23 @@ class Term(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The outputs for every image of both domains, without augmentation, at the start of a round."""
+    """The outputs for every image of both domains, without augmentation, at the start of a round.
 
-    round: int
+    The rows are split over the devices, and have no maps.
+    """
+
+    round: jax.Array  # From 0.
     source: Outputs
     source_labels: jax.Array
     target: Outputs
+
+
+class Round(NamedTuple):
+    """A round as the host's variables describe it, so that a resumed run knows it too."""
+
+    figures: dict[str, jax.Array]  # For the log.
+    pseudo_labels: jax.Array | None = None  # For scoring: one for each target image, or -1 for one that has none.
+    target_pool: jax.Array | None = None  # Marks the target images that batches come from. With none marked, all do.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,14 +101,16 @@ class Stage:
     phases: tuple[Phase, ...]
     share: float = 1.0
     rounds: int = 1
-    begin_round: Callable[[dict[str, Any], Survey], dict[str, Any]] | None = None  # Flax variables in, and out.
+    # Both are called with the bound host. `begin_round` is pure and fixed-shape like a step, and may set any variable.
+    begin_round: Callable[[Any, Survey], None] | None = None
+    describe_round: Callable[[Any], Round] | None = None
 
 
 class Method(nn.Module):
     """What hosts and regularisers have in common."""
 
     settings: Any  # An instance of `Settings`.
-    task: Task
+    sizes: Sizes
 
     Settings: ClassVar[type]  # A frozen dataclass, which becomes this method's section of the config.
     needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.

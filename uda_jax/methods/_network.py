@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from uda_jax.methods._interface import Batch, Host, Outputs, Phase, Record, Task, Term
+from uda_jax.methods._interface import Batch, Host, Outputs, Phase, Record, Sizes, Term
 from uda_jax.methods._registry import METHODS
 from uda_jax.models._layers import Backbone, Encoding
 
@@ -15,12 +15,12 @@ from uda_jax.models._layers import Backbone, Encoding
 class Network(nn.Module):
     backbone: Backbone | None  # None if it is frozen: the inputs are then its features.
     methods: tuple[tuple[str, Any], ...]  # Each method's name and settings, the host first.
-    task: Task
+    sizes: Sizes
     gather: Callable[[Any], Any]  # From this device's rows to the global batch.
 
     def setup(self) -> None:
         for name, settings in self.methods:
-            setattr(self, name, METHODS[name](settings, self.task))
+            setattr(self, name, METHODS[name](settings, self.sizes))
 
     def __call__(self, inputs: jax.Array) -> Outputs:
         """Predicts, with batch norm's running statistics."""
@@ -34,6 +34,9 @@ class Network(nn.Module):
         by_method = {host_name: phase.loss(self._host(), record)}
         by_method |= {name: getattr(self, name)(record) for name in regularisers}
         return {f"{method}/{name}": term for method, terms in by_method.items() for name, term in terms.items()}
+
+    def on_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self._host(), *arguments)
 
     def _record(self, batch: Batch, progress: jax.Array, *, uses_target: bool) -> Record:
         # Both domains take one pass, so that batch norm sees both. They are interleaved, because joining them end to

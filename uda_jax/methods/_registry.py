@@ -1,11 +1,14 @@
 """The methods by name, and which of them compose."""
 
 from uda_jax._errors import InputError, unknown
+from uda_jax.methods._dann import Dann
 from uda_jax.methods._interface import Host, Method
+from uda_jax.methods._mstn import Mstn
+from uda_jax.methods._pfan import Pfan
 from uda_jax.methods._scda import Scda
 from uda_jax.methods._source_only import SourceOnly
 
-METHODS: dict[str, type[Method]] = {"source_only": SourceOnly, "scda": Scda}
+METHODS: dict[str, type[Method]] = {"source_only": SourceOnly, "scda": Scda, "pfan": Pfan, "dann": Dann, "mstn": Mstn}
 
 # The host of a lone regulariser, and what "before adaptation" means.
 BASELINE = "source_only"

@@ -1,11 +1,11 @@
 """The plain classifier, trained on the source alone. It is the baseline, and the host of a lone regulariser."""
 
 import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import optax
 
-from uda_jax._fields import bounded
 from uda_jax.methods._interface import Host, Outputs, Phase, Record, Stage, Term
 from uda_jax.methods._recipe import Recipe
 from uda_jax.models._layers import Bottleneck, Encoding, linear
@@ -13,20 +13,20 @@ from uda_jax.models._layers import Bottleneck, Encoding, linear
 
 @dataclasses.dataclass(frozen=True)
 class SourceOnlySettings:
-    bottleneck: int = bounded(256, at_least=0, at_most=2**16)
+    """It has none of its own."""
 
 
 class SourceOnly(Host):
-    Settings = SourceOnlySettings
+    Settings: ClassVar[type] = SourceOnlySettings
 
     @classmethod
-    def stages(cls, settings: SourceOnlySettings, recipe: Recipe) -> tuple[Stage, ...]:
+    def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
         # Target images stay out of the batch: through batch norm's statistics they would already adapt the network.
         return (Stage((Phase(cls.loss, recipe.optimisers(), uses_target=False),)),)
 
     def setup(self) -> None:
-        self.bottleneck = Bottleneck(self.settings.bottleneck)
-        self.classifier = linear(self.task.num_classes)
+        self.bottleneck = Bottleneck(self.sizes.bottleneck)
+        self.classifier = linear(self.sizes.num_classes)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
         features = self.bottleneck(encoding.pooled, train=train)

@@ -23,6 +23,13 @@ class Backbone(nn.Module):
     def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
         raise NotImplementedError
 
+    def dropout(self, rows: jax.Array, rate: float) -> jax.Array:
+        """Dropout whose mask follows from each row's place in the global batch, whichever device holds it."""
+        first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * len(rows)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.make_rng("dropout"), first + jnp.arange(len(rows)))
+        kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, rows.shape[1:]))(keys)
+        return jnp.where(kept, rows / (1 - rate), 0)
+
 
 def batch_norm(train: bool, **options: Any) -> nn.BatchNorm:
     """Batch norm with PyTorch's momentum and epsilon, which the pretrained weights and the papers' recipes assume."""
@@ -33,12 +40,14 @@ class Bottleneck(nn.Module):
     """Dense, batch norm and ReLU between the backbone and the classifier. A width of 0 leaves all three out."""
 
     width: int
+    bare: bool = False  # The dense layer alone, as the older papers have it.
 
     @nn.compact
     def __call__(self, pooled: jax.Array, *, train: bool) -> jax.Array:
         if not self.width:
             return pooled
-        return nn.relu(batch_norm(train, name="norm")(linear(self.width, name="dense")(pooled)))
+        features = linear(self.width, name="dense")(pooled)
+        return features if self.bare else nn.relu(batch_norm(train, name="norm")(features))
 
 
 def linear(width: int, **options: Any) -> nn.Dense:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from flax import traverse_util
 from uda_jax._errors import InputError, first_few
 
 _PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_UNUSED = re.compile(r"(fc|classifier\.6)\..*|.*batches_tracked")  # ImageNet's classifier, and batch norm's counter.
 _REMEDY = (
     "Set model.weights to a hub name that you can reach, such as timm/resnet50.a1_in1k, to a local .safetensors file, "
     "or to none to start from random weights."
@@ -35,13 +37,11 @@ def load_weights(weights: str, shapes: dict[str, Any], backbone: str) -> dict[st
             problems.append(f"{name} is missing")
             continue
         array = stored.pop(name)
-        array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array  # Kernels are stored [out, in, y, x].
+        array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T  # Stored [out, in, y, x], or [out, in].
         if array.shape != expected.shape:
             problems.append(f"{name} has another shape")
         variables[key] = np.ascontiguousarray(array, np.float32)
-    problems += [
-        f"{name} is left over" for name in stored if not (name.startswith("fc.") or name.endswith("batches_tracked"))
-    ]
+    problems += [f"{name} is left over" for name in stored if not _UNUSED.fullmatch(name)]
     if problems:
         raise InputError(
             f"model.weights: {weights} does not fit model.backbone={backbone} ({first_few(problems, limit=2)}). "

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from uda_jax.data._sampling import SOURCE, TARGET, batch_indices
 from uda_jax.methods._interface import Batch
@@ -54,17 +55,20 @@ class Dispatcher:
             _, tally = jax.eval_shape(advance, 0, (state, None))
             return jax.lax.fori_loop(0, count, advance, (state, Tally.empty(tally.averages)))
 
-        self.program = layout.parallelise(run).lower(state, self._positions, self._inputs(range(1))).compile()
+        inputs = self._inputs(range(1), None)
+        self.program = layout.parallelise(run).lower(state, self._positions, inputs).compile()
 
-    def __call__(self, state: TrainState, steps: range) -> tuple[TrainState, Tally]:
-        """Starts `steps`, and returns without waiting for them. `state` is donated."""
-        return self.program(state, self._positions, self._inputs(steps))
+    def __call__(self, state: TrainState, steps: range, target_pool: ArrayLike | None) -> tuple[TrainState, Tally]:
+        """Starts `steps`, and returns without waiting for them. `state` is donated. `target_pool` is the `Round`'s."""
+        return self.program(state, self._positions, self._inputs(steps, target_pool))
 
-    def _inputs(self, steps: range) -> Any:
+    def _inputs(self, steps: range, target_pool: ArrayLike | None) -> Any:
         seed, batch_size = self._settings.run.seed, self._settings.recipe.batch_size
         indices = np.zeros((self.max_steps, 2, batch_size), np.int32)
-        for domain, inputs in ((SOURCE, self._data.source), (TARGET, self._data.target)):
-            indices[: len(steps), domain] = batch_indices(seed, domain, len(inputs), batch_size, steps)
+        indices[: len(steps), SOURCE] = batch_indices(seed, SOURCE, len(self._data.source), batch_size, steps)
+        pool = np.arange(len(self._data.target)) if target_pool is None else np.flatnonzero(target_pool)
+        pool = pool if len(pool) else np.arange(len(self._data.target))
+        indices[: len(steps), TARGET] = pool[batch_indices(seed, TARGET, len(pool), batch_size, steps)]
         return self._data, *self._layout.replicate((indices, np.int32(len(steps))))
 
 

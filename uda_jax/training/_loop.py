@@ -1,23 +1,26 @@
 """The host's side of training: which steps to dispatch, and when to log, score and save."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import numpy as np
+from tqdm import tqdm
 
 from uda_jax._errors import TrainingError, first_few
 from uda_jax._progress import progress_bar
-from uda_jax.methods._interface import Stage
+from uda_jax.methods._interface import Round, Stage
 from uda_jax.training._checkpoints import Checkpoints, is_finite
-from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._journal import Journal
+from uda_jax.training._scorer import Scorer
 from uda_jax.training._state import TrainState
 from uda_jax.training._tally import Tally, merge
 from uda_jax.training._trainer import Trainer
 
 TARGET_ACCURACY = "target_accuracy"
+
+_Dispatch = Callable[[TrainState, range], tuple[TrainState, Tally]]
 
 
 def rounds_of(stages: Sequence[Stage], total_steps: int) -> Iterator[tuple[Stage, list[range]]]:
@@ -30,16 +33,8 @@ def rounds_of(stages: Sequence[Stage], total_steps: int) -> Iterator[tuple[Stage
 
 
 class Loop:
-    """`score` maps the target's logits to an accuracy, which is only logged. It is None without labels."""
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        checkpoints: Checkpoints,
-        journal: Journal,
-        score: Callable[[np.ndarray], float | None] | None,
-    ) -> None:
-        self._trainer, self._checkpoints, self._journal, self._score = trainer, checkpoints, journal, score
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, journal: Journal, scorer: Scorer) -> None:
+        self._trainer, self._checkpoints, self._journal, self._scorer = trainer, checkpoints, journal, scorer
         self._settings = trainer.settings.train
         self._total = trainer.settings.recipe.steps
         self._seconds, self._timed_steps = 0.0, 0
@@ -53,51 +48,70 @@ class Loop:
         return state
 
     def _run_stage(self, state: TrainState, step: int, stage: Stage, rounds: list[range]) -> TrainState:
-        dispatcher = self._trainer.dispatcher(stage, state)
-        unlogged = None
+        dispatcher, begin_round = self._trainer.dispatcher(stage, state), self._trainer.round_starter(stage)
         with progress_bar(self._trainer.settings.run.method, self._total, "step", initial=step) as bar:
             for number, steps in enumerate(rounds):
-                if steps and step == steps.start:
-                    state = self._trainer.begin_round(stage, number, state)
-                while step < steps.stop:
-                    stop = min(steps.stop, self._next_event(step))
-                    state, tally = self._advance(dispatcher, state, range(step, stop), bar.update)
-                    step, unlogged = stop, merge(unlogged, tally)
-                    if failure := tally.first_failure():
-                        raise self._diverged(*failure)
-                    evaluate = self._due(step, self._settings.eval_every)
-                    if evaluate or self._due(step, self._settings.log_every) or step == rounds[-1].stop:
-                        bar.set_postfix_str(self._log(state, step, unlogged, evaluate=evaluate), refresh=False)
-                        unlogged = None
-                    if self._due(step, self._settings.checkpoint_every):
-                        self._save(state, step)
+                if not steps or steps.stop <= step:
+                    continue
+                if step <= steps.start:
+                    state = begin_round(state, number)
+                this_round = self._trainer.describe_round(stage, state)
+                dispatch = functools.partial(dispatcher, target_pool=this_round.target_pool)
+                figures = self._figures(this_round) | ({"round": number + 1} if stage.begin_round else {})
+                remaining = range(max(step, steps.start), steps.stop)
+                state = self._run_round(dispatch, dispatcher.max_steps, state, remaining, figures, bar)
+        return state
+
+    def _run_round(
+        self, dispatch: _Dispatch, max_steps: int, state: TrainState, steps: range, figures: dict[str, float], bar: tqdm
+    ) -> TrainState:
+        step, unlogged = steps.start, None
+        while step < steps.stop:
+            stop = min(steps.stop, self._next_event(step))
+            calls = [range(start, min(start + max_steps, stop)) for start in range(step, stop, max_steps)]
+            state, tally = self._advance(dispatch, state, calls, bar.update)
+            step, unlogged = stop, merge(unlogged, tally)
+            if failure := tally.first_failure():
+                raise self._diverged(*failure)
+            evaluate = self._due(step, self._settings.eval_every)
+            if evaluate or self._due(step, self._settings.log_every) or step == steps.stop:
+                values = unlogged.means() | figures
+                self._log(state, step, values, evaluate=evaluate)
+                bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
+                unlogged = None
+            if self._due(step, self._settings.checkpoint_every):
+                self._save(state, step)
         return state
 
     def _advance(
-        self, dispatcher: Dispatcher, state: TrainState, steps: range, on_done: Callable[[int], object]
+        self, dispatch: _Dispatch, state: TrainState, calls: list[range], on_done: Callable[[int], object]
     ) -> tuple[TrainState, Tally]:
         started = time.perf_counter()
-        first, *chunks = (steps[at : at + dispatcher.max_steps] for at in range(0, len(steps), dispatcher.max_steps))
-        (state, tally), running = dispatcher(state, first), len(first)
-        for chunk in chunks:
-            state, latest = dispatcher(state, chunk)
+        (state, tally), running = dispatch(state, calls[0]), len(calls[0])
+        for steps in calls[1:]:
+            state, latest = dispatch(state, steps)
             # Waiting for the call before this one keeps the bar truthful, and the devices never run out of work.
             jax.block_until_ready(tally)
             on_done(running)
-            tally, running = merge(tally, latest), len(chunk)
+            tally, running = merge(tally, latest), len(steps)
         jax.block_until_ready(tally)
         on_done(running)
         self._seconds += time.perf_counter() - started
-        self._timed_steps += len(steps)
+        self._timed_steps += sum(map(len, calls))
         return state, tally
 
-    def _log(self, state: TrainState, step: int, tally: Tally, *, evaluate: bool) -> str:
-        values = tally.means() | {"steps_per_second": self._timed_steps / self._seconds}
+    def _figures(self, this_round: Round) -> dict[str, float]:
+        figures = {name: value.item() for name, value in this_round.figures.items()}
+        if (accuracy := self._scorer.pseudo_label_accuracy(this_round.pseudo_labels)) is not None:
+            figures["pseudo_label_accuracy"] = accuracy
+        return figures
+
+    def _log(self, state: TrainState, step: int, values: dict[str, float], *, evaluate: bool) -> None:
+        values = values | {"steps_per_second": self._timed_steps / self._seconds}
         self._seconds, self._timed_steps = 0.0, 0
-        if evaluate and self._score and (accuracy := self._score(self._trainer.target_logits(state))) is not None:
+        if evaluate and (accuracy := self._scorer.accuracy(state)) is not None:
             values[TARGET_ACCURACY] = accuracy
         self._journal.write(step, values)
-        return f"loss {values['loss']:.3f}"
 
     def _save(self, state: TrainState, step: int) -> None:
         # An update can break the weights one step before any loss shows it.

@@ -13,17 +13,16 @@ from ml_collections import ConfigDict
 
 from uda_jax._errors import first_few
 from uda_jax.data._cache import digest
-from uda_jax.data._datasets import load_domains
-from uda_jax.data._domain import Domain
-from uda_jax.evaluation import _scores
+from uda_jax.data._datasets import Domains, load_domains
 from uda_jax.methods._registry import BASELINE
-from uda_jax.models._backbones import NO_WEIGHTS, initial_variables
+from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training import _config, _hardware
 from uda_jax.training._checkpoints import Checkpoints
 from uda_jax.training._dispatch import TrainingData
 from uda_jax.training._features import frozen_features, weights_fingerprint
 from uda_jax.training._journal import Journal
 from uda_jax.training._loop import TARGET_ACCURACY, Loop
+from uda_jax.training._scorer import Scorer
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout, make_layout
 from uda_jax.training._trainer import Trainer
@@ -62,8 +61,7 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
 
 @dataclasses.dataclass(frozen=True)
 class _Inputs:
-    source: Domain
-    target: Domain
+    domains: Domains
     classes: list[str]
     backbone: dict[str, Any]
     fingerprints: dict[str, str]
@@ -84,12 +82,14 @@ def _run(values: _config.Values, workdir: Workdir) -> dict[str, Any]:
             return dict(workdir.result or {})
         workdir.write_config(values, inputs.fingerprints)
         _announce(settings, inputs)
-        return workdir.write_result(_train(_make_trainer(settings, inputs, layout), inputs, workdir))
+        return workdir.write_result(_train(*_assemble(settings, inputs, layout), inputs, workdir))
 
 
 def _load_inputs(settings: Settings) -> _Inputs:
-    source, target = load_domains(settings.data)  # First, so that a mistyped folder does not wait for a download.
-    backbone = initial_variables(settings.model, settings.run.seed)
+    check_backbone(settings.model, settings.data.image_size)
+    # The data comes first, so that a mistyped folder does not wait for the weights' download.
+    source, target, scored = domains = load_domains(settings.data, settings.run.seed)
+    backbone = initial_variables(settings.model, settings.data.image_size, settings.run.seed)
     drawn_from_seed = settings.model.weights == NO_WEIGHTS  # Their last bits depend on the hardware.
     fingerprints = {
         "source_images": source.fingerprint,
@@ -98,18 +98,24 @@ def _load_inputs(settings: Settings) -> _Inputs:
         "target_classes": digest(target.labels),
         "backbone_weights": f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone),
     }
-    return _Inputs(source, target, sorted(set(map(str, source.labels))), backbone, fingerprints)
+    if scored is not target:
+        fingerprints |= {"test_images": scored.fingerprint, "test_classes": digest(scored.labels)}
+    return _Inputs(domains, sorted(set(map(str, source.labels))), backbone, fingerprints)
 
 
 def _announce(settings: Settings, inputs: _Inputs) -> None:
-    labelled = sum(label is not None for label in inputs.target.labels)
+    source, target, scored = inputs.domains
     _log.info(
         "Source: %d images in %d classes (%s).",
-        len(inputs.source.paths),
+        len(source.paths),
         len(inputs.classes),
         first_few(inputs.classes, limit=4),
     )
-    _log.info("Target: %d images, %d of them with a label to score against.", len(inputs.target.paths), labelled)
+    if scored is target:
+        labelled = sum(label is not None for label in target.labels)
+        _log.info("Target: %d images, %d of them with a label to score against.", len(target.paths), labelled)
+    else:
+        _log.info("Target: %d images, and a test split of %d to score on.", len(target.paths), len(scored.paths))
     model, device = settings.model, jax.devices()[0]
     _log.info(
         "Training %s on %s %s (weights: %s) in %s, on %d × %s.",
@@ -120,32 +126,34 @@ def _announce(settings: Settings, inputs: _Inputs) -> None:
         _log.info("Fine-tuning is slow on a CPU. With model.freeze_backbone=True a run takes minutes.")
 
 
-def _make_trainer(settings: Settings, inputs: _Inputs, layout: Layout) -> Trainer:
-    source, target = inputs.source.pixels, inputs.target.pixels
+def _assemble(settings: Settings, inputs: _Inputs, layout: Layout) -> tuple[Trainer, Scorer]:
+    domains = inputs.domains
+    source, target, scored = (domain.pixels for domain in domains)
     if settings.model.freeze_backbone:
-        domains = {"source": inputs.source, "target": inputs.target}
-        source, target = frozen_features(
-            domains, inputs.backbone, inputs.fingerprints["backbone_weights"], settings, layout
+        named = dict(zip(("source", "target", "the test split"), domains, strict=True))
+        source, target, scored = frozen_features(
+            named, inputs.backbone, inputs.fingerprints["backbone_weights"], settings, layout
         )
     index_of = {name: index for index, name in enumerate(inputs.classes)}
-    labels = np.array([index_of[str(label)] for label in inputs.source.labels], np.int32)
-    return Trainer(settings, TrainingData(*layout.replicate((source, labels, target))), len(inputs.classes), layout)
+    labels = np.array([index_of[str(label)] for label in domains.source.labels], np.int32)
+    data = TrainingData(*layout.replicate((source, labels, target)))
+    trainer = Trainer(settings, data, len(inputs.classes), layout)
+    return trainer, Scorer(
+        trainer, data.target if domains.scored is domains.target else scored, domains, inputs.classes
+    )
 
 
-def _train(trainer: Trainer, inputs: _Inputs, workdir: Workdir) -> dict[str, Any]:
-    def score(logits: np.ndarray) -> float | None:
-        return _scores.accuracy(logits, inputs.target, inputs.classes)
-
+def _train(trainer: Trainer, scorer: Scorer, inputs: _Inputs, workdir: Workdir) -> dict[str, Any]:
     with contextlib.closing(Checkpoints(workdir.checkpoints)) as checkpoints:
         state = trainer.layout.replicate(checkpoints.restore(trainer.initial_state(inputs.backbone)))
         if step := int(state.step):
             _log.info("Resuming from step %d.", step)
         with contextlib.closing(Journal(workdir.folder, step)) as journal:
-            state = Loop(trainer, checkpoints, journal, score if any(inputs.target.labels) else None).run(state)
+            state = Loop(trainer, checkpoints, journal, scorer).run(state)
 
-    logits = trainer.target_logits(state)
-    _scores.write_predictions(workdir.folder / "predictions.csv", logits, inputs.target, inputs.classes)
-    last, history = score(logits), [record[TARGET_ACCURACY] for record in journal.records if TARGET_ACCURACY in record]
+    scorer.write_predictions(workdir.folder / "predictions.csv", state)
+    last = scorer.accuracy(state)
+    history = [record[TARGET_ACCURACY] for record in journal.records if TARGET_ACCURACY in record]
     settings = trainer.settings
     return {
         "method": settings.run.method,

@@ -1,6 +1,7 @@
 """A method's network and stages, joined with the data and the devices."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 
 from uda_jax.data._augment import evaluation_view
 from uda_jax.evaluation._inference import RowMapper
-from uda_jax.methods._interface import Batch, Stage, Survey, Task
+from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import host_class
 from uda_jax.models._backbones import BACKBONES
 from uda_jax.training._dispatch import Dispatcher, TrainingData
+from uda_jax.training._rounds import make_begin_round
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState, initial_state
@@ -28,13 +30,13 @@ class Trainer:
         self.stages = host_class(host).stages(host_settings, settings.recipe)
 
         build = functools.partial(BACKBONES[settings.model.backbone].build, dtype=settings.train.precision)
-        frozen, task = settings.model.freeze_backbone, Task(num_classes, len(data.target))
+        frozen = settings.model.freeze_backbone
+        sizes = Sizes(num_classes, len(data.target), settings.model.bottleneck, settings.model.discriminator)
         self._network = Network(
-            None if frozen else build(axis_name=layout.axis_name), settings.methods, task, layout.gather
+            None if frozen else build(axis_name=layout.axis_name), settings.methods, sizes, layout.gather
         )
         # The same variables fit this one, which runs outside the step, where there is no device axis.
-        self._plain_network = Network(None if frozen else build(), settings.methods, task, lambda rows: rows)
-        self._outputs = RowMapper(self._predict, layout.by_rows)
+        self._plain_network = Network(None if frozen else build(), settings.methods, sizes, lambda rows: rows)
         self._logits = RowMapper(lambda variables, inputs: self._predict(variables, inputs).logits, layout.by_rows)
 
     def initial_state(self, backbone: dict[str, Any]) -> TrainState:
@@ -55,18 +57,26 @@ class Trainer:
     def dispatcher(self, stage: Stage, state: TrainState) -> Dispatcher:
         return Dispatcher(make_step(stage, self.settings, self.layout), state, self.data, self.settings, self.layout)
 
-    def begin_round(self, stage: Stage, number: int, state: TrainState) -> TrainState:
+    def round_starter(self, stage: Stage) -> Callable[[TrainState, int], TrainState]:
+        """A function that begins a round of `stage`, given its number. The state is donated."""
         if stage.begin_round is None:
-            return state
-        source, target = (self._outputs(state.variables, inputs) for inputs in (self.data.source, self.data.target))
-        variables = stage.begin_round(state.variables, Survey(number, source, self.data.source_labels, target))
-        # A copy, because an update may put one array in two places, and an array cannot be donated twice.
-        return self.layout.replicate(jax.tree.map(jnp.copy, state.with_variables(variables)))
+            return lambda state, number: state
+        begin_round = make_begin_round(stage, self._plain_network, self._predict, self.layout)
+        return lambda state, number: begin_round(state, self.data, np.int32(number))
 
-    def target_logits(self, state: TrainState) -> np.ndarray:
-        return self._logits(state.variables, self.data.target)
+    def describe_round(self, stage: Stage, state: TrainState) -> Round:
+        """The round that `state` is in, on the host. Its figures are named `<method>/<figure>`."""
+        if stage.describe_round is None:
+            return Round({})
+        described = self._plain_network.apply(state.variables, stage.describe_round, method=Network.on_host)
+        figures, *others = jax.device_get(described)
+        host = self.settings.methods[0][0]
+        return Round({f"{host}/{name}": value for name, value in figures.items()}, *others)
 
-    def _predict(self, variables: dict[str, Any], inputs: jax.Array) -> Any:
+    def logits(self, state: TrainState, inputs: np.ndarray | jax.Array) -> np.ndarray:
+        return self._logits(state.variables, inputs)
+
+    def _predict(self, variables: dict[str, Any], inputs: jax.Array) -> Outputs:
         outputs: Any = self._plain_network.apply(variables, self._view(inputs))
         return outputs._replace(maps=None)
 

@@ -1,0 +1,31 @@
+"""PFAN between MNIST, USPS and SVHN, scored on the target's test split. It takes a few minutes on a laptop."""
+
+from ml_collections import ConfigDict
+from uda_jax.configs import base_config
+
+
+def get_config() -> ConfigDict:
+    config = base_config()
+    config.method = "pfan"
+
+    config.data.dataset = "digits"
+    config.data.source = "mnist"
+    config.data.target = "usps"
+    config.data.image_size = 28
+    config.data.crop = "none"
+    config.data.flip = False
+    config.data.warp = 1.0
+
+    config.model.backbone = "lenet"
+    config.model.bottleneck = 0
+    config.model.discriminator = 256
+
+    # The whole recipe is set here, so that every method gets the same one.
+    config.train.steps = 1500
+    config.train.batch_size = 32
+    config.train.learning_rate = 0.01
+    config.train.backbone_rate = 1.0  # The backbone starts from nothing, like the layers above it.
+    config.train.rate_decay = 10.0
+    config.train.nesterov = False
+    config.train.weight_decay = 5e-4
+    return config

@@ -1,0 +1,64 @@
+"""MNIST, USPS and SVHN as domains."""
+
+import functools
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from uda_jax._files import atomically
+from uda_jax._progress import progress_bar
+from uda_jax.data._cache import cache_entry, damaged, digest
+from uda_jax.data._digit_files import DATASETS, SplitFiles, split_files
+from uda_jax.data._domain import Domain, content_hash, load_array
+
+# Between these two, the papers train on this many images of each (Long et al., ICCV 2013).
+SAMPLE_SIZES = {"mnist": 2000, "usps": 1800}
+
+_log = logging.getLogger(__name__)
+
+
+def load_digits(root: str, domain: str, side: int, split: str = "train") -> Domain:
+    files = split_files(root, domain, split)
+    identity = domain, split, [content_hash(path.read_bytes()) for path in files.paths]
+    entry = cache_entry("digits", identity, side)
+    if not entry.exists():
+        with atomically(entry) as scratch:
+            _prepare(scratch, files, identity, side)
+    try:
+        listing = json.loads((entry / "examples.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(entry) from error
+    found, official = len(listing["indices"]), DATASETS[domain].sizes[split]
+    if found != official:
+        _log.warning(
+            "%s has %d images, where the official %s split of %s has %d. Do not compare with published results.",
+            *(files.paths[0], found, split, domain.upper(), official),
+        )
+    paths = tuple(f"{domain}/{split}/{index}" for index in listing["indices"])
+    return Domain(load_array(entry / "pixels.npy"), paths, tuple(listing["labels"]), listing["fingerprint"])
+
+
+def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> None:
+    # tfds is slow to import, and a run whose pixels are cached does without it.
+    from uda_jax.data._digits_builder import Digits
+    from uda_jax.data._tfds import prepared
+
+    make_builder = functools.partial(Digits, config=files.domain, split=files.split, examples=files.read())
+    _log.info("Preparing the %s split of %s. This is done once.", files.split, files.domain.upper())
+    examples = prepared(make_builder, Digits.name, str(Digits.VERSION), identity).as_data_source(split=files.split)
+    pixels, labels, hashes = np.empty((len(examples), side, side, 3), np.uint8), [], []
+    with progress_bar(f"Resizing {files.domain}", len(examples), "image") as bar:
+        for index, example in enumerate(examples):
+            image = Image.fromarray(example["image"].squeeze()).convert("RGB")
+            pixels[index] = image.resize((side, side), Image.Resampling.BILINEAR)
+            labels.append(str(example["label"]))
+            hashes.append(content_hash(example["image"].tobytes()))
+            bar.update()
+    order = np.argsort(hashes, kind="stable").tolist()
+    folder.mkdir()
+    np.save(folder / "pixels.npy", pixels[order])
+    listing = {"indices": order, "labels": [labels[index] for index in order], "fingerprint": digest(sorted(hashes))}
+    (folder / "examples.json").write_text(json.dumps(listing))

@@ -1,0 +1,188 @@
+"""PFAN's prototypes and selection, as pure functions of arrays. Importing them loads nothing heavier than JAX.
+
+Like the losses, they work under `jit`, `grad`, `vmap` and sharding, and compute in at least float32. Row masks make a
+padded batch give the unpadded result, whatever the padding holds. With `axis_name`, under `shard_map` or `pmap`, they
+see the global batch, and every device gets the same prototypes. Absent classes and empty selections give no NaN.
+
+Equations are those of Chen et al., "Progressive Feature Alignment for Unsupervised Domain Adaptation", CVPR 2019.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses._rows import global_rows, global_sum, masked_rows, one_per_row, unsharded
+
+__all__ = ["Prototypes", "Selection", "initialise", "select", "threshold", "update"]
+
+_LEAST_SQUARED_NORM = 1e-18  # Guards the direction of a zero vector. Its derivatives are still normal float32s.
+_EXACT = jax.lax.Precision.HIGHEST  # Similarities are compared with thresholds near 1, which bfloat16 cannot resolve.
+
+
+class Prototypes(NamedTuple):
+    """One domain's prototypes during a round. It is a plain pytree, to keep in your train state."""
+
+    centres: jax.Array  # [classes, width]: the global prototypes, c. Zero for a class that is not present.
+    present: jax.Array  # [classes]: whether the class has a prototype.
+    running_means: jax.Array  # [classes, width]: the mean of this round's local prototypes, c̄.
+    counts: jax.Array  # [classes]: how many local prototypes that mean holds.
+
+
+class Selection(NamedTuple):
+    """One entry for each target row. A row that is masked out has the label 0 and the similarity -1."""
+
+    labels: jax.Array  # The class of the most similar source prototype.
+    similarities: jax.Array  # The cosine similarity to that prototype, ψ.
+    selected: jax.Array
+
+
+def initialise(
+    features: ArrayLike,
+    labels: ArrayLike,
+    num_classes: int,
+    *,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> Prototypes:
+    """The prototypes at the start of a round: each class's mean feature (Eq. 1 and 6).
+
+    Args:
+        features: `[rows, width]`, of the whole source, or of the whole target.
+        labels: `[rows]`, from 0 to `num_classes - 1`. A row with any other label is left out.
+        num_classes: A Python integer.
+        mask: `[rows]`, true for the rows that count, such as the selected ones.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Example:
+        >>> source = initialise(jnp.array([[1.0, 0.0], [3.0, 0.0], [0.0, 5.0]]), jnp.array([0, 0, 1]), num_classes=3)
+        >>> source.centres.tolist(), source.present.tolist()
+        ([[2.0, 0.0], [0.0, 5.0], [0.0, 0.0]], [True, True, False])
+    """
+    features, mask = masked_rows("features", features, "mask", mask, axes="rows, width")
+    labels = one_per_row("labels", labels, "features", features)
+    members = unsharded((labels[:, None] == jnp.arange(num_classes)) & mask[:, None])
+    sums = jnp.matmul(members.T.astype(features.dtype), unsharded(features), precision=_EXACT)
+    sums, sizes = global_sum((sums, jnp.sum(members, axis=0)), axis_name)
+    centres = sums / jnp.maximum(sizes, 1)[:, None]
+    return Prototypes(centres, sizes > 0, jnp.zeros_like(centres), jnp.zeros_like(sizes))
+
+
+def threshold(number: ArrayLike, *, growth: ArrayLike = 0.8) -> jax.Array:
+    """The similarity that a target image needs in round `m`: `sigmoid(μ (m + 1)) − 0.01` (Eq. 3).
+
+    Args:
+        number: `m`. The paper's Algorithm 1 starts at 1.
+        growth: `μ`.
+
+    Example:
+        >>> round(float(threshold(1)), 3)
+        0.822
+    """
+    return jax.nn.sigmoid(growth * (jnp.asarray(number, jnp.float32) + 1)) - 0.01
+
+
+def select(
+    target_features: ArrayLike,
+    source_prototypes: Prototypes,
+    threshold: ArrayLike,
+    *,
+    floor: ArrayLike = 0.0,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> Selection:
+    """Labels each target row by its most similar source prototype, and selects it if `ψ ≥ threshold` (Eq. 2 and 4).
+
+    Args:
+        target_features: `[rows, width]`.
+        source_prototypes: From `initialise`. A class that is not present labels no row.
+        threshold: A scalar, `τ`.
+        floor: The least share of each pseudo-class to select, rounded up, most similar first. Rows that tie with the
+            last of those join it. The paper has no floor, and its selection can shrink as `τ` rises.
+        mask: `[rows]`, true for real rows.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. The floor counts all their rows.
+
+    Example:
+        >>> source = initialise(jnp.eye(2), jnp.arange(2), num_classes=2)
+        >>> selection = select(jnp.array([[9.0, 0.0], [3.0, 4.0]]), source, threshold=0.9)
+        >>> selection.labels.tolist(), selection.selected.tolist()
+        ([0, 1], [True, False])
+    """
+    features, mask = masked_rows("target_features", target_features, "mask", mask, axes="rows, width")
+    _check_width("target_features", features, source_prototypes)
+    for name, value in (("threshold", threshold), ("floor", floor)):
+        if jnp.ndim(value) != 0:
+            raise ValueError(f"{name} must be a scalar, but has shape {jnp.shape(value)}.")
+    cosines = jnp.matmul(_directions(features), _directions(source_prototypes.centres).T, precision=_EXACT)
+    cosines = jnp.where(source_prototypes.present & mask[:, None], cosines, -2)
+    labels, similarities = jnp.argmax(cosines, axis=-1), jnp.clip(jnp.max(cosines, axis=-1), -1, 1)
+    mask &= jnp.any(source_prototypes.present)
+
+    num_classes = len(source_prototypes.centres)
+    every_row = (jnp.where(mask, labels, num_classes), jax.lax.stop_gradient(similarities))
+    cutoffs = _cutoffs(*(unsharded(global_rows(rows, axis_name)) for rows in every_row), num_classes, floor)
+    within_floor = jnp.any((labels[:, None] == jnp.arange(num_classes)) & (similarities[:, None] >= cutoffs), axis=-1)
+    return Selection(labels, similarities, mask & ((similarities >= threshold) | within_floor))
+
+
+def update(
+    prototypes: Prototypes,
+    features: ArrayLike,
+    labels: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> Prototypes:
+    """One step of adaptive prototype alignment (Eq. 7 and 8). For each class in the batch:
+
+        c̄ ← the mean of this round's local prototypes, which are the class's mean feature in each batch
+        c ← ρ² c̄ + (1 − ρ²) c,   with ρ = cos(c̄, c)
+
+    A class that is absent from the batch stays as it is. One that had no prototype takes `c̄`. Only `features` carry a
+    gradient, so call this inside your loss, align the new `centres`, and keep the result for the next step.
+
+    Args:
+        prototypes: From `initialise`, or from the step before.
+        features: `[rows, width]`.
+        labels: `[rows]`: labels, or pseudo-labels.
+        mask: `[rows]`, true for the rows that count.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Example:
+        >>> start = initialise(jnp.array([[5.0, 0.0]]), jnp.array([0]), num_classes=1)
+        >>> [round(x, 2) for x in update(start, jnp.array([[3.0, 4.0]]), jnp.array([0])).centres[0].tolist()]
+        [4.28, 1.44]
+    """
+    old = jax.lax.stop_gradient(prototypes)
+    local = initialise(features, labels, len(old.centres), mask=mask, axis_name=axis_name)
+    _check_width("features", jnp.asarray(features), old)
+    counts = old.counts + local.present
+    step = local.present / jnp.maximum(counts, 1)
+    running_means = old.running_means + step[:, None] * (local.centres - old.running_means)
+    agreement = jnp.square(jnp.sum(_directions(running_means) * _directions(old.centres), axis=-1))
+    share = jnp.where(local.present, jnp.where(old.present, agreement, 1), 0)[:, None]
+    centres = share * running_means + (1 - share) * old.centres
+    return Prototypes(centres, old.present | local.present, running_means, counts)
+
+
+def _directions(rows: jax.Array) -> jax.Array:
+    return rows * jax.lax.rsqrt(jnp.maximum(jnp.sum(jnp.square(rows), axis=-1, keepdims=True), _LEAST_SQUARED_NORM))
+
+
+def _cutoffs(labels: jax.Array, similarities: jax.Array, num_classes: int, floor: ArrayLike) -> jax.Array:
+    """For each class, the similarity of the last row within the floor, or infinity if there is none."""
+    sizes = jnp.sum(labels[:, None] == jnp.arange(num_classes), axis=0)
+    # A product such as 0.3 · 10 can land just above a whole number.
+    quotas = jnp.ceil(jnp.clip(floor, 0, 1) * sizes * (1 - 1e-6)).astype(sizes.dtype)
+    _, negated = jax.lax.sort((labels, -similarities), num_keys=2)
+    in_order = jnp.append(-negated, jnp.inf)
+    return in_order[jnp.where(quotas > 0, jnp.cumsum(sizes) - sizes + quotas - 1, len(labels))]
+
+
+def _check_width(name: str, features: jax.Array, prototypes: Prototypes) -> None:
+    if features.shape[-1] != prototypes.centres.shape[-1]:
+        raise ValueError(
+            f"{name} must have the prototypes' width, {prototypes.centres.shape[-1]}, but has shape {features.shape}."
+        )

@@ -1,0 +1,58 @@
+"""The start of a round: one compiled program that runs the network on both domains and lets the host update itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from uda_jax.evaluation._inference import ROWS_PER_DEVICE
+from uda_jax.methods._interface import STATE, Outputs, Stage, Survey
+from uda_jax.methods._network import Network
+from uda_jax.training._dispatch import TrainingData
+from uda_jax.training._sharding import Layout
+from uda_jax.training._state import TrainState
+
+Predict = Callable[[dict[str, Any], jax.Array], Outputs]
+BeginRound = Callable[[TrainState, TrainingData, np.int32], TrainState]
+
+
+def make_begin_round(stage: Stage, network: Network, predict: Predict, layout: Layout) -> BeginRound:
+    """`(state, data, round) -> state`, which donates the state and compiles once for all rounds."""
+
+    def begin_round(state: TrainState, data: TrainingData, number: jax.Array) -> TrainState:
+        source, target = (
+            in_chunks(lambda rows: predict(state.variables, rows), inputs, layout.by_rows)
+            for inputs in (data.source, data.target)
+        )
+        _, mutated = network.apply(
+            state.variables,
+            stage.begin_round,
+            Survey(number, source, data.source_labels, target),
+            method=Network.on_host,
+            mutable=["params", "batch_stats", STATE],
+            rngs={"selection": jax.random.fold_in(state.key, state.step)},
+        )
+        return state.with_variables(dict(mutated))
+
+    return jax.jit(begin_round, donate_argnums=0, out_shardings=layout.replicated)
+
+
+def in_chunks(function: Callable[[jax.Array], Any], inputs: jax.Array, by_rows: NamedSharding) -> Any:
+    """`function` of all of `inputs`, a few rows at a time. Each device computes, and keeps, its own stretch of rows."""
+    devices, size = by_rows.num_devices, len(inputs)
+    num_chunks = -(-size // (devices * ROWS_PER_DEVICE))
+    # The end is filled up with the last row, whose copies are cut off below.
+    indices = jnp.minimum(jnp.arange(devices * num_chunks * ROWS_PER_DEVICE), size - 1)
+    chunks = indices.reshape(devices, num_chunks, -1).swapaxes(0, 1).reshape(num_chunks, -1)
+
+    def split(rows: Any) -> Any:
+        return jax.lax.with_sharding_constraint(rows, by_rows)
+
+    def in_order(outputs: jax.Array) -> jax.Array:
+        by_device = outputs.reshape(num_chunks, devices, ROWS_PER_DEVICE, *outputs.shape[2:]).swapaxes(0, 1)
+        return split(jax.lax.collapse(by_device, 0, 3))[:size]
+
+    return jax.tree.map(in_order, jax.lax.map(lambda chunk: split(function(inputs[split(chunk)])), chunks))
