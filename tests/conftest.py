@@ -61,3 +61,10 @@ def folders(tmp_path):
 def make_config(folders):
     """Makes a config for a run of a few steps on `folders`. `train__steps=3` sets `train.steps`."""
     return lambda **changes: support.tiny_config(*folders, **changes)
+
+
+@pytest.fixture
+def full_precision():
+    """Accelerators otherwise round the operands of a matrix product."""
+    with jax.default_matmul_precision("highest"):
+        yield

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.ndimage import affine_transform
 
-from uda_jax.data._augment import evaluation_view, random_box, resized_crop, training_view
+from uda_jax.data._augment import evaluation_view, random_box, random_warp, resized_crop, training_view, warped
 from uda_jax.data._datasets import DataSettings
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
@@ -44,3 +45,18 @@ def test_flipping_mirrors_half_of_the_images_left_to_right(flip, share):
     mirrored, unchanged = (np.isclose(views, image, atol=1e-5).all((1, 2, 3)) for image in (plain[:, ::-1], plain))
     assert np.all(mirrored | unchanged)
     assert mirrored.mean() == pytest.approx(share, abs=0.08)
+
+
+def test_a_warp_equals_scipys_affine_transform():
+    matrix, shift = map(np.asarray, random_warp(KEYS[0], 2.0))
+    offset = 15.5 - matrix @ [15.5, 15.5] + 32 * shift
+    planes = [affine_transform(p, matrix, offset, order=1, mode="grid-constant") for p in PIXELS.transpose(2, 0, 1) / 1]
+    np.testing.assert_allclose(warped(PIXELS.astype(np.float32), matrix, shift), np.stack(planes, -1), atol=0.01)
+
+
+@pytest.mark.parametrize("strength", [0, 0.5, 1])
+def test_a_warps_zoom_and_move_grow_with_its_strength(strength):
+    matrices, shifts = map(np.asarray, jax.vmap(random_warp, (0, None))(KEYS, strength))
+    zooms = np.log(np.linalg.det(matrices)) / 2
+    np.testing.assert_allclose([zooms.min(), zooms.max()], [-0.45 * strength, 0.45 * strength], atol=0.005)
+    np.testing.assert_allclose(np.abs(shifts).max(axis=0), 0.06 * strength, atol=0.001)

@@ -134,7 +134,10 @@ def test_vmap_equals_a_loop(loss):
 @pytest.mark.parametrize("how", ["auto axes", "explicit axes", "shard_map", "pmap"])
 @pytest.mark.parametrize(
     ("loss", "block_entries"),
-    [(pdd, 64), *((loss, _divergence._BLOCK_ENTRIES) for loss in (pdd, information, js, alignment, aligned_prototypes))],
+    [
+        (pdd, 64),
+        *((loss, _divergence._BLOCK_ENTRIES) for loss in (pdd, information, js, alignment, aligned_prototypes)),
+    ],
 )
 def test_a_batch_split_over_devices_gives_the_global_result(loss, how, block_entries, eight_devices, monkeypatch):
     arguments = batch()

@@ -11,6 +11,8 @@ from uda_jax.training._sharding import Layout
 from uda_jax.training._state import initial_state
 from uda_jax.training._step import make_step
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 
 class Setup:
     """SCDA on 16 rows of features a domain, half way through a run, with a loss that has no cross-entropy."""
@@ -49,12 +51,6 @@ class Setup:
         """How much one step changes `function`, if only `layer` takes that step."""
         stepped = self.step()[0].params["source_only"][layer]
         return self.measure(function, **{layer: stepped}) - self.measure(function)
-
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.mark.parametrize(("index", "other"), [(0, "inter"), (1, "intra")], ids=["intra", "inter"])

@@ -28,9 +28,16 @@ def as_on_an_accelerator(monkeypatch):
     return lambda: monkeypatch.setattr(_dispatch, "_steps_per_dispatch", lambda settings: 4)
 
 
-@pytest.mark.parametrize("parallel", ["jit", "pmap"])
+@pytest.mark.parametrize(
+    ("method", "parallel"),
+    [
+        ("scda", "jit"),
+        ("pfan", "pmap"),
+        *(pytest.param(*rest, marks=pytest.mark.full) for rest in [("scda", "pmap"), ("pfan", "jit")]),
+    ],
+)
 def test_nothing_compiles_once_each_kind_of_work_has_run(
-    make_config, tmp_path, monkeypatch, dispatchers, use_eight_devices, as_on_an_accelerator, parallel
+    make_config, tmp_path, monkeypatch, dispatchers, use_eight_devices, as_on_an_accelerator, method, parallel
 ):
     use_eight_devices()
     as_on_an_accelerator()
@@ -47,15 +54,17 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
     monkeypatch.setattr(_dispatch.Dispatcher, "__call__", record)
     jax.monitoring.register_event_duration_secs_listener(listen)
     periods = {"train__log_every": 7, "train__eval_every": 5, "train__checkpoint_every": 11}
+    rounds = {"pfan__pretraining": 0.1, "pfan__rounds": 4, "pfan__literal": True}  # Whose batches follow the selection.
     try:
-        train_and_evaluate(make_config(parallel=parallel, train__steps=40, **periods), tmp_path / "run")
+        config = make_config(method=method, parallel=parallel, train__steps=40, **periods, **rounds)
+        train_and_evaluate(config, tmp_path / "run")
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
 
     calls = [event for event in events if isinstance(event, range)]
     assert {len(call) for call in calls} == {1, 2, 3, 4}
     assert [step for call in calls for step in call] == list(range(40))
-    assert len(dispatchers) == 1
+    assert len(dispatchers) == {"scda": 1, "pfan": 2}[method]  # One for each stage.
     assert any(isinstance(event, str) for event in events[: events.index(calls[0])])
     after_first_checkpoint = events.index(next(call for call in calls if call.start == 11))
     assert all(isinstance(event, range) for event in events[after_first_checkpoint : events.index(calls[-1])])

@@ -19,7 +19,9 @@ def methods(*quick):
         for frozen in (False, True)
     }
     marks = {name: [] if name in quick else [pytest.mark.full] for name in choices}
-    return pytest.mark.parametrize("choice", [pytest.param(choices[name], id=name, marks=marks[name]) for name in marks])
+    return pytest.mark.parametrize(
+        "choice", [pytest.param(choices[name], id=name, marks=marks[name]) for name in marks]
+    )
 
 
 each_method_once = methods("scda-frozen", *(f"{method}-fine-tuned" for method in METHODS))

@@ -22,14 +22,14 @@ def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
 
 def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> jax.Array:
     """One image `[side, side, 3]`, cropped, perhaps warped and mirrored, and normalised."""
-    crop_key, flip_key = jax.random.split(key)
+    crop_key, flip_key, warp_key = jax.random.split(key, 3)
     if settings.crop == "random_resized":
         box = random_box(crop_key, settings.min_crop_area) * len(pixels)
         image = resized_crop(pixels, box, settings.image_size)
     else:
         image = _centre(pixels, settings.image_size).astype(jnp.float32)
     if settings.warp:
-        image = warped(image, *random_warp(jax.random.fold_in(crop_key, 3), settings.warp))
+        image = warped(image, *random_warp(warp_key, settings.warp))
     image = _normalise(image)
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if settings.flip else image
 

@@ -31,7 +31,7 @@ class Trainer:
 
         build = functools.partial(BACKBONES[settings.model.backbone].build, dtype=settings.train.precision)
         frozen = settings.model.freeze_backbone
-        sizes = Sizes(num_classes, len(data.target), settings.model.bottleneck, settings.model.discriminator)
+        sizes = Sizes(num_classes, data.target.shape[0], settings.model.bottleneck, settings.model.discriminator)
         self._network = Network(
             None if frozen else build(axis_name=layout.axis_name), settings.methods, sizes, layout.gather
         )
