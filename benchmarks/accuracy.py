@@ -21,6 +21,15 @@ VARIANTS = {
     "no_inter": ["--config.method=scda", "--config.scda.inter=False"],
     "no_intra": ["--config.method=scda", "--config.scda.intra=False"],
     "no_mi": ["--config.method=scda", "--config.scda.mi_weight=0"],
+    "dann": ["--config.method=dann"],
+    "mstn": ["--config.method=mstn"],
+    "pfan": ["--config.method=pfan"],
+    "pfan_random": ["--config.method=pfan", "--config.pfan.selection=random"],
+    "pfan_full": ["--config.method=pfan", "--config.pfan.selection=all"],
+    "pfan_no_apa": ["--config.method=pfan", "--config.pfan.alignment_weight=0"],
+    "pfan_no_a": ["--config.method=pfan", "--config.pfan.adaptive=False"],
+    "pfan_no_t": ["--config.method=pfan", "--config.pfan.temperature=1"],
+    "pfan_literal": ["--config.method=pfan", "--config.pfan.literal=True"],
 }
 OFFICE31 = ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:amazon", "webcam:amazon"]
 

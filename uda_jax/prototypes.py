@@ -121,8 +121,9 @@ def select(
     mask &= jnp.any(source_prototypes.present)
 
     num_classes = len(source_prototypes.centres)
-    every_row = (jnp.where(mask, labels, num_classes), jax.lax.stop_gradient(similarities))
-    cutoffs = _cutoffs(*(unsharded(global_rows(rows, axis_name)) for rows in every_row), num_classes, floor)
+    all_labels = unsharded(global_rows(jnp.where(mask, labels, num_classes), axis_name))
+    all_similarities = unsharded(global_rows(jax.lax.stop_gradient(similarities), axis_name))
+    cutoffs = _cutoffs(all_labels, all_similarities, num_classes, floor)
     within_floor = jnp.any((labels[:, None] == jnp.arange(num_classes)) & (similarities[:, None] >= cutoffs), axis=-1)
     return Selection(labels, similarities, mask & ((similarities >= threshold) | within_floor))
 

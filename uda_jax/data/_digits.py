@@ -53,7 +53,7 @@ def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> No
     with progress_bar(f"Resizing {files.domain}", len(examples), "image") as bar:
         for index, example in enumerate(examples):
             image = Image.fromarray(example["image"].squeeze()).convert("RGB")
-            pixels[index] = image.resize((side, side), Image.Resampling.BILINEAR)
+            pixels[index] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
             labels.append(str(example["label"]))
             hashes.append(content_hash(example["image"].tobytes()))
             bar.update()

@@ -86,8 +86,8 @@ class Pfan(SourceOnly):
         settings: PfanSettings = self.settings
         if self.is_initializing():
             self._keep_nothing(width=record.source.features.shape[-1])
-        selected = self.get_variable(STATE, "selected")[record.target_index]
-        pseudo_labels = self.get_variable(STATE, "pseudo_labels")[record.target_index]
+        selected = self.variables[STATE]["selected"][record.target_index]
+        pseudo_labels = self.variables[STATE]["pseudo_labels"][record.target_index]
         source = self._advance("source", record.source.features, record.source_labels, None)
         target = self._advance("target", record.target.features, pseudo_labels, selected)
         alignment = losses.prototype_alignment(
