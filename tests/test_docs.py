@@ -6,6 +6,7 @@ from uda_jax.configs import base_config
 
 from tests.support import REPOSITORY
 from uda_jax._config_files import load_config
+from uda_jax.methods._registry import METHODS
 from uda_jax.training._config import flatten
 
 PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
@@ -31,4 +32,5 @@ def test_the_docs_name_every_config_key_and_no_others():
     keys = set(traverse_util.flatten_dict(base_config().to_dict(), sep="."))
     text = "\n".join(PAGES.values())
     assert not {key for key in keys if f"`{key}`" not in text}
-    assert set(re.findall(r"(?:`|--config\.)((?:data|model|train|scda|source_only)\.\w+)", text)) <= keys
+    sections = "|".join(["data", "model", "train", *METHODS])
+    assert set(re.findall(rf"(?:`|--config\.)((?:{sections})\.\w+)", text)) <= keys

@@ -21,6 +21,7 @@ overrides:
 examples:
   uda-jax --config=quickstart
   uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
+  uda-jax --config=pfan_digits --config.data.source=svhn --config.data.target=mnist
   uda-jax --config=scda_office31 --config.data.root=data/office31 --config.model.freeze_backbone=True
 
 The same command again resumes the run, or prints its result if it is finished."""
