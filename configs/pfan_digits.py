@@ -19,13 +19,14 @@ def get_config() -> ConfigDict:
     config.model.backbone = "lenet"
     config.model.bottleneck = 0
     config.model.discriminator = 256
+    config.dann.dropout = True  # The same discriminator as PFAN's.
 
     # The whole recipe is set here, so that every method gets the same one.
-    config.train.steps = 1500
+    config.train.steps = 3000
     config.train.batch_size = 32
-    config.train.learning_rate = 0.01
+    config.train.learning_rate = 0.03
     config.train.backbone_rate = 1.0  # The backbone starts from nothing, like the layers above it.
-    config.train.rate_decay = 10.0
+    config.train.rate_decay = 30.0
     config.train.nesterov = False
-    config.train.weight_decay = 5e-4
+    config.train.weight_decay = 0.003
     return config

@@ -13,10 +13,11 @@ def get_config() -> ConfigDict:
     config.data.target = "webcam"
 
     config.model.backbone = "alexnet"
+    config.dann.dropout = True  # The same discriminator as PFAN's.
 
     # The whole recipe is set here, so that every method gets the same one.
     config.train.steps = 3000
-    config.train.batch_size = 64
+    config.train.batch_size = 32
     config.train.rate_decay = 10.0
     config.train.nesterov = False
     config.train.weight_decay = 5e-4

@@ -42,9 +42,7 @@ def test_a_step_lowers_the_loss_by_the_discriminator_and_raises_it_by_the_featur
 
 def test_masked_target_rows_reach_neither_the_loss_nor_batch_norm(params):
     mask = np.arange(12) < 5
-    assert domain_loss(params, SOURCE, TARGET, mask=mask) == pytest.approx(
-        domain_loss(params, SOURCE, TARGET[:5]), 1e-5
-    )
+    assert_allclose(domain_loss(params, SOURCE, TARGET, mask=mask), domain_loss(params, SOURCE, TARGET[:5]), rtol=1e-5)
 
 
 @pytest.mark.parametrize(("step", "adapts"), [(0, False), (50, True)])

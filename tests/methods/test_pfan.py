@@ -31,12 +31,13 @@ def test_the_literal_first_round_is_equations_1_to_6_with_m_equal_to_1():
     assert_allclose(kept["target"].centres, class_means(bench.target[selected], labels[selected]), atol=1e-6)
 
 
-def test_by_default_the_selection_grows_to_all_where_the_literal_one_shrinks():
+def test_by_default_the_selection_grows_to_its_floor_where_the_literal_one_shrinks():
     shares = {}
     for literal in (False, True):
         bench = Bench("pfan", pfan__literal=literal, pfan__rounds=4)
         shares[literal] = [bench.begin_round(number)["selected"].mean() for number in (0, 2, 3)]
-    assert shares[False][0] < shares[False][1] < shares[False][2] == 1
+    assert shares[False][0] <= shares[False][1] < shares[False][2]
+    assert 0.8 <= shares[False][2] < 1
     assert shares[True][0] > shares[True][1] >= shares[True][2]
 
 
@@ -64,7 +65,7 @@ def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, lite
 
     source = aligned(class_means(bench.source[rows], LABELS[rows]), kept["source"].centres)
     target = aligned(class_means(bench.target[chosen], kept["pseudo_labels"][chosen]), kept["target"].centres)
-    alignment = (np.sum if literal else np.mean)((source - target) ** 2)
+    alignment = np.sum((source - target) ** 2) * (1 if literal else 100 / source.size)
     logits = (bench.source[rows] @ classifier["kernel"] + classifier["bias"]) / ablation.get("temperature", 1.8)
     cross_entropy = -log_softmax(logits, axis=1)[np.arange(18), LABELS[rows]].mean()
 
@@ -106,12 +107,12 @@ def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config,
         return data, indices, count
 
     monkeypatch.setattr(_dispatch.Dispatcher, "_inputs", record)
-    changes = {"pfan__literal": literal, "pfan__pretraining": 0.0, "pfan__threshold_growth": 1.0}
+    changes = {"pfan__literal": literal, "pfan__pretraining": 0.0, "pfan__threshold_growth": 2.0}
     train_and_evaluate(
         make_config(method="pfan", train__steps=40, model__freeze_backbone=True, **changes), tmp_path / "run"
     )
     selected = set(np.flatnonzero(read_checkpoint(tmp_path / "run")["method_state/pfan/selected"]).tolist())
-    assert 0 < len(selected) <= 39 - literal
+    assert 0 < len(selected) < 39
     assert drawn == (selected if literal else set(range(39)))
 
 

@@ -18,16 +18,15 @@ from uda_jax.models._layers import Bottleneck, linear
 @dataclasses.dataclass(frozen=True)
 class PfanSettings:
     pretraining: float = bounded(0.15, at_least=0, below=1)  # Stage 1's share of the steps.
-    rounds: int = bounded(10, at_least=1, at_most=10_000)
+    rounds: int = bounded(20, at_least=1, at_most=10_000)
     temperature: float = bounded(1.8, above=0)  # T.
     threshold_growth: float = bounded(0.8, at_least=0)  # μ.
+    floor: float = bounded(0.8, at_least=0, at_most=1)  # The least share of each class that the last round selects.
     domain_weight: float = bounded(1.0, at_least=0)  # What λ rises to.
     alignment_weight: float = bounded(1.0, at_least=0)  # What γ rises to.
     selection: str = one_of("easy_to_hard", ("easy_to_hard", "random", "all"))
     adaptive: bool = True  # Or else each batch's own prototypes are aligned.
     literal: bool = False
-    x_dropout: bool = False
-    x_bare: bool = False
 
 
 class Pfan(SourceOnly):
@@ -49,11 +48,9 @@ class Pfan(SourceOnly):
         )
 
     def setup(self) -> None:
-        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self.settings.literal or self.settings.x_bare)
+        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self.settings.literal)
         self.classifier = linear(self.sizes.num_classes)
-        self.discriminator = Discriminator(
-            self.sizes.discriminator, dropout=self.settings.literal or self.settings.x_dropout
-        )
+        self.discriminator = Discriminator(self.sizes.discriminator, dropout=True)
 
     def head(self, features: jax.Array) -> jax.Array:
         return self.classifier(features) / self.settings.temperature  # Eq. 10.
@@ -63,7 +60,7 @@ class Pfan(SourceOnly):
         settings, number, num_classes = self.settings, survey.round + 1, self.sizes.num_classes
         source = prototypes.initialise(survey.source.features, survey.source_labels, num_classes)
         threshold = prototypes.threshold(number, growth=settings.threshold_growth)
-        floor = 0.0 if settings.literal else number / settings.rounds
+        floor = 0.0 if settings.literal else settings.floor * number / settings.rounds
         labels, _, selected = prototypes.select(survey.target.features, source, threshold, floor=floor)
         if settings.selection == "random":  # As many images, but any.
             selected = jax.random.permutation(self.make_rng("selection"), selected)
@@ -90,11 +87,10 @@ class Pfan(SourceOnly):
         pseudo_labels = self.variables[STATE]["pseudo_labels"][record.target_index]
         source = self._advance("source", record.source.features, record.source_labels, None)
         target = self._advance("target", record.target.features, pseudo_labels, selected)
-        alignment = losses.prototype_alignment(
-            source.centres,
-            target.centres,
-            mask=source.present & target.present,
-            reduction="sum" if settings.literal else "mean",
+        # Eq. 9 is a sum, which grows with classes × width until it swamps the cross-entropy.
+        reduction, scale = ("sum", 1) if settings.literal else ("mean", 100)
+        alignment = scale * losses.prototype_alignment(
+            source.centres, target.centres, mask=source.present & target.present, reduction=reduction
         )
         weight = ramp(jnp.maximum(record.progress - settings.pretraining, 0) / (1 - settings.pretraining))
         if settings.literal:  # Eq. 11 adds the two domains' means, and Eq. 12 weighs it for the discriminator too.
