@@ -88,9 +88,11 @@ class Pfan(SourceOnly):
         source = self._advance("source", record.source.features, record.source_labels, None)
         target = self._advance("target", record.target.features, pseudo_labels, selected)
         # Eq. 9 is a sum, which grows with classes × width until it swamps the cross-entropy.
-        reduction, scale = ("sum", 1) if settings.literal else ("mean", 100)
-        alignment = scale * losses.prototype_alignment(
-            source.centres, target.centres, mask=source.present & target.present, reduction=reduction
+        alignment = (1 if settings.literal else 100) * losses.prototype_alignment(
+            source.centres,
+            target.centres,
+            mask=source.present & target.present,
+            reduction="sum" if settings.literal else "mean",
         )
         weight = ramp(jnp.maximum(record.progress - settings.pretraining, 0) / (1 - settings.pretraining))
         if settings.literal:  # Eq. 11 adds the two domains' means, and Eq. 12 weighs it for the discriminator too.
