@@ -66,8 +66,10 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
     assert [step for call in calls for step in call] == list(range(40))
     assert len(dispatchers) == {"scda": 1, "pfan": 2}[method]  # One for each stage.
     assert any(isinstance(event, str) for event in events[: events.index(calls[0])])
-    after_first_checkpoint = events.index(next(call for call in calls if call.start == 11))
-    assert all(isinstance(event, range) for event in events[after_first_checkpoint : events.index(calls[-1])])
+    assert events.count("jit(begin_round)") == {"scda": 0, "pfan": 1}[method]
+    # By step 14 the last stage has evaluated, saved, and logged the mean over several calls.
+    warmed_up = events.index(next(call for call in calls if call.start == 14))
+    assert not [event for event in events[warmed_up : events.index(calls[-1])] if isinstance(event, str)]
 
 
 @pytest.mark.parametrize("parallel", ["jit", "pmap"])
