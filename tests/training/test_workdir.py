@@ -9,7 +9,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 from tests.support import CLASSES, checkpoint_steps, read_metrics, read_predictions, small_cnn_weights
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.training import _features, _run
+from uda_jax.evaluation import _scores
+from uda_jax.training import _features
 
 
 def contents(folder):
@@ -60,7 +61,7 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
 
 def test_the_oracle_is_the_best_score_and_decides_nothing(make_config, tmp_path, monkeypatch):
     scores = iter([0.5, 0.9, 0.6, 0.6])
-    monkeypatch.setattr(_run._scores, "accuracy", lambda *arguments: next(scores))
+    monkeypatch.setattr(_scores, "accuracy", lambda *arguments: next(scores))
     result = train_and_evaluate(make_config(train__eval_every=2), tmp_path / "run")
     assert result["accuracy"] == {"last": 0.6, "selected": 0.6, "oracle": 0.9}
     assert checkpoint_steps(tmp_path / "run") == [6]
