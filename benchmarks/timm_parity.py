@@ -15,10 +15,11 @@ import safetensors.numpy
 from sklearn.datasets import load_sample_images
 
 from uda_jax.data._augment import evaluation_view
-from uda_jax.data._datasets import DataSettings
 from uda_jax.data._decode import decode
-from uda_jax.data._domain import in_content_order
-from uda_jax.data._folders import find_images
+from uda_jax.data._domain import content_hash
+from uda_jax.data._folders import list_images
+from uda_jax.data._settings import DataSettings
+from uda_jax.data._stores import Folder
 from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
 
 WEIGHTS = {
@@ -59,9 +60,10 @@ def main() -> None:
     parser.add_argument("--image-size", type=int, default=224)
     arguments = parser.parse_args()
     side = arguments.image_size
-    files = in_content_order(find_images("--images", arguments.images))[:14]
+    listing = list_images("--images", Folder(arguments.images), "images")
+    files = sorted(map(listing.read, range(len(listing.files))), key=content_hash)[:14]
     photos = [photo[100 : 100 + side, 200 : 200 + side] for photo in load_sample_images().images]
-    pixels = np.stack(photos + [decode((arguments.images / file.path).read_bytes(), side) for file in files])
+    pixels = np.stack(photos + [decode(file, side) for file in files])
 
     for backbone in arguments.backbones:
         weights = WEIGHTS[backbone]

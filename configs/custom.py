@@ -12,8 +12,8 @@ def get_config() -> ConfigDict:
     config.method = "scda"
 
     config.data.dataset = "custom"
-    config.data.source = ""  # A folder that holds one folder of images for each class.
-    config.data.target = ""  # A folder of images, flat or not.
+    config.data.source = ""  # A folder of class folders, a list, a CSV file or tfds:NAME. Commas part several.
+    config.data.target = ""  # Any of those, or a flat folder. Labels are optional, and only score.
 
     config.model.backbone = "resnet50"
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 
 # With the platform named, JAX never starts libtpu, which would ask a cloud's metadata server about the machine.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -30,9 +31,20 @@ def _compile_each_program_once(tmp_path_factory):
 def _isolated(monkeypatch, tmp_path):
     """Each test has its own cache, trains on one device, and gets the log as `main` has not yet changed it."""
     monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
+    monkeypatch.setenv("no_proxy", ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])))
     monkeypatch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
     log = logging.getLogger("uda_jax")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    def refuse(*arguments, **options):
+        pytest.fail("looked for a host")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
 
 
 @pytest.fixture

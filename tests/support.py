@@ -1,7 +1,10 @@
 """Small datasets, and readers of a workdir."""
 
+import contextlib
 import csv
+import http.server
 import json
+import threading
 from pathlib import Path
 
 import jax
@@ -11,6 +14,9 @@ import pytest
 from flax import traverse_util
 from PIL import Image
 from uda_jax.configs import custom
+
+from uda_jax.data._datasets import locate_domains
+from uda_jax.data._settings import DataSettings
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -43,6 +49,27 @@ def write_class_folders(folder, *, per_class, seed, classes=CLASSES, suffix=".pn
             pixels[..., 2 - index % 3] += 100
             Image.fromarray(pixels).save(folder / name / f"{random.integers(10**9)}{suffix}")
     return folder
+
+
+def load_domains(source, target, dataset="custom", root="", *, seed=0, image_size=8, crop="none", **settings):
+    names = dataset, str(root), str(source), str(target)
+    return locate_domains(DataSettings(*names, image_size, crop, **settings), seed)()
+
+
+def assert_same_images_and_labels(domain, expected):
+    np.testing.assert_array_equal(domain.pixels[:], expected.pixels[:])
+    assert list(domain.labels) == list(expected.labels)
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """The address of a server on this machine."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
 
 
 def small_cnn_weights(seed):

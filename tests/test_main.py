@@ -7,11 +7,10 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 
-from tests.support import OFFICE31, REPOSITORY, hub_weights_or_skip, needs_office31
+from tests.support import OFFICE31, REPOSITORY, hub_weights_or_skip, needs_office31, serving
 from uda_jax.main import main
 
 
@@ -77,12 +76,10 @@ def test_unreachable_weights_give_a_short_error(flags, tmp_path):
         def do_HEAD(self):
             self.send_error(403)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+    with serving(Refusing) as hub:
+        environment = {"HF_ENDPOINT": hub.rstrip("/"), "HF_HOME": str(tmp_path / "hub")}
         environment["HF_HUB_CACHE"] = environment["HF_HOME"]
         run = run_command(*flags, "--config.model.backbone=resnet18", cwd=tmp_path, **environment)
-        hub.shutdown()
     assert run.returncode == 2
     assert re.search(r"Error: model.weights: could not fetch .*timm/resnet18.a1_in1k.*local .safetensors", run.stderr)
     assert "Traceback" not in run.stderr

@@ -1,4 +1,4 @@
-"""The one kind of progress bar."""
+"""Telling the user how much work there is, and how far it has come."""
 
 import sys
 from typing import Any
@@ -19,3 +19,9 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
         dynamic_ncols=True,
         **options,
     )
+
+
+def in_words(size: int) -> str:
+    """A number of bytes, such as `3.9 GB`."""
+    scale, unit = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= pair[0] or pair[1] == "kB")
+    return f"{size / scale:.1f} {unit}"

@@ -14,6 +14,7 @@ from uda_jax._errors import InputError, TrainingError, unknown
 __all__ = ["main"]
 
 _OVERRIDE = "--config."
+_COMMANDS = "train (the default); or data, which fetches, prepares and checks all that the run needs, without training"
 _EPILOG = """\
 overrides:
   --config.KEY=VALUE  sets any key of the config, such as --config.train.steps=3000
@@ -21,6 +22,7 @@ overrides:
 examples:
   uda-jax --config=quickstart
   uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
+  uda-jax data --config=scda_domainnet
   uda-jax --config=pfan_digits --config.data.source=svhn --config.data.target=mnist
   uda-jax --config=scda_office31 --config.data.root=data/office31 --config.model.freeze_backbone=True
 
@@ -31,15 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns the exit code: 0, 1 if the run failed, 2 for bad input, or 130 if interrupted."""
     _show_log()
     try:
-        _train(*_parse(sys.argv[1:] if argv is None else argv))
+        _run_command(*_parse(sys.argv[1:] if argv is None else argv))
     except (InputError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        print(f"Error: {error}. Checkpoints are kept: once that is fixed, run the same command.", file=sys.stderr)
+        print(
+            f"Error: {error}. Checkpoints and prepared data are kept: once that is fixed, run the same command.",
+            file=sys.stderr,
+        )
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print(
+            "Interrupted. The same command goes on from the last checkpoint, or the last prepared shard.",
+            file=sys.stderr,
+        )
         return 130
     return 0
 
@@ -52,7 +60,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("command", nargs="?", default="train", choices=["train"], help="what to do (default: train)")
+    parser.add_argument("command", nargs="?", default="train", choices=["train", "data"], help=_COMMANDS)
     parser.add_argument("--config", required=True, help="a config file, or the name of a shipped config")
     parser.add_argument("--workdir", help="where the run's files go (default: a folder under runs/)")
     parser.add_argument("--version", action="version", version=f"uda-jax {uda_jax.__version__}")
@@ -70,15 +78,25 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
     return arguments, overrides
 
 
-def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
+def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     # These load JAX, which `--help` does without.
     from uda_jax._config_files import load_config
+    from uda_jax.training._data_check import prepare_and_check
     from uda_jax.training._workdir import default_workdir
 
     config = load_config(arguments.config, overrides)
     workdir = arguments.workdir or default_workdir(Path(arguments.config).stem, config)
-    print(_summary(uda_jax.train_and_evaluate(config, workdir)))
-    print(f"Predictions, metrics and checkpoints are in {workdir}")
+    if arguments.command == "data":
+        prepare_and_check(config, workdir, _show)
+    else:
+        _show(_summary(uda_jax.train_and_evaluate(config, workdir)))
+        _show(f"Predictions, metrics and checkpoints are in {workdir}")
+
+
+def _show(text: str) -> None:
+    """Prints `text`, though a file or class name in it may be more than the terminal can show."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _summary(result: dict[str, Any]) -> str:

@@ -1,17 +1,28 @@
+"""Office-31, Office-Home and ImageCLEF-DA, on stand-ins laid out as the copies in circulation are."""
+
 import shutil
-import socket
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from tests.support import CLASSES, OFFICE31, needs_office31, write_class_folders
+from tests.support import (
+    CLASSES,
+    OFFICE31,
+    assert_same_images_and_labels,
+    load_domains,
+    needs_office31,
+    write_class_folders,
+)
 from uda_jax import InputError
-from uda_jax.data._datasets import DataSettings, load_domains
+from uda_jax.data import _datasets, _settings
+from uda_jax.data._benchmarks import _photo_builders
+
+pytestmark = pytest.mark.usefixtures("no_network")
 
 
-def office31(root, source="amazon", target="webcam", image_size=14):
-    return load_domains(DataSettings("office31", str(root), source, target, image_size))[:2]
+def office31(root, source="amazon", target="webcam", **settings):
+    return load_domains(source, target, "office31", root, **settings)
 
 
 @pytest.fixture
@@ -22,16 +33,12 @@ def stand_in(tmp_path):
     return tmp_path / "office"
 
 
-@pytest.fixture(autouse=True)
-def _no_network(monkeypatch):
-    def refuse(*arguments, **options):
-        pytest.fail("preparing a local dataset looked for a host")
-
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    monkeypatch.setattr(socket.socket, "connect", refuse)
+def test_every_dataset_has_a_loader():
+    assert set(_settings.DATASETS) == {"custom", *_datasets._BENCHMARKS}
 
 
-def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_path, caplog, capsys):
+def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_path, caplog, capsys, monkeypatch):
+    monkeypatch.setattr(_photo_builders, "_SHARD_IMAGES", 4)
     through_tfds = office31(stand_in)
     assert "has 9 images in 3 classes, where Office-31's amazon has 2817 in 31" in caplog.text
     assert not capsys.readouterr().out
@@ -39,45 +46,130 @@ def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_pa
     (prepared,) = (tmp_path / "cache").glob("*/tfds/*/office31/amazon/1.0.0")
     builder = tfds.builder_from_directory(prepared)
     assert builder.info.features["label"].names == list(CLASSES)
-    assert builder.info.splits["train"].num_examples == 9
+    examples = builder.as_data_source("train")
+    assert len(examples) == 9
+    for example in examples:
+        assert CLASSES[example["label"]] == example["path"].decode().split("/")[1]
+        assert example["image"].shape == (20, 24, 3)
 
     shutil.rmtree(tmp_path / "cache")
-    direct = load_domains(DataSettings("custom", "", str(stand_in / "amazon"), str(stand_in / "Webcam"), 14))[:2]
-    for one, other in zip(through_tfds, direct, strict=True):
-        np.testing.assert_array_equal(one.pixels, other.pixels)
-        assert (one.labels, one.paths) == (other.labels, other.paths)
+    direct = load_domains(stand_in / "amazon", stand_in / "Webcam")
+    for role, domain in through_tfds.by_role.items():
+        assert_same_images_and_labels(domain, direct.by_role[role])
+        assert domain.paths == direct.by_role[role].paths
 
 
-def test_an_unreadable_office31_image_is_named(stand_in):
+@pytest.mark.parametrize(
+    "copy",
+    ["official archive", "its folder", "renamed archive", "unpacked", "archive of each", "beside other datasets"],
+)
+@pytest.mark.parametrize("real_world", ["Real World", "RealWorld"])
+def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, real_world, caplog):
+    top, data = tmp_path / "made" / "OfficeHomeDataset_10072016", tmp_path / "data"
+    for seed, name in enumerate(["Clipart", real_world, "Art"]):
+        write_class_folders(top / name, per_class=2, seed=seed, suffix=".jpg")
+    expected, root = load_domains(top / "Clipart", top / real_world), data
+    shutil.rmtree(tmp_path / "cache")
+    if copy in ("official archive", "its folder", "renamed archive"):
+        archive = shutil.make_archive(data / ("x" if "renamed" in copy else top.name), "zip", top.parent, top.name)
+        root = data if copy == "its folder" else archive
+    elif copy == "archive of each":
+        shutil.make_archive(data / "Clipart", "gztar", top, "Clipart")
+        shutil.make_archive(data / "Real_World", "zip", top / real_world)
+    else:
+        shutil.copytree(top.parent, data if copy == "unpacked" else data / "office-home")
+    if copy == "beside other datasets":
+        write_class_folders(data / "domainnet" / "clipart", per_class=1, seed=9)
+    domains = load_domains("Clipart", "real_world", "officehome", root)
+    assert_same_images_and_labels(domains.source, expected.source)
+    assert_same_images_and_labels(domains.target, expected.target)
+    assert "where Office-Home's real_world has 4357 in 65" in caplog.text
+    assert len(list((tmp_path / "cache").glob("*/tfds/*/office_home/*"))) == 2
+
+
+def test_office31_is_read_from_its_official_archive(stand_in, tmp_path):
+    shutil.make_archive(tmp_path / "downloads" / "domain_adaptation_images", "gztar", stand_in)
+    (tmp_path / "downloads" / "unrelated.zip").write_text("not to be opened")
+    assert_same_images_and_labels(office31(tmp_path / "downloads").source, office31(stand_in).source)
+
+
+@pytest.mark.parametrize("copy", ["lists", "archive", "numbered folders"])
+def test_imageclef_is_read_from_flat_folders_with_lists_or_from_class_folders(tmp_path, copy):
+    root, names = tmp_path / "image_CLEF", {"0": "aeroplane", "2": "bird", "11": "people"}
+    (root / "list").mkdir(parents=True)
+    expected = {}
+    for seed, domain in enumerate("ip"):
+        images = list(write_class_folders(root / domain, per_class=2, seed=seed, classes=names).glob("*/*"))
+        expected[domain] = [(image.name, names[image.parent.name]) for image in images]
+        if copy != "numbered folders":
+            lines = [f"/home/someone/{domain}/{image.name} {image.parent.name}" for image in images]
+            # As in the real list of p, a file is named twice, under different classes.
+            (root / "list" / f"{domain}List.txt").write_text("\r\n".join([*lines, f"{domain}/{images[0].name} 5"]))
+            expected[domain].append((images[0].name, "bus"))
+            for image in images:
+                image.rename(root / domain / image.name)
+    if copy == "archive":
+        root = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "image_CLEF")
+    domains = load_domains("i", "P", "imageclef", root)
+    for name, domain in {"i": domains.source, "p": domains.target}.items():
+        found = [(path.split("/")[-1], label) for path, label in zip(domain.paths, domain.labels, strict=True)]
+        assert sorted(found) == sorted(expected[name])
+
+    if copy == "lists":
+        (root / "list" / "pList.txt").unlink()
+        with pytest.raises(InputError, match=r"found no pList.txt"):
+            load_domains("i", "p", "imageclef", root)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "domains", "message"),
+    [
+        ("office31", ("amazon", "dslr"), "domain_adaptation_images.tar.gz from https://"),
+        ("officehome", ("art", "product"), "https://.* OfficeHomeDataset_10072016.zip"),
+        ("imageclef", ("c", "i"), "https://www.imageclef.org"),
+    ],
+)
+def test_a_missing_copy_or_domain_says_what_to_fetch_and_where_to_put_it(stand_in, dataset, domains, message):
+    for root, problem in [("", "is not set"), (stand_in / "no", "there is no folder"), (stand_in, "has no folder")]:
+        with pytest.raises(InputError, match=f"{problem}.*{message}.*Set data.root to"):
+            load_domains(*domains, dataset, root)
+
+
+def test_two_copies_are_not_guessed_between(stand_in, tmp_path):
+    for name in ("old", "new"):
+        shutil.copytree(stand_in, tmp_path / "data" / name)
+    with pytest.raises(InputError, match=r"several copies of amazon: .*new/amazon, .*old/amazon"):
+        office31(tmp_path / "data")
+
+
+def test_an_unreadable_image_is_named_or_skipped(stand_in):
     (stand_in / "Webcam" / "red" / "bad.jpg").write_text("no image")
-    with pytest.raises(InputError, match=r"bad.jpg: not an image"):
+    (stand_in / "Webcam" / "red" / "gone.jpg").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"(?s)bad.jpg: not an image.*gone.jpg"):
         office31(stand_in)
+    assert len(office31(stand_in, skip_unreadable=True).target.paths) == 6
 
 
-def test_an_unknown_domain_names_the_nearest(stand_in):
+def test_settings_that_do_not_fit_a_benchmark_are_explained(stand_in):
     with pytest.raises(InputError, match=r"data.target.*'webcm'. Did you mean 'webcam'"):
         office31(stand_in, target="webcm")
-
-
-def test_a_missing_copy_or_domain_says_what_to_set(stand_in):
-    for root, problem in [("", "is not set"), (stand_in / "no", "there is no folder"), (stand_in, "no folder named")]:
-        with pytest.raises(InputError, match=f"{problem}.*Set data.root"):
-            office31(root, source="dslr")
+    with pytest.raises(InputError, match=r"data.target_test is for your own data"):
+        office31(stand_in, target_test="dslr")
 
 
 @needs_office31
 def test_the_real_office31_has_its_published_counts(caplog):
-    amazon, webcam = office31(OFFICE31)
-    assert (len(amazon.pixels), len(webcam.pixels)) == (2817, 795)
-    assert len(set(amazon.labels)) == 31
-    assert set(amazon.labels) == set(webcam.labels)
-    assert "Do not compare" not in caplog.text
+    domains = office31(OFFICE31, "amazon,dslr")
+    assert [len(domain.paths) for domain in domains.by_role.values()] == [2817, 498, 795]
+    assert len(domains.classes) == 31
+    assert set(domains.source.labels) == set(domains.target.labels)
+    assert not caplog.text
 
 
 def test_the_quickstarts_domains_split_scikit_learns_digits():
-    plain, tinted, _ = load_domains(DataSettings("tinted_digits", "", "plain", "tinted", 16, "none"))
+    plain, tinted = load_domains("plain", "tinted", "tinted_digits", image_size=16).by_role.values()
     assert len(plain.pixels) + len(tinted.pixels) == 1797
     assert set(plain.labels) == set(tinted.labels) == set("0123456789")
-    assert not np.ptp(plain.pixels, axis=-1).any()
-    assert np.ptp(tinted.pixels, axis=-1).mean() > 20
+    assert not np.ptp(plain.pixels[:], axis=-1).any()
+    assert np.ptp(tinted.pixels[:], axis=-1).mean() > 20
     assert set(tinted.paths) == {f"tinted/train/{index}" for index in range(898)}

@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from uda_jax.data._decode import decode
 
@@ -22,6 +23,9 @@ def encoded(image, file_format, **options):
         ("L", 90, "BMP", (90, 90, 90)),
         ("I;16", 90 * 257, "PNG", (90, 90, 90)),
         ("I;16", 90 * 257, "TIFF", (90, 90, 90)),
+        ("F", 90 / 255, "TIFF", (90, 90, 90)),
+        ("1", 1, "TIFF", (255, 255, 255)),
+        ("LA", (0, 0), "PNG", (255, 255, 255)),
         ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
         ("RGBA", (0, 0, 255, 128), "PNG", (127, 127, 255)),
     ],
@@ -37,3 +41,51 @@ def test_a_photo_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6  # To view it, turn it clockwise.
     np.testing.assert_array_equal(decode(encoded(Image.fromarray(np.rot90(upright)), "PNG", exif=exif), 8), upright)
+
+
+def test_a_palettes_transparent_colour_becomes_white():
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([255, 0, 0, 0, 0, 0])
+    assert np.all(decode(encoded(image, "PNG", transparency=1), 8) == 255)
+
+
+def test_values_that_have_no_shade_of_grey_are_refused():
+    with pytest.raises(ValueError, match="not all between 0 and 1"):
+        decode(encoded(Image.new("F", (4, 4), 300.0), "TIFF"), 8)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    ("resize", "top_row", "middle_row"),
+    [("squash", "RRRGGGGGGBBB", "RRRGGGGGGBBB"), ("crop", "G" * 12, "G" * 12), ("pad", "." * 12, "RRRGGGGGGBBB")],
+)
+def test_a_wide_image_is_squashed_cropped_or_padded(resize, top_row, middle_row, turned):
+    stripes = np.repeat(np.eye(3, dtype=np.uint8) * 255, [30, 60, 30], axis=0)[None].repeat(60, axis=0)
+    exif = Image.Exif()
+    exif[0x0112] = 6 if turned else 1
+    pixels = decode(encoded(Image.fromarray(np.rot90(stripes, turned)), "PNG", exif=exif), 12, resize)
+    rows = ["".join("RGB"[pixel.argmax()] if pixel.any() else "." for pixel in row) for row in pixels]
+    assert (rows[2], rows[3], rows[8], rows[9]) == (top_row, middle_row, middle_row, top_row)
+
+
+@pytest.mark.parametrize("resize", ["squash", "crop", "pad"])
+@pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 5000)])
+def test_any_shape_can_be_resized(resize, size):
+    assert decode(encoded(Image.new("L", size, 200), "PNG"), 8, resize)[3, 3].tolist() == [200] * 3
+
+
+def test_a_large_jpeg_is_decoded_at_a_reduced_size_with_nearly_the_same_result(monkeypatch):
+    photo = encoded(Image.fromarray(load_sample_images().images[0]).resize((4800, 3200)), "JPEG")
+    expected = np.asarray(Image.open(io.BytesIO(photo)).resize((256, 256), Image.BILINEAR))
+    sizes, resize = [], Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda image, *rest: sizes.append(image.size) or resize(image, *rest))
+    assert np.abs(decode(photo, 256) / 1 - expected).mean() < 1
+    assert sizes == [(1200, 800)]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("size", [(17_801, 10_000), (60_000, 60_000)])
+def test_an_image_above_the_pixel_limit_is_refused_from_its_header(size):
+    header = b"P5 %d %d 255\n" % size  # With no pixels after it, decoding would fail in another way.
+    with pytest.raises(ValueError, match="above the limit of 178 million pixels"):
+        decode(header, 8)

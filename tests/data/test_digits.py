@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import http.server
 import shutil
-import threading
 
 import h5py
 import numpy as np
@@ -14,11 +13,19 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from uda_jax.configs import pfan_digits
 
-from tests.support import SHARED_DATA, assert_same_bits, needs_digits, read_checkpoint, read_metrics, read_predictions
+from tests.support import (
+    SHARED_DATA,
+    assert_same_bits,
+    load_domains,
+    needs_digits,
+    read_checkpoint,
+    read_metrics,
+    read_predictions,
+    serving,
+)
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.data import _digits
-from uda_jax.data._datasets import DataSettings, load_domains
-from uda_jax.data._digit_files import DATASETS, split_files
+from uda_jax.data._benchmarks import _digits
+from uda_jax.data._benchmarks._digit_files import DATASETS, split_files
 
 SIZES = {"train": 30, "test": 11}
 
@@ -98,7 +105,7 @@ def test_through_tfds_a_path_leads_back_to_its_image_and_label(root, tmp_path, c
     indices = [int(path.removeprefix(f"{domain}/test/")) for path in loaded.paths]
     assert sorted(indices) == list(range(11)) != indices
     assert loaded.labels == tuple(map(str, labels[indices]))
-    for image, original in zip(loaded.pixels, pixels[indices], strict=True):
+    for image, original in zip(loaded.pixels[:], pixels[indices], strict=True):
         expected = Image.fromarray(original.squeeze()).resize((28, 28), Image.BILINEAR)
         np.testing.assert_array_equal(image, expected.convert("RGB"))
     (prepared,) = (tmp_path / "cache").glob(f"*/tfds/*/digits/{domain}/1.0.0")
@@ -113,14 +120,15 @@ def small_samples(monkeypatch):
 
 def test_only_mnist_with_usps_is_sampled_and_the_seed_picks_the_sample(root, small_samples):
     def load(source, target, seed=0, **options):
-        return load_domains(DataSettings("digits", str(root), source, target, 28, "none", **options), seed)
+        return load_domains(source, target, "digits", root, seed=seed, image_size=28, **options)
 
     def sizes(*arguments, **options):
-        return [len(domain.pixels) for domain in load(*arguments, **options)]
+        return [len(domain.pixels) for domain in load(*arguments, **options).by_role.values()]
 
     assert sizes("mnist", "usps") == [20, 18, 11]
     assert sizes("USPS", "mnist") == [18, 20, 11]
     assert sizes("svhn", "mnist") == sizes("mnist", "usps", subsample=False) == [30, 30, 11]
+    assert sizes("svhn,mnist", "usps") == [30, 30, 30, 11]
     first, again, other = (load("mnist", "usps", seed).target for seed in (0, 0, 1))
     assert (first.paths, first.fingerprint) == (again.paths, again.fingerprint)
     assert first.paths != other.paths
@@ -139,7 +147,7 @@ def test_a_run_scores_the_test_split_and_no_target_label_changes_a_weight(root, 
     # The first run's own pseudo-labels become the labels, which makes each one right.
     state = read_checkpoint(tmp_path / "true")
     labels = np.zeros(30, int)
-    target = load_domains(DataSettings("digits", str(root), "mnist", "usps", 28, "none")).target
+    target = load_domains("mnist", "usps", "digits", root, image_size=28).target
     digits = np.array(result["classes"], int)  # So small a sample of the source can lack a digit.
     labels[[int(path.split("/")[-1]) for path in target.paths]] = digits[state["method_state/pfan/pseudo_labels"]]
     write_hdf5(root / "usps", relabel=lambda _: labels)
@@ -175,14 +183,9 @@ def official_site(tmp_path, monkeypatch):
     site.mkdir()
     write_libsvm(site)
     sums = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in site.iterdir()}
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)) as url:
         monkeypatch.setitem(DATASETS, "usps", DATASETS["usps"]._replace(url=url, sha256=sums))
         yield site
-        server.shutdown()
 
 
 def test_without_a_root_the_files_are_downloaded_once(official_site):
@@ -197,7 +200,7 @@ def test_a_download_that_fails_or_differs_is_explained_and_not_kept(official_sit
     for split, message in (("train", "checksum"), ("test", "404")):
         with pytest.raises(InputError, match=f"{message}.*set data.root"):
             split_files("", "usps", split)
-    assert not list((tmp_path / "cache").glob("*/downloads/*"))
+    assert not list((tmp_path / "cache").glob("*/downloads/[!.]*"))
 
 
 @needs_digits

@@ -2,17 +2,15 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from tests.support import CLASSES, write_class_folders
+from tests.support import CLASSES, load_domains, write_class_folders
 from uda_jax import InputError
-from uda_jax.data import _domain
-from uda_jax.data._folders import load_folders
 
 
 def load(folders):
-    return load_folders(*folders, 8)
+    domains = load_domains(*folders)
+    return domains.source, domains.target
 
 
 def flatten(folder):
@@ -24,7 +22,7 @@ def test_each_image_keeps_its_label_and_path(folders):
     for domain, count in zip(load(folders), (21, 39), strict=True):
         assert domain.pixels.shape == (count, 8, 8, 3)
         assert [Path(path).parent.name for path in domain.paths] == list(domain.labels)
-        assert [CLASSES[2 - channel] for channel in domain.pixels.mean((1, 2)).argmax(1)] == list(domain.labels)
+        assert [CLASSES[2 - channel] for channel in domain.pixels[:].mean((1, 2)).argmax(1)] == list(domain.labels)
 
 
 def test_wrappers_links_and_litter_change_nothing(folders, tmp_path):
@@ -54,8 +52,10 @@ def test_a_flat_target_has_no_labels_and_the_same_order(folders):
 def test_target_folders_that_are_not_classes_give_no_labels(folders, caplog):
     for number, name in enumerate(CLASSES):
         (folders[1] / name).rename(folders[1] / f"day{number}")
-    assert set(load(folders)[1].labels) == {None}
-    assert not caplog.text
+    with caplog.at_level("INFO", "uda_jax"):
+        assert set(load(folders)[1].labels) == {None}
+    assert "so it has no labels: day0, day1, day2" in caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_target_classes_match_by_name_and_strangers_are_named(folders, caplog):
@@ -63,7 +63,7 @@ def test_target_classes_match_by_name_and_strangers_are_named(folders, caplog):
     (folders[1] / "red").rename(folders[1] / "RED")
     _, target = load(folders)
     labels = {Path(path).parent.name: label for path, label in zip(target.paths, target.labels, strict=True)}
-    assert labels == {"aardvark": None, "green": "green", "RED": "red"}
+    assert labels == {"aardvark": "aardvark", "green": "green", "RED": "red"}
     assert "match no source class" in caplog.text
     assert "aardvark" in caplog.text
 
@@ -74,23 +74,10 @@ def test_a_target_may_hold_one_class(folders, tmp_path, inner):
     assert set(load((folders[0], tmp_path / "one"))[1].labels) == {"red"}
 
 
-def test_images_are_decoded_once_and_changes_are_noticed(folders, monkeypatch):
-    decoded, decode = [], _domain.decode
-    monkeypatch.setattr(_domain, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
-    _, first = load(folders)
-    load(folders)
-    assert len(decoded) == 21 + 39
-
-    image = next(folders[1].glob("red/*"))
-    shutil.copy2(next(folders[1].glob("blue/*")), image)
-    _, second = load(folders)
-    assert second.fingerprint != first.fingerprint
-    assert np.argmax(second.pixels[second.paths.index(str(image))].mean((0, 1))) == 2
-
-
-def test_splits_that_would_pass_for_classes_give_a_warning(folders, tmp_path, caplog):
+@pytest.mark.parametrize("wrapper", ["", "images"])
+def test_splits_that_would_pass_for_classes_give_a_warning(folders, tmp_path, caplog, wrapper):
     for split in ("train", "test"):
-        shutil.copytree(folders[0], tmp_path / "splits" / split)
+        shutil.copytree(folders[0], tmp_path / "splits" / split / wrapper)
     load((tmp_path / "splits", folders[1]))
     assert "taken to be test, train, but each holds the folders blue, green, red" in caplog.text
 
@@ -119,31 +106,7 @@ def test_a_source_image_outside_the_class_folders_is_named(folders):
         load(folders)
 
 
-def test_unreadable_images_are_all_named_and_nothing_is_cached(folders, tmp_path):
-    (folders[0] / "red" / "text.jpg").write_text("no image")
-    (folders[0] / "red" / "empty.jpg").touch()
-    (folders[0] / "blue" / "cut.png").write_bytes(next(folders[0].glob("blue/*")).read_bytes()[:300])
-    with pytest.raises(InputError, match=r"(?s)Cannot read 3 .*cut.png.*empty.jpg.*text.jpg"):
-        load(folders)
-    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-
-
-def test_a_broken_link_is_named(folders):
-    (folders[1] / "gone.png").symlink_to("nowhere")
-    with pytest.raises(InputError, match=r"gone.png: No such file"):
-        load(folders)
-
-
-def test_a_damaged_cache_entry_is_named(folders, tmp_path):
-    load(folders)
-    entry = next((tmp_path / "cache").rglob("*.npy"))
-    entry.write_bytes(entry.read_bytes()[:500])
-    with pytest.raises(InputError, match=f"{entry.name} is damaged. Delete it"):
-        load(folders)
-
-
-def test_a_cache_that_cannot_be_written_names_its_variable(folders, monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "file"))
-    with pytest.raises(InputError, match="Set UDA_JAX_CACHE"):
-        load(folders)
+def test_images_in_a_format_that_is_not_read_are_named(folders, caplog):
+    (folders[1] / "red" / "IMG_1.HEIC").write_text("a phone's photo")
+    assert len(load(folders)[1].paths) == 39
+    assert "1 images in a format that is not read: red/IMG_1.HEIC" in caplog.text

@@ -6,12 +6,14 @@ from uda_jax.evaluation._scores import accuracy, write_predictions
 
 
 def domain(labels):
-    return Domain(np.zeros(0), tuple(f'/a, "b"\udcff/{index}.png' for index in range(len(labels))), labels, "")
+    paths = tuple(f'/a, "b"\udcff/{index}.png' for index in range(len(labels)))
+    return Domain("target", None, paths, labels, ())
 
 
 def test_only_images_with_a_label_and_a_prediction_are_scored():
     predicted = np.array([0, 1, 1, 0, -1])
     assert accuracy(predicted, domain(("cat", "cat", None, "cat", "dog")), ["cat", "dog"]) == 2 / 3
+    assert accuracy(predicted, domain(("cat", "cat", "emu", "cat", "dog")), ["cat", "dog"]) == 2 / 3
     assert accuracy(predicted, domain((None,) * 5), ["cat", "dog"]) is None
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from uda_jax.methods._interface import Batch
 from uda_jax.training import _config
-from uda_jax.training._dispatch import TrainingData
+from uda_jax.training._feed import TrainingData
 from uda_jax.training._sharding import Layout
 from uda_jax.training._step import make_step
 from uda_jax.training._trainer import Trainer

@@ -98,15 +98,14 @@ def test_with_an_empty_selection_the_literal_form_trains_on_the_source_alone():
 
 @pytest.mark.parametrize("literal", [False, True])
 def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config, tmp_path, monkeypatch, literal):
-    drawn, inputs = set(), _dispatch.Dispatcher._inputs
+    drawn, dispatch = set(), _dispatch.Dispatcher.__call__
 
-    def record(self, steps, target_pool):
-        data, indices, count = inputs(self, steps, target_pool)
-        if steps.start >= 20:
-            drawn.update(np.asarray(indices)[: len(steps), 1].ravel().tolist())
-        return data, indices, count
+    def record(self, state, call):
+        if call.steps.start >= 20:
+            drawn.update(np.asarray(call.common.indices)[: len(call.steps), 1].ravel().tolist())
+        return dispatch(self, state, call)
 
-    monkeypatch.setattr(_dispatch.Dispatcher, "_inputs", record)
+    monkeypatch.setattr(_dispatch.Dispatcher, "__call__", record)
     changes = {"pfan__literal": literal, "pfan__pretraining": 0.0, "pfan__threshold_growth": 2.0}
     train_and_evaluate(
         make_config(method="pfan", train__steps=40, model__freeze_backbone=True, **changes), tmp_path / "run"

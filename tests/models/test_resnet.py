@@ -7,7 +7,7 @@ from sklearn.datasets import load_sample_images
 
 from tests.support import hub_weights_or_skip
 from uda_jax.data._augment import evaluation_view
-from uda_jax.data._datasets import DataSettings
+from uda_jax.data._settings import DataSettings
 from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
 
 # For each of scikit-learn's two photos, the mean of timm's features and the strongest of them, by position.

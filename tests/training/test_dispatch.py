@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import read_checkpoint, read_metrics
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.training import _dispatch
+from uda_jax.training import _dispatch, _feed
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def dispatchers(monkeypatch):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    return lambda: monkeypatch.setattr(_dispatch, "_steps_per_dispatch", lambda settings: 4)
+    return lambda: monkeypatch.setattr(_feed, "_steps_per_call", lambda settings: 4)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
     as_on_an_accelerator()
     events, dispatch = [], _dispatch.Dispatcher.__call__
 
-    def record(self, state, steps, target_pool):
-        events.append(steps)
-        return dispatch(self, state, steps, target_pool)
+    def record(self, state, call):
+        events.append(call.steps)
+        return dispatch(self, state, call)
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):

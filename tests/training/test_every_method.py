@@ -44,11 +44,11 @@ def test_a_resumed_run_ends_in_the_bits_of_an_unbroken_one(make_config, tmp_path
 
     dispatch, steps_run = Dispatcher.__call__, []
 
-    def interrupt_once_at_step_7(self, state, steps, target_pool):
-        steps_run.extend(steps)
+    def interrupt_once_at_step_7(self, state, call):
+        steps_run.extend(call.steps)
         if steps_run == list(range(7)):
             raise KeyboardInterrupt
-        return dispatch(self, state, steps, target_pool)
+        return dispatch(self, state, call)
 
     monkeypatch.setattr(Dispatcher, "__call__", interrupt_once_at_step_7)
     with pytest.raises(KeyboardInterrupt):

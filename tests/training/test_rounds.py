@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from uda_jax.training import _config
-from uda_jax.training._dispatch import TrainingData
+from uda_jax.training._feed import TrainingData
 from uda_jax.training._rounds import in_chunks, make_begin_round
 from uda_jax.training._sharding import Layout
 from uda_jax.training._trainer import Trainer

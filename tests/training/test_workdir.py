@@ -165,6 +165,7 @@ def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_chang
         ({}, True),
         ({"seed": 1, "method": "source_only", "data__flip": False}, False),
         ({"model__weights": str(tmp_path / "1.safetensors")}, True),
+        ({"data__resize": "pad"}, True),
         ({"data__crop": "none"}, True),
         ({"data__crop": "none", "data__image_size": 18}, True),  # The side at which the first case is stored.
         ({"train__precision": "float32" if jax.default_backend() != "cpu" else "bfloat16"}, True),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
 
-from uda_jax.data._datasets import DataSettings
+from uda_jax.data._settings import DataSettings
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -32,6 +32,12 @@ def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> 
         image = warped(image, *random_warp(warp_key, settings.warp))
     image = _normalise(image)
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if settings.flip else image
+
+
+def as_pixels(view: jax.Array) -> jax.Array:
+    """What the network sees, for a person to look at."""
+    pixels = 255 * (view * jnp.array(_IMAGENET_STD, ndmin=view.ndim) + jnp.array(_IMAGENET_MEAN, ndmin=view.ndim))
+    return jnp.clip(jnp.round(pixels), 0, 255).astype(jnp.uint8)
 
 
 def random_box(key: jax.Array, min_area: float) -> jax.Array:

@@ -1,88 +1,79 @@
-"""The datasets by name, and the settings that choose and prepare one."""
+"""From the settings to a run's domains, whichever dataset they name."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+import logging
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from uda_jax._errors import InputError, unknown
-from uda_jax._fields import bounded, one_of
-from uda_jax._files import local_path
-from uda_jax.data import _digits, _office31, _tinted_digits
-from uda_jax.data._domain import Domain
-from uda_jax.data._folders import load_folders
-from uda_jax.data._sampling import SOURCE, TARGET, sample_indices
+from uda_jax._errors import InputError, first_few, unknown
+from uda_jax.data import _own_data
+from uda_jax.data._benchmarks import _digits, _domainnet, _imageclef, _office, _tinted_digits
+from uda_jax.data._benchmarks._copies import plain_name
+from uda_jax.data._classes import aligned
+from uda_jax.data._domain import Domain, Domains
+from uda_jax.data._listing import unreadable
+from uda_jax.data._settings import DataSettings
 
-_Loader = Callable[[str, str, int], Domain]  # From `data.root`, a domain's name and the stored side.
+_log = logging.getLogger(__name__)
 
 
 class _Benchmark(NamedTuple):
     domains: Collection[str]
-    load: _Loader
-    load_test: _Loader | None = None  # Without a test split, the target's training images are scored.
-    sample_sizes: Mapping[str, int] = {}  # How many images the protocol trains on, if both domains are named here.
+    # From the settings, each (domain, split) that is wanted and the seed, to the slow work of preparing them.
+    locate: Callable[[DataSettings, Sequence[tuple[str, str]], int], Callable[[], list[Domain]]]
+    has_test_split: bool = False  # Without one, the target's training images are scored.
 
 
 _BENCHMARKS = {
-    "office31": _Benchmark(_office31.SIZES, _office31.load_office31),
-    "digits": _Benchmark(
-        _digits.DATASETS,
-        _digits.load_digits,
-        functools.partial(_digits.load_digits, split="test"),
-        _digits.SAMPLE_SIZES,
-    ),
-    "tinted_digits": _Benchmark(_tinted_digits.DOMAINS, _tinted_digits.load_tinted_digits),
+    "office31": _Benchmark(_office.OFFICE31.sizes, functools.partial(_office.locate, _office.OFFICE31)),
+    "officehome": _Benchmark(_office.OFFICE_HOME.sizes, functools.partial(_office.locate, _office.OFFICE_HOME)),
+    "imageclef": _Benchmark(_imageclef.IMAGECLEF.sizes, _imageclef.locate),
+    "domainnet": _Benchmark(_domainnet.DOMAINNET.sizes, _domainnet.locate, has_test_split=True),
+    "digits": _Benchmark(_digits.DATASETS, _digits.locate, has_test_split=True),
+    "tinted_digits": _Benchmark(_tinted_digits.DOMAINS, _tinted_digits.locate),
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class DataSettings:
-    dataset: str = one_of("custom", ("custom", *_BENCHMARKS))
-    root: str = ""
-    source: str = ""
-    target: str = ""
-    image_size: int = bounded(224, at_least=8, at_most=2048)
-    crop: str = one_of("random_resized", ("random_resized", "center", "none"))
-    min_crop_area: float = bounded(0.08, above=0, at_most=1)
-    flip: bool = True
-    warp: float = bounded(0.0, at_least=0, at_most=3)
-    subsample: bool = True
-
-    @property
-    def stored_side(self) -> int:
-        """The side to which images are squashed before cropping: 256 for an input of 224."""
-        return self.image_size if self.crop == "none" else round(self.image_size * 256 / 224)
-
-
-class Domains(NamedTuple):
-    source: Domain  # Every image has a label.
-    target: Domain
-    scored: Domain  # The target's test split, or else `target` itself.
-
-
-def load_domains(settings: DataSettings, seed: int = 0) -> Domains:
-    names = {"data.source": settings.source, "data.target": settings.target}
+def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domains]:
+    """Makes the checks that are quick, and says what must be downloaded. The function that it returns does the rest."""
     if settings.dataset == "custom":
-        for key, contents in zip(names, ("one folder of images for each class", "the images to adapt to"), strict=True):
-            if not names[key]:
-                raise InputError(f"{key} is not set. Pass --config.{key}=FOLDER, a folder that holds {contents}.")
-        source_folder, target_folder = (local_path(key, name) for key, name in names.items())
-        source, target = load_folders(source_folder, target_folder, settings.stored_side)
-        return Domains(source, target, target)
+        sources = _once_each(_own_data.source_names(settings))
+        prepare = _own_data.locate(settings, sources)
+    else:
+        benchmark = _BENCHMARKS[settings.dataset]
+        if settings.target_test:
+            raise InputError(
+                f"data.target_test is for your own data: {settings.dataset} fixes what is scored. Unset it."
+            )
+        sources = _once_each([_domain_name(settings, "data.source", name) for name in settings.source.split(",")])
+        target = _domain_name(settings, "data.target", settings.target)
+        wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
+        prepare = benchmark.locate(settings, wanted, seed)
 
-    benchmark = _BENCHMARKS[settings.dataset]
-    for key, name in names.items():
-        if name.lower() not in benchmark.domains:
-            raise unknown(f"{settings.dataset} domain in {key}:", name, benchmark.domains)
-    pair = settings.source.lower(), settings.target.lower()
+    def finish() -> Domains:
+        parts = prepare()
+        problems = sorted({problem for part in parts for problem in part.unreadable})
+        if problems and not settings.skip_unreadable:
+            raise unreadable(problems)
+        target, *test = parts[len(sources) :]
+        return aligned(parts[: len(sources)], target, next(iter(test), None))
 
-    def training_images(role: int) -> Domain:
-        domain = benchmark.load(settings.root, pair[role], settings.stored_side)
-        if not (settings.subsample and set(pair) == set(benchmark.sample_sizes)):
-            return domain
-        return domain.subset(sample_indices(seed, role, len(domain.paths), benchmark.sample_sizes[pair[role]]))
+    return finish
 
-    source, target = training_images(SOURCE), training_images(TARGET)
-    if benchmark.load_test is None:
-        return Domains(source, target, target)
-    return Domains(source, target, benchmark.load_test(settings.root, pair[TARGET], settings.stored_side))
+
+def warn_of_skipped_images(domains: Domains) -> None:
+    if problems := domains.unreadable:
+        _log.warning("Skipping %d unreadable images:\n  %s", len(problems), first_few(problems, "\n  ", limit=20))
+
+
+def _domain_name(settings: DataSettings, key: str, name: str) -> str:
+    domains = _BENCHMARKS[settings.dataset].domains
+    if found := next((domain for domain in domains if plain_name(domain) == plain_name(name)), None):
+        return found
+    raise unknown(f"{settings.dataset} domain in {key}:", name, domains)
+
+
+def _once_each(sources: list[str]) -> list[str]:
+    if repeated := next((name for name in sources if sources.count(name) > 1), None):
+        raise InputError(f"data.source names {repeated} twice. Name each source once.")
+    return sources

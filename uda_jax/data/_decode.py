@@ -1,20 +1,60 @@
 """From an image file's bytes to square RGB pixels."""
 
+import contextlib
 import io
+import os
+import threading
 
 import numpy as np
 from PIL import Image, ImageOps
 
 EXTENSIONS = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+MAX_PIXELS = 178_000_000  # Just under the size at which Pillow gives up.
 # Whatever its name says, a file is read by these decoders only. Some of Pillow's others start programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+# Decoding takes several times 4 bytes a pixel, which every core at once could not afford.
+_HUGE_PIXELS, _ONE_HUGE_IMAGE_AT_A_TIME = 30_000_000, threading.Lock()
+_TOO_LARGE = f"above the limit of {MAX_PIXELS // 10**6} million pixels"
 
 
-def decode(encoded: bytes, side: int) -> np.ndarray:
-    """The image as a viewer shows it, squashed to `[side, side, 3]`, in uint8."""
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded), formats=_FORMATS))
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        image = Image.fromarray((np.clip(np.asarray(image), 0, 2**16 - 1) >> 8).astype(np.uint8))
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in EXTENSIONS
+
+
+def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
+    """The image as a viewer shows it, as `[side, side, 3]` in uint8."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image") from None
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    # A JPEG decodes at a half, a quarter or an eighth of its size. Enough is kept for the resizing to filter it well.
+    image.draft(None, (max(2 * side, 512),) * 2)
+    with _ONE_HUGE_IMAGE_AT_A_TIME if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(_square(_in_rgb(image), side, resize))
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Grey of 16 bits, or from 0 to 1, which `convert` would clip.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its values are not all between 0 and {white}")
+        image = Image.fromarray((np.rint(values * 255) if white == 1 else values >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _square(image: Image.Image, side: int, resize: str) -> Image.Image:
+    if resize == "squash":
+        return image.resize((side, side), Image.Resampling.BILINEAR)
+    if resize == "crop":
+        return ImageOps.fit(image, (side, side), Image.Resampling.BILINEAR)
+    width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
+    square = Image.new("RGB", (side, side))
+    square.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((side - width) // 2, (side - height) // 2))
+    return square

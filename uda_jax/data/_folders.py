@@ -1,114 +1,87 @@
-"""Finding the images in a folder, and their classes. Folders are only read."""
+"""The images in a folder or an archive, and the classes that its folders name."""
 
 import itertools
 import logging
 import os
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Collection, Iterable, Sequence
 
 from uda_jax._errors import InputError, first_few
-from uda_jax.data._decode import EXTENSIONS
-from uda_jax.data._domain import Domain, ImageFile, content_hash, decoded_domain, unreadable
+from uda_jax.data._classes import matcher
+from uda_jax.data._decode import EXTENSIONS, is_image_name
+from uda_jax.data._listing import Listing
+from uda_jax.data._stores import Store
+
+_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg")
 
 _log = logging.getLogger(__name__)
 
 
-def find_images(key: str, folder: Path) -> list[ImageFile]:
-    """Every image below `folder`, without a label. `key` is the setting that named the folder."""
-    if not folder.is_dir():
-        problem = "is a file, not a folder" if folder.exists() else "does not exist"
-        raise InputError(f"{key}: {folder} {problem}. Set {key} to a folder of images.")
-
-    def identify(path: Path) -> ImageFile | str:
-        try:
-            return ImageFile(path.relative_to(folder).as_posix(), None, content_hash(path.read_bytes()))
-        except OSError as error:
-            return f"{path}: {error.strerror}"
-
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(identify, _image_paths(key, folder, frozenset())))
-    if problems := [result for result in results if isinstance(result, str)]:
-        raise unreadable(problems)
-    if not results:
+def list_images(key: str, store: Store, name: str) -> Listing:
+    """Every image in `store`, without a label. `key` is the setting that named it."""
+    names = store.names()
+    if others := [file for file in names if file.lower().endswith(_OTHER_IMAGES)]:
+        _log.warning(
+            "%s holds %d images in a format that is not read: %s. Convert them to JPEG or PNG to use them.",
+            *(store.location, len(others), first_few(others, limit=3)),
+        )
+    files = list(filter(is_image_name, names))
+    if not files:
         raise InputError(
-            f"{key}: found no images in {folder} or below it. "
+            f"{key}: found no images in {store.location} or below it. "
             f"Set {key} to a folder with files that end in {', '.join(sorted(EXTENSIONS))}."
         )
-    return [result for result in results if isinstance(result, ImageFile)]
+    return Listing(name, store, files, [None] * len(files))
 
 
-def label_by_class_folder(key: str, folder: Path, files: Sequence[ImageFile]) -> list[ImageFile]:
+def label_by_class_folder(key: str, listing: Listing) -> Listing:
     """Labels each image with its class folder, looking through folders such as `images/` that only wrap the rest."""
-    parents, depth = _parents(files)
+    folders, depth = _folders(listing)
     layout = "Give a folder that holds one folder of images for each class, with at least two classes."
-    loose = [str(folder / file.path) for file, parts in zip(files, parents, strict=True) if len(parts) == depth]
-    if len(loose) == len(files):
-        raise InputError(f"{key}: found only one class, as every image is in {folder.joinpath(*parents[0])}. {layout}")
+    loose = [index for index, file in enumerate(listing.files) if file.count("/") == depth]
+    if len(loose) == len(listing.files):
+        raise InputError(
+            f"{key}: found only one class, as every image is in {os.path.dirname(listing.path(0))}. {layout}"
+        )
     if loose:
-        raise InputError(f"{key}: these images are in no class folder: {first_few(loose, limit=3)}. {layout}")
-    _warn_if_classes_lie_deeper(key, {tuple(parts[depth : depth + 2]) for parts in parents})
-    return [file._replace(label=parts[depth]) for file, parts in zip(files, parents, strict=True)]
+        paths = [listing.path(index) for index in loose]
+        raise InputError(f"{key}: these images are in no class folder: {first_few(paths, limit=3)}. {layout}")
+    _warn_if_classes_lie_deeper(key, {(parts[depth], parts[-1]) for parts in folders.values()})
+    return listing.labelled([folders[_folder_of(file)][depth] for file in listing.files])
 
 
-def label_by_known_classes(folder: Path, files: Sequence[ImageFile], classes: Sequence[str]) -> list[ImageFile]:
-    """Labels the images that lie in a folder named after one of `classes`, in any letter case, and no others."""
-    by_name = {_folded(name): name for name in classes} | {name: name for name in classes}
-    parents, depth = _parents(files)
+def label_by_known_classes(listing: Listing, classes: Collection[str]) -> Listing:
+    """Labels images by the folder on their path that is named after one of `classes`.
+
+    If there is any such folder, the others are taken for classes that the source lacks. If not, folders mean nothing.
+    """
+    folders, depth = _folders(listing)
+    match = matcher(classes)
 
     def class_among(names: list[str]) -> str | None:
-        return next(filter(None, (by_name.get(name) or by_name.get(_folded(name)) for name in names)), None)
+        return next(filter(None, map(match, names)), None)
 
-    labels = [class_among(parts[depth:]) for parts in parents]
-    if not any(labels):  # Only then can a folder that holds all the images be their class.
-        labels = [class_among(parents[0][:depth])] * len(files)
-    files = [file._replace(label=label) for file, label in zip(files, labels, strict=True)]
-    strangers = sorted({os.path.dirname(file.path) or "." for file in files if file.label is None})
-    if strangers and any(file.label for file in files):
-        _log.warning(
-            "These folders of %s match no source class, so their images get a prediction but no score: %s",
-            folder,
-            first_few(strangers),
+    labels = {folder: class_among(parts[depth:]) for folder, parts in folders.items()}
+    if any(labels.values()):
+        labels |= {name: parts[-1] for name, parts in folders.items() if not labels[name] and len(parts) > depth}
+    elif only_class := class_among(next(iter(folders.values()))[:depth]):
+        labels = dict.fromkeys(folders, only_class)
+    elif names := sorted({parts[-1] for parts in folders.values() if len(parts) > depth}):
+        _log.info(
+            "No folder of %s is named after a source class, so it has no labels: %s", listing.name, first_few(names)
         )
-    return files
+    return listing.labelled([labels[_folder_of(file)] for file in listing.files])
 
 
-def load_folders(source: Path, target: Path, side: int) -> tuple[Domain, Domain]:
-    """A folder of class folders as the source, and any folder of images as the target."""
-    source_files = label_by_class_folder("data.source", source, find_images("data.source", source))
-    classes = sorted({file.label for file in source_files if file.label})
-    target_files = label_by_known_classes(target, find_images("data.target", target), classes)
-
-    def reader(folder: Path) -> Callable[[ImageFile], bytes]:
-        return lambda file: (folder / file.path).read_bytes()
-
-    return (
-        decoded_domain(source, source_files, side, lambda: reader(source)),
-        decoded_domain(target, target_files, side, lambda: reader(target)),
-    )
+def shared_start(paths: Iterable[Sequence[str]]) -> list[str]:
+    """The names with which all of `paths` begin."""
+    return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
 
 
-def _image_paths(key: str, folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if folder.resolve() in ancestors:  # A link back up the tree.
-        return
-    try:
-        children = sorted(folder.iterdir())
-    except OSError as error:
-        raise InputError(f"{key}: cannot list {folder} ({error.strerror}). Make it readable.") from error
-    for child in children:
-        if child.name.startswith(".") or child.name in ("__MACOSX", "@eaDir"):  # Left by systems and editors.
-            continue
-        if child.is_dir():
-            yield from _image_paths(key, child, ancestors | {folder.resolve()})
-        elif child.suffix.lower() in EXTENSIONS:
-            yield child
-
-
-def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, ...]]) -> None:
+def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, str]]) -> None:
     """`train/cat`, `train/dog`, `test/cat` and `test/dog` are most likely not the classes train and test."""
-    outer, inner = sorted({names[0] for names in folders}), sorted({names[-1] for names in folders})
-    if len(inner) > 1 and folders == set(itertools.product(outer, inner)):
+    outer = sorted({top for top, _ in folders})
+    inner = sorted({name for _, name in folders if all((top, name) in folders for top in outer)})
+    if len(inner) > 1:
         _log.warning(
             "%s: the classes are taken to be %s, but each holds the folders %s. If those are the classes, "
             "give the folder just above them.",
@@ -116,13 +89,11 @@ def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, ...]]) -> None
         )
 
 
-def _parents(files: Sequence[ImageFile]) -> tuple[list[list[str]], int]:
-    """The folders on each file's path, and how many of them, from the top, hold all the files."""
-    parents = [file.path.split("/")[:-1] for file in files]
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*parents, strict=False))
-    return parents, len(list(shared))
+def _folder_of(file: str) -> str:
+    return file.rpartition("/")[0]
 
 
-def _folded(name: str) -> str:
-    # macOS stores accented letters in two parts, where other systems store them in one.
-    return unicodedata.normalize("NFC", name).casefold()
+def _folders(listing: Listing) -> tuple[dict[str, list[str]], int]:
+    """The names on the path of each folder that holds an image, and how many of them, from the top, all share."""
+    folders = {folder: folder.split("/") if folder else [] for folder in map(_folder_of, listing.files)}
+    return folders, len(shared_start(folders.values()))

@@ -6,6 +6,7 @@ import numpy as np
 
 SOURCE, TARGET = 0, 1
 _SAMPLE_STREAMS = 2  # The two after those of the batches.
+_BALANCED_STREAM = 4
 
 
 def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: range) -> np.ndarray:
@@ -17,6 +18,26 @@ def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: ran
     passes = range(start // size, (stop - 1) // size + 1)
     pieces = [_shuffle(seed, domain, size, n)[max(start - n * size, 0) : stop - n * size] for n in passes]
     return np.concatenate(pieces).reshape(len(steps), batch_size)
+
+
+class BalancedBatches:
+    """Batches in which every class is as frequent as any other, as a pure function of the seed and the step.
+
+    They are cut from one shuffled pass over the classes after another, each with a random image of each class.
+    """
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self._by_class = np.argsort(labels, kind="stable")
+        _, self._starts, self._counts = np.unique(labels[self._by_class], return_index=True, return_counts=True)
+
+    def indices(self, seed: int, batch_size: int, steps: range) -> np.ndarray:
+        size, start, stop = len(self._counts), steps.start * batch_size, steps.stop * batch_size
+        first, count = start // size, (stop - 1) // size + 1 - start // size
+        stream = np.random.PCG64([seed, _BALANCED_STREAM, 0]).advance(first * 2 * size)
+        keys, draws = stream.random_raw((count, 2, size)).swapaxes(0, 1)
+        chosen = self._by_class[self._starts + (draws % self._counts.astype(np.uint64)).astype(np.int64)]
+        passes = np.take_along_axis(chosen, np.argsort(keys, kind="stable"), axis=1)
+        return passes.ravel()[start - first * size : stop - first * size].reshape(len(steps), batch_size)
 
 
 def sample_indices(seed: int, domain: int, size: int, count: int) -> np.ndarray:

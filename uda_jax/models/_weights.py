@@ -59,8 +59,11 @@ def _locate(weights: str) -> str:
 
     import huggingface_hub  # Slow to import, and only needed here.
 
-    _log.info("Getting the weights %s from the Hugging Face hub, or its cache.", weights)
     try:
+        # A copy in the hub's cache is used as it is, so that a prepared run neither needs the network nor waits for it.
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(weights, "model.safetensors"), str):
+            return cached
+        _log.info("Downloading the weights %s from the Hugging Face hub.", weights)
         return huggingface_hub.hf_hub_download(weights, "model.safetensors")
     except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
         raise InputError(

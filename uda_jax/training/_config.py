@@ -14,7 +14,7 @@ from ml_collections import ConfigDict, config_dict
 
 from uda_jax._errors import InputError, unknown
 from uda_jax._fields import check
-from uda_jax.data._datasets import DataSettings
+from uda_jax.data._settings import DataSettings
 from uda_jax.methods._recipe import Recipe
 from uda_jax.methods._registry import BASELINE, METHODS, compose, host_class
 from uda_jax.models._backbones import BACKBONES, ModelSettings, spelt_out
@@ -25,7 +25,8 @@ Values = dict[str, Any]
 _SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
 # These change nothing about the trained weights, or name files whose content is compared instead.
 _FREE_ON_RESUME = frozenset(
-    {"parallel", "data.root", "data.source", "data.target", "model.weights", "train.baseline"}
+    {"parallel", "data.root", "data.source", "data.target", "data.target_test", "model.weights"}
+    | {"data.stream", "data.skip_unreadable", "train.baseline"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every"}
 )
 

@@ -1,16 +1,19 @@
-"""A frozen backbone's features, extracted once and cached."""
+"""A frozen backbone's features, extracted once and cached in shards."""
 
+import functools
 import hashlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from uda_jax._files import atomically
 from uda_jax._progress import progress_bar
 from uda_jax.data._augment import evaluation_view
-from uda_jax.data._cache import cache_entry
-from uda_jax.data._domain import Domain, load_array
+from uda_jax.data._cache import built
+from uda_jax.data._domain import Domain
+from uda_jax.data._rows import ROWS_FILE, StoredRows, rows_in, shards_of
 from uda_jax.evaluation._inference import RowMapper
 from uda_jax.models._backbones import BACKBONES
 from uda_jax.training._settings import Settings
@@ -25,23 +28,30 @@ def weights_fingerprint(variables: dict[str, Any]) -> str:
     return digest.hexdigest()[:32]
 
 
-def frozen_features(
-    domains: dict[str, Domain], variables: dict[str, Any], fingerprint: str, settings: Settings, layout: Layout
-) -> list[np.ndarray]:
-    """For each domain, the backbone's pooled output `[images, width]` on the images' evaluation view."""
-    backbone = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
+class FrozenFeatures:
+    """Maps a domain to the backbone's pooled output `[images, width]` on its images' evaluation view."""
 
-    def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
-        encoding: Any = backbone.apply(variables, evaluation_view(pixels, settings.data), train=False)
-        return encoding.pooled
+    def __init__(self, variables: dict[str, Any], fingerprint: str, settings: Settings, layout: Layout) -> None:
+        data, backbone = settings.data, BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
 
-    extract, features = RowMapper(encode, layout.by_rows), []
-    for name, domain in domains.items():
-        images = domain.fingerprint, settings.data.stored_side, settings.data.image_size
-        network = settings.model.backbone, fingerprint, settings.train.precision
-        entry = cache_entry("features", images, network).with_suffix(".npy")
-        if not entry.exists():
-            with atomically(entry) as scratch, progress_bar(f"Features of {name}", len(domain.pixels), "image") as bar:
-                np.save(scratch, extract(layout.replicate(variables), domain.pixels, bar.update))
-        features.append(load_array(entry))
-    return features
+        def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
+            encoding: Any = backbone.apply(variables, evaluation_view(pixels, data), train=False)
+            return encoding.pooled
+
+        self._extract = functools.partial(RowMapper(encode, layout.by_rows), layout.replicate(variables))
+        self._view = data.stored_side, data.resize, data.image_size
+        self._network = settings.model.backbone, fingerprint, settings.train.precision
+
+    def __call__(self, role: str, domain: Domain) -> StoredRows:
+        shards = shards_of(domain.hashes, "features", self._view, self._network)
+        if missing := [shard for shard in shards if not shard.entry.exists()]:
+            index_of = {text: index for index, text in enumerate(domain.hashes)}
+            done = len(index_of) - sum(len(shard.hashes) for shard in missing)
+            with progress_bar(f"Features of the {role}", len(index_of), "image", initial=done) as bar:
+                for shard in missing:
+                    pixels = domain.pixels.selection([index_of[text] for text in shard.hashes])
+                    built(shard.entry, functools.partial(self._write, pixels, bar.update))
+        return rows_in(shards, domain.hashes)
+
+    def _write(self, pixels: StoredRows, on_rows_done: Callable[[int], object], folder: Path) -> None:
+        np.save(folder / ROWS_FILE, self._extract(pixels, on_rows_done))

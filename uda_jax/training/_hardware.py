@@ -34,10 +34,12 @@ def check_backend() -> None:
 
 
 @contextlib.contextmanager
-def explaining_lack_of_memory(settings: Settings) -> Iterator[None]:
-    """Turns an allocation failure into an error that names the settings to change."""
+def computing(settings: Settings) -> Iterator[None]:
+    """Sets the precision, and turns an allocation failure into an error that names the settings to change."""
     try:
-        yield
+        # Without "highest", accelerators would round the operands of a float32 run's matrix products.
+        with jax.default_matmul_precision("highest" if settings.train.precision == "float32" else "default"):
+            yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         text = str(error).lower()
         if not (isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text):
@@ -47,8 +49,10 @@ def explaining_lack_of_memory(settings: Settings) -> Iterator[None]:
             f"lower data.image_size (now {settings.data.image_size})",
             f"choose a smaller model.backbone (now {settings.model.backbone})",
         ]
+        if not settings.data.stream:
+            remedies.append("set data.stream=True, which keeps the data off the device")
         if not settings.model.freeze_backbone:
-            remedies.append("set model.freeze_backbone=True, which also keeps the images off the device")
+            remedies.append("set model.freeze_backbone=True")
         if settings.train.precision == "float32" and jax.default_backend() != "cpu":
             remedies.append("set train.precision=bfloat16")
         raise TrainingError(f"The device ran out of memory. To use less: {'; '.join(remedies)}.") from error

@@ -1,6 +1,6 @@
 """The host's side of training: which steps to dispatch, and when to log, score and save."""
 
-import functools
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,8 @@ from uda_jax._errors import TrainingError, first_few
 from uda_jax._progress import progress_bar
 from uda_jax.methods._interface import Round, Stage
 from uda_jax.training._checkpoints import Checkpoints, is_finite
+from uda_jax.training._dispatch import Dispatcher
+from uda_jax.training._feed import Call
 from uda_jax.training._journal import Journal
 from uda_jax.training._scorer import Scorer
 from uda_jax.training._state import TrainState
@@ -19,8 +21,6 @@ from uda_jax.training._tally import Tally, merge
 from uda_jax.training._trainer import Trainer
 
 TARGET_ACCURACY = "target_accuracy"
-
-_Dispatch = Callable[[TrainState, range], tuple[TrainState, Tally]]
 
 
 def rounds_of(stages: Sequence[Stage], total_steps: int) -> Iterator[tuple[Stage, list[range]]]:
@@ -56,21 +56,26 @@ class Loop:
                 if step <= steps.start:
                     state = begin_round(state, number)
                 this_round = self._trainer.describe_round(stage, state)
-                dispatch = functools.partial(dispatcher, target_pool=this_round.target_pool)
                 figures = self._figures(this_round) | ({"round": number + 1} if stage.begin_round else {})
                 remaining = range(max(step, steps.start), steps.stop)
-                state = self._run_round(dispatch, dispatcher.max_steps, state, remaining, figures, bar)
+                stretches = itertools.chain.from_iterable(map(self._stretches, self._between_events(remaining)))
+                with contextlib.closing(self._trainer.feed.calls(stretches, this_round.target_pool)) as calls:
+                    state = self._run_round(dispatcher, calls, state, remaining, figures, bar)
         return state
 
     def _run_round(
-        self, dispatch: _Dispatch, max_steps: int, state: TrainState, steps: range, figures: dict[str, float], bar: tqdm
+        self,
+        dispatch: Dispatcher,
+        calls: Iterator[Call],
+        state: TrainState,
+        steps: range,
+        figures: dict[str, float],
+        bar: tqdm,
     ) -> TrainState:
-        step, unlogged = steps.start, None
-        while step < steps.stop:
-            stop = min(steps.stop, self._next_event(step))
-            calls = [range(start, min(start + max_steps, stop)) for start in range(step, stop, max_steps)]
-            state, tally = self._advance(dispatch, state, calls, bar.update)
-            step, unlogged = stop, merge(unlogged, tally)
+        unlogged = None
+        for interval in self._between_events(steps):
+            state, tally = self._advance(dispatch, calls, state, interval, bar.update)
+            step, unlogged = interval.stop, merge(unlogged, tally)
             if failure := tally.first_failure():
                 raise self._diverged(*failure)
             evaluate = self._due(step, self._settings.eval_every)
@@ -84,20 +89,26 @@ class Loop:
         return state
 
     def _advance(
-        self, dispatch: _Dispatch, state: TrainState, calls: list[range], on_done: Callable[[int], object]
+        self,
+        dispatch: Dispatcher,
+        calls: Iterator[Call],
+        state: TrainState,
+        steps: range,
+        on_done: Callable[[int], object],
     ) -> tuple[TrainState, Tally]:
-        started = time.perf_counter()
-        (state, tally), running = dispatch(state, calls[0]), len(calls[0])
-        for steps in calls[1:]:
-            state, latest = dispatch(state, steps)
+        started, call = time.perf_counter(), next(calls)
+        state, tally = dispatch(state, call)
+        while call.steps.stop < steps.stop:
+            running, call = len(call.steps), next(calls)
+            state, latest = dispatch(state, call)
             # Waiting for the call before this one keeps the bar truthful, and the devices never run out of work.
             jax.block_until_ready(tally)
             on_done(running)
-            tally, running = merge(tally, latest), len(steps)
+            tally = merge(tally, latest)
         jax.block_until_ready(tally)
-        on_done(running)
+        on_done(len(call.steps))
         self._seconds += time.perf_counter() - started
-        self._timed_steps += sum(map(len, calls))
+        self._timed_steps += len(steps)
         return state, tally
 
     def _figures(self, this_round: Round) -> dict[str, float]:
@@ -122,9 +133,19 @@ class Loop:
     def _due(self, step: int, every: int) -> bool:
         return step == self._total or (every > 0 and step % every == 0)
 
-    def _next_event(self, step: int) -> int:
+    def _between_events(self, steps: range) -> Iterator[range]:
+        """Cuts `steps` wherever it is time to log, score or save."""
         periods = self._settings.log_every, self._settings.eval_every, self._settings.checkpoint_every
-        return min(((step // every + 1) * every for every in periods if every), default=self._total)
+        step = steps.start
+        while step < steps.stop:
+            stop = min([steps.stop, *((step // every + 1) * every for every in periods if every)])
+            yield range(step, stop)
+            step = stop
+
+    def _stretches(self, steps: range) -> Iterator[range]:
+        """Cuts `steps` into those of each call."""
+        length = self._trainer.feed.max_steps
+        return (steps[start : start + length] for start in range(0, len(steps), length))
 
     def _diverged(self, step: int, names: list[str]) -> TrainingError:
         latest = self._checkpoints.latest_step

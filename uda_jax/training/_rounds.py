@@ -1,5 +1,6 @@
-"""The start of a round: one compiled program that runs the network on both domains and lets the host update itself."""
+"""The start of a round: the network runs on both domains, and the host updates itself from what it finds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from uda_jax.evaluation._inference import ROWS_PER_DEVICE
+from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.methods._interface import STATE, Outputs, Stage, Survey
 from uda_jax.methods._network import Network
-from uda_jax.training._dispatch import TrainingData
+from uda_jax.training._feed import TrainingData
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState
 
@@ -27,20 +28,47 @@ def make_begin_round(stage: Stage, network: Network, predict: Predict, layout: L
             in_chunks(lambda rows: predict(state.variables, rows), inputs, layout.by_rows)
             for inputs in (data.source, data.target)
         )
-        _, mutated = network.apply(
-            state.variables,
-            stage.begin_round,
-            Survey(number, source, data.source_labels, target),
-            method=Network.on_host,
-            mutable=["params", "batch_stats", STATE],
-            rngs={"selection": jax.random.fold_in(state.key, state.step)},
-        )
-        return state.with_variables(dict(mutated))
+        return _updated(stage, network, state, Survey(number, source, data.source_labels, target))
 
     return jax.jit(begin_round, donate_argnums=0, out_shardings=layout.replicated)
 
 
-def in_chunks(function: Callable[[jax.Array], Any], inputs: jax.Array, by_rows: NamedSharding) -> Any:
+def make_streamed_begin_round(stage: Stage, network: Network, predict: Predict, layout: Layout) -> BeginRound:
+    """The same for inputs on the disk. Their outputs gather on the host, and go back to the devices in one piece."""
+    outputs_of, whole, split = RowMapper(predict, layout.by_rows), layout.replicated, layout.by_rows
+
+    @functools.partial(
+        jax.jit,
+        static_argnums=2,
+        donate_argnums=0,
+        in_shardings=(whole, Survey._make([whole, split, whole, split])),
+        out_shardings=whole,
+    )
+    def update(state: TrainState, padded: Survey, sizes: tuple[int, int]) -> TrainState:
+        source = jax.tree.map(lambda rows: rows[: sizes[0]], padded.source)
+        target = jax.tree.map(lambda rows: rows[: sizes[1]], padded.target)
+        return _updated(stage, network, state, padded._replace(source=source, target=target))
+
+    def begin_round(state: TrainState, data: TrainingData, number: Any) -> TrainState:
+        source, target = (outputs_of.padded(state.variables, inputs) for inputs in (data.source, data.target))
+        return update(state, Survey(number, source, data.source_labels, target), (len(data.source), len(data.target)))
+
+    return begin_round
+
+
+def _updated(stage: Stage, network: Network, state: TrainState, survey: Survey) -> TrainState:
+    _, mutated = network.apply(
+        state.variables,
+        stage.begin_round,
+        survey,
+        method=Network.on_host,
+        mutable=["params", "batch_stats", STATE],
+        rngs={"selection": jax.random.fold_in(state.key, state.step)},
+    )
+    return state.with_variables(dict(mutated))
+
+
+def in_chunks(function: Callable[[jax.Array], Any], inputs: Any, by_rows: NamedSharding) -> Any:
     """`function` of all of `inputs`, a few rows at a time. Each device computes, and keeps, its own stretch of rows."""
     devices, size = by_rows.num_devices, len(inputs)
     num_chunks = -(-size // (devices * ROWS_PER_DEVICE))

@@ -1,12 +1,12 @@
 """The one place where a run meets the target's labels. What it returns is only logged and reported."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from uda_jax.data._datasets import Domains
+from uda_jax.data._domain import Domains
+from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation import _scores
 from uda_jax.training._state import TrainState
 from uda_jax.training._trainer import Trainer
@@ -15,8 +15,8 @@ from uda_jax.training._trainer import Trainer
 class Scorer:
     """`inputs` are the scored images' pixels, or their frozen features. An accuracy is None without labels."""
 
-    def __init__(self, trainer: Trainer, inputs: np.ndarray | jax.Array, domains: Domains, classes: Sequence[str]):
-        self._trainer, self._inputs, self._domains, self._classes = trainer, inputs, domains, classes
+    def __init__(self, trainer: Trainer, inputs: StoredRows | jax.Array, domains: Domains) -> None:
+        self._trainer, self._inputs, self._domains, self._classes = trainer, inputs, domains, domains.classes
         self._latest: tuple[int, np.ndarray] | None = None
 
     def accuracy(self, state: TrainState) -> float | None:

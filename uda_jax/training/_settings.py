@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from uda_jax._fields import bounded, one_of
-from uda_jax.data._datasets import DataSettings
+from uda_jax.data._settings import DataSettings
 from uda_jax.methods._recipe import Recipe
 from uda_jax.models._backbones import ModelSettings
 

@@ -1,7 +1,7 @@
 """How a batch is spread over the devices. This is all that `jit` and `pmap` differ in.
 
 The backbone runs on each device's share of the batch. Its output is then gathered, and every device computes the same
-loss on the global batch. The state and the data are replicated, and have no device axis.
+loss on the global batch. The state is replicated, and has no device axis.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,9 +30,9 @@ class Layout:
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(tree, self.replicated)
 
-    def positions(self, batch_size: int) -> jax.Array:
-        """Gives each device its rows' positions in the global batch."""
-        return jax.device_put(np.arange(batch_size, dtype=np.int32), self.by_rows)
+    def split(self, tree: Any) -> Any:
+        """Gives each device its share of the rows of the global batch, for a function that `parallelise` made."""
+        return jax.device_put(tree, self.by_rows)
 
     def gather(self, tree: Any) -> Any:
         """From each device's rows to all rows on every device."""
@@ -43,8 +43,8 @@ class Layout:
         """From what each device computed to the gradient of the global loss."""
         return gradients
 
-    def parallelise(self, function: Callable[[Any, jax.Array, Any], Any]) -> Any:
-        """Transforms `function(state, positions, inputs)`, where `state` is donated and `inputs` are replicated."""
+    def parallelise(self, function: Callable[[Any, Any, Any], Any]) -> Any:
+        """Transforms `function(state, share, common)`, whose arguments are donated, split and replicated."""
         return jax.jit(function, donate_argnums=0, out_shardings=self.replicated)
 
 
@@ -53,8 +53,8 @@ class PmapLayout(Layout):
 
     axis_name = _AXIS
 
-    def positions(self, batch_size: int) -> jax.Array:
-        return jax.device_put(np.arange(batch_size, dtype=np.int32).reshape(len(self.devices), -1), self.by_rows)
+    def split(self, tree: Any) -> Any:
+        return super().split(jax.tree.map(lambda rows: rows.reshape(len(self.devices), -1, *rows.shape[1:]), tree))
 
     def gather(self, tree: Any) -> Any:
         return jax.lax.all_gather(tree, _AXIS, tiled=True)
@@ -63,7 +63,7 @@ class PmapLayout(Layout):
         # Every device differentiates its own copy of the global loss, so a sum would count it once for each device.
         return jax.lax.pmean(gradients, _AXIS)
 
-    def parallelise(self, function: Callable[[Any, jax.Array, Any], Any]) -> Any:
+    def parallelise(self, function: Callable[[Any, Any, Any], Any]) -> Any:
         return jax.pmap(function, _AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0, devices=self.devices)
 
 

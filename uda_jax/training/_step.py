@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from uda_jax.data._augment import training_view
-from uda_jax.data._datasets import DataSettings
+from uda_jax.data._settings import DataSettings
 from uda_jax.methods._interface import STATE, Batch, Phase, Stage
 from uda_jax.methods._network import Network
 from uda_jax.training._settings import Settings

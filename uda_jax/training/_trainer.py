@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from uda_jax.data._augment import evaluation_view
+from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation._inference import RowMapper
 from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import host_class
 from uda_jax.models._backbones import BACKBONES
-from uda_jax.training._dispatch import Dispatcher, TrainingData
-from uda_jax.training._rounds import make_begin_round
+from uda_jax.training._dispatch import Dispatcher
+from uda_jax.training._feed import Feed, TrainingData
+from uda_jax.training._rounds import make_begin_round, make_streamed_begin_round
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState, initial_state
@@ -39,6 +41,10 @@ class Trainer:
         self._plain_network = Network(None if frozen else build(), settings.methods, sizes, lambda rows: rows)
         self._logits = RowMapper(lambda variables, inputs: self._predict(variables, inputs).logits, layout.by_rows)
 
+    @functools.cached_property
+    def feed(self) -> Feed:
+        return Feed(self.data, self.settings, self.layout)
+
     def initial_state(self, backbone: dict[str, Any]) -> TrainState:
         """The state at step 0, from the backbone's starting variables."""
 
@@ -55,13 +61,14 @@ class Trainer:
         return state.replace(apply_fn=self._network.apply)
 
     def dispatcher(self, stage: Stage, state: TrainState) -> Dispatcher:
-        return Dispatcher(make_step(stage, self.settings, self.layout), state, self.data, self.settings, self.layout)
+        return Dispatcher(make_step(stage, self.settings, self.layout), state, self.feed, self.layout)
 
     def round_starter(self, stage: Stage) -> Callable[[TrainState, int], TrainState]:
         """A function that begins a round of `stage`, given its number. The state is donated."""
         if stage.begin_round is None:
             return lambda state, number: state
-        begin_round = make_begin_round(stage, self._plain_network, self._predict, self.layout)
+        make = make_streamed_begin_round if self.data.streamed else make_begin_round
+        begin_round = make(stage, self._plain_network, self._predict, self.layout)
         return lambda state, number: begin_round(state, self.data, np.int32(number))
 
     def describe_round(self, stage: Stage, state: TrainState) -> Round:
@@ -73,7 +80,7 @@ class Trainer:
         host = self.settings.methods[0][0]
         return Round({f"{host}/{name}": value for name, value in figures.items()}, *others)
 
-    def logits(self, state: TrainState, inputs: np.ndarray | jax.Array) -> np.ndarray:
+    def logits(self, state: TrainState, inputs: StoredRows | jax.Array) -> np.ndarray:
         return self._logits(state.variables, inputs)
 
     def _predict(self, variables: dict[str, Any], inputs: jax.Array) -> Outputs:

@@ -27,7 +27,10 @@ _OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "c
 def default_workdir(config_name: str, config: ConfigDict) -> Path:
     """A folder under `runs/`, named after the config, the method, the task and the seed."""
     values = flatten(base_config()) | flatten(config)
-    source, target = (os.path.basename(os.path.abspath(values[key])) for key in ("data.source", "data.target"))
+    source, target = (
+        "+".join(os.path.basename(os.path.abspath(name.strip())) for name in values[key].split(","))
+        for key in ("data.source", "data.target")
+    )
     name = f"{config_name}-{values['method']}-{source[:40]}-{target[:40]}-seed{values['seed']}"
     return Path("runs", re.sub(r"[^\w+.-]", "_", name))
 

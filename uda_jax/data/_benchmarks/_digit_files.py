@@ -10,8 +10,8 @@ import numpy as np
 
 from uda_jax._errors import InputError, first_few
 from uda_jax._files import local_path
-from uda_jax.data import _digit_formats as formats
-from uda_jax.data._download import download
+from uda_jax.data._benchmarks import _digit_formats as formats
+from uda_jax.data._benchmarks._download import Download
 
 
 class _Form(NamedTuple):
@@ -98,7 +98,7 @@ def split_files(root: str, domain: str, split: str) -> SplitFiles:
     dataset = DATASETS[domain]
     if not root:
         form = dataset.forms[0]
-        paths = tuple(download(dataset.url + name, dataset.sha256[name]) for name in form.names[split])
+        paths = tuple(Download(dataset.url + name, dataset.sha256[name]).fetch() for name in form.names[split])
         return SplitFiles(domain, split, paths, form.read)
 
     top = local_path("data.root", root)

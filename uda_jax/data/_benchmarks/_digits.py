@@ -1,18 +1,23 @@
 """MNIST, USPS and SVHN as domains."""
 
+import contextlib
 import functools
+import io
 import json
 import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from uda_jax._files import atomically
 from uda_jax._progress import progress_bar
-from uda_jax.data._cache import cache_entry, damaged, digest
-from uda_jax.data._digit_files import DATASETS, SplitFiles, split_files
-from uda_jax.data._domain import Domain, content_hash, load_array
+from uda_jax.data._benchmarks._digit_files import DATASETS, SplitFiles, split_files
+from uda_jax.data._cache import built, cache_entry, damaged, require_space
+from uda_jax.data._domain import Domain, content_hash
+from uda_jax.data._rows import ROWS_FILE, stored_rows
+from uda_jax.data._sampling import SOURCE, TARGET, sample_indices
+from uda_jax.data._settings import DataSettings
 
 # Between these two, the papers train on this many images of each (Long et al., ICCV 2013).
 SAMPLE_SIZES = {"mnist": 2000, "usps": 1800}
@@ -20,13 +25,23 @@ SAMPLE_SIZES = {"mnist": 2000, "usps": 1800}
 _log = logging.getLogger(__name__)
 
 
+def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int) -> Callable[[], list[Domain]]:
+    def prepare() -> list[Domain]:
+        parts = [load_digits(settings.root, domain, settings.stored_side, split) for domain, split in wanted]
+        trained_on = [domain for domain, split in wanted if split == "train"]
+        if settings.subsample and sorted(trained_on) == sorted(SAMPLE_SIZES):
+            for role in (SOURCE, TARGET):
+                sample = sample_indices(seed, role, len(parts[role].paths), SAMPLE_SIZES[trained_on[role]])
+                parts[role] = parts[role].selection(sample.tolist())
+        return parts
+
+    return prepare
+
+
 def load_digits(root: str, domain: str, side: int, split: str = "train") -> Domain:
     files = split_files(root, domain, split)
     identity = domain, split, [content_hash(path.read_bytes()) for path in files.paths]
-    entry = cache_entry("digits", identity, side)
-    if not entry.exists():
-        with atomically(entry) as scratch:
-            _prepare(scratch, files, identity, side)
+    entry = built(cache_entry("digits", identity, side), lambda folder: _prepare(folder, files, identity, side))
     try:
         listing = json.loads((entry / "examples.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -38,17 +53,19 @@ def load_digits(root: str, domain: str, side: int, split: str = "train") -> Doma
             *(files.paths[0], found, split, domain.upper(), official),
         )
     paths = tuple(f"{domain}/{split}/{index}" for index in listing["indices"])
-    return Domain(load_array(entry / "pixels.npy"), paths, tuple(listing["labels"]), listing["fingerprint"])
+    return Domain(f"{domain} {split}", stored_rows(entry), paths, tuple(listing["labels"]), listing["hashes"])
 
 
 def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> None:
     # tfds is slow to import, and a run whose pixels are cached does without it.
-    from uda_jax.data._digits_builder import Digits
+    from uda_jax.data._benchmarks._digits_builder import Digits
     from uda_jax.data._tfds import prepared
 
     make_builder = functools.partial(Digits, config=files.domain, split=files.split, examples=files.read())
     _log.info("Preparing the %s split of %s. This is done once.", files.split, files.domain.upper())
-    examples = prepared(make_builder, Digits.name, str(Digits.VERSION), identity).as_data_source(split=files.split)
+    with contextlib.redirect_stderr(io.StringIO()):  # tfds's bars name the scratch folder.
+        examples = prepared(make_builder, Digits.name, str(Digits.VERSION), identity).as_data_source(split=files.split)
+    require_space(len(examples) * side * side * 3)
     pixels, labels, hashes = np.empty((len(examples), side, side, 3), np.uint8), [], []
     with progress_bar(f"Resizing {files.domain}", len(examples), "image") as bar:
         for index, example in enumerate(examples):
@@ -58,7 +75,6 @@ def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> No
             hashes.append(content_hash(example["image"].tobytes()))
             bar.update()
     order = np.argsort(hashes, kind="stable").tolist()
-    folder.mkdir()
-    np.save(folder / "pixels.npy", pixels[order])
-    listing = {"indices": order, "labels": [labels[index] for index in order], "fingerprint": digest(sorted(hashes))}
+    np.save(folder / ROWS_FILE, pixels[order])
+    listing = {"indices": order, "labels": [labels[index] for index in order], "hashes": sorted(hashes)}
     (folder / "examples.json").write_text(json.dumps(listing))

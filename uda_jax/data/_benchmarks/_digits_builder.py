@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from uda_jax.data._digit_files import DATASETS
-from uda_jax.data._digit_formats import Split
+from uda_jax.data._benchmarks._digit_files import DATASETS
+from uda_jax.data._benchmarks._digit_formats import Split
 
 _CITATIONS = {
     "mnist": 'LeCun, Bottou, Bengio and Haffner, "Gradient-Based Learning Applied to Document Recognition", 1998.',

@@ -3,18 +3,25 @@
 The digits are the test set of the UCI "Optical Recognition of Handwritten Digits" data, by Alpaydin and Kaynak.
 """
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from PIL import Image
 
-from uda_jax.data._cache import digest
+from uda_jax.data._cache import built, cache_entry
 from uda_jax.data._domain import Domain, content_hash
+from uda_jax.data._rows import ROWS_FILE, stored_rows
+from uda_jax.data._settings import DataSettings
 
 DOMAINS = ("plain", "tinted")
 
 
-def load_tinted_digits(root: str, domain: str, side: int) -> Domain:
+def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int) -> Callable[[], list[Domain]]:
+    return lambda: [_load(domain, settings.stored_side) for domain, _ in wanted]
+
+
+def _load(domain: str, side: int) -> Domain:
     """`plain` is half of the digits, white on black. `tinted` is the other half, in colour over darkened photos."""
-    del root
     from sklearn import datasets  # Slow to import, and only needed here.
 
     digits = datasets.load_digits()
@@ -34,11 +41,13 @@ def load_tinted_digits(root: str, domain: str, side: int) -> Domain:
 
     hashes = [content_hash(image.tobytes()) for image in pixels]
     order = np.argsort(hashes, kind="stable")
+    entry = built(cache_entry("digits", hashes), lambda folder: np.save(folder / ROWS_FILE, pixels[order]))
     return Domain(
-        pixels=pixels[order],
+        name=domain,
+        pixels=stored_rows(entry),
         paths=tuple(f"{domain}/train/{index}" for index in order),
         labels=tuple(str(label) for label in digits.target[chosen][order]),
-        fingerprint=digest(sorted(hashes)),
+        hashes=sorted(hashes),
     )
 
 

@@ -1,0 +1,22 @@
+"""SCDA on DomainNet, with the recipe of the authors' code. It downloads the two domains that it needs."""
+
+from ml_collections import ConfigDict
+from uda_jax.configs import base_config
+
+
+def get_config() -> ConfigDict:
+    config = base_config()
+    config.method = "scda"
+
+    config.data.dataset = "domainnet"
+    config.data.source = "clipart"  # Any two of clipart, infograph, painting, quickdraw, real and sketch.
+    config.data.target = "sketch"
+    config.data.crop = "center"
+
+    config.model.backbone = "resnet101"
+    config.model.weights = "paper"  # For ResNet-101, timm/resnet101.tv_in1k.
+
+    config.train.steps = 30_000
+    config.train.rate_decay = 30.0  # The authors' 0.001 a step.
+    config.train.eval_every = 3000  # A test split has up to 52,000 images.
+    return config

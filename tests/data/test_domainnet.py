@@ -1,0 +1,167 @@
+"""DomainNet, on a stand-in with the official archives' layout and lists' format, from a server of our own."""
+
+import hashlib
+import http.server
+import json
+import posixpath
+import re
+import shutil
+import types
+
+import pytest
+from tensorflow_datasets.image_classification.domainnet import domainnet as tfds_domainnet
+
+from tests.support import assert_same_images_and_labels, load_domains, read_predictions, serving, write_class_folders
+from uda_jax import InputError
+from uda_jax.data import _cache
+from uda_jax.data._benchmarks import _domainnet
+from uda_jax.main import main
+
+CLASSES = ["cello", "cell_phone", "trumpet", "t-shirt"]  # In the official order, which no sorting gives.
+LACKING = {("painting", "train"): "t-shirt", ("painting", "test"): "cello"}
+
+
+def domainnet(source="painting", target="sketch", root="", **settings):
+    return load_domains(source, target, "domainnet", root, **settings)
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Each of the site's files by its address there. The images also lie unpacked."""
+    files = {}
+    for seed, domain in enumerate(["clipart", "painting", "sketch"]):
+        folder = write_class_folders(
+            tmp_path / "unpacked" / domain, per_class=5, seed=seed, classes=CLASSES, suffix=".jpg"
+        )
+        for split, part in {"train": slice(3), "test": slice(3, None)}.items():
+            lines = [
+                f"{domain}/{name}/{image.name} {number}\n"
+                for number, name in enumerate(CLASSES)
+                for image in sorted((folder / name).iterdir())[part]
+                if LACKING.get((domain, split)) != name
+            ]
+            files[f"domainnet/txt/{domain}_{split}.txt"] = "".join(lines).encode()
+        archive = tmp_path / shutil.make_archive(tmp_path / domain, "zip", folder.parent, domain)
+        files[archive.name if domain == "sketch" else f"groundtruth/{archive.name}"] = archive.read_bytes()
+    return files
+
+
+@pytest.fixture
+def site(files, monkeypatch):
+    """Records the requests. It sends at most `limit` bytes of a file, and obeys a range if it `has_ranges`."""
+    site = types.SimpleNamespace(requests=[], limit=None, has_ranges=True)
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            start = int(re.sub(r"\D", "", self.headers.get("Range", "0"))) * site.has_ranges
+            site.requests.append((self.path[1:], start))
+            content = files[self.path[1:]][start:]
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content[: site.limit])
+
+    facts = {posixpath.basename(name): (len(it), hashlib.sha256(it).hexdigest()) for name, it in files.items()}
+    with serving(Handler) as url:
+        monkeypatch.setattr(_domainnet, "SITE", url)
+        monkeypatch.setattr(_domainnet, "FILES", facts)
+        # So that the check of the disk asks for what the stand-in needs.
+        for domain in ("clipart", "painting", "sketch"):
+            monkeypatch.setitem(_domainnet.DOMAINNET.sizes, domain, {"train": 12, "test": 8})
+        yield site
+
+
+def test_the_addresses_and_the_classes_agree_with_tfdss_own_builder():
+    assert f"{tfds_domainnet._BASE_URL}/" == _domainnet.SITE
+    assert len(tfds_domainnet._CLASS_NAMES) == _domainnet.DOMAINNET.num_classes
+    assert {config.name for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS} == set(_domainnet.DOMAINNET.sizes)
+
+    def record(urls):
+        raise LookupError(urls)
+
+    for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS:
+        manager = types.SimpleNamespace(download=record, download_and_extract=record)
+        with pytest.raises(LookupError) as asked:
+            tfds_domainnet.Domainnet._split_generators(types.SimpleNamespace(builder_config=config), manager)
+        ours = {_domainnet._official(name)[0].url for name in _domainnet.FILES if name.startswith(config.name)}
+        assert set(asked.value.args[0].values()) == ours
+
+
+def test_the_shipped_config_goes_from_nothing_to_a_result_and_then_needs_no_network(site, tmp_path, capsys):
+    small = {"model.backbone": "small_cnn", "data.image_size": 16, "train.steps": 2, "train.batch_size": 8}
+    flags = ["--config=configs/scda_domainnet.py", *(f"--config.{key}={value}" for key, value in small.items())]
+    assert main([*flags, f"--workdir={tmp_path / 'run'}"]) == 0
+    assert re.match(r"DomainNet: will download [\d.]+ kB .* and store [\d.]+ kB in all", capsys.readouterr().err)
+    assert sorted(posixpath.basename(path) for path, _ in site.requests) == [
+        f"{domain}{ending}" for domain in ("clipart", "sketch") for ending in (".zip", "_test.txt", "_train.txt")
+    ]
+    result, rows = json.loads((tmp_path / "run" / "result.json").read_text()), read_predictions(tmp_path / "run")
+    assert result["classes"] == CLASSES
+    assert len(rows) == 8
+    assert result["accuracy"]["last"] == sum(row["path"].split("/")[-2] == row["label"] for row in rows) / 8
+
+    site.requests.clear()
+    assert main([*flags, f"--workdir={tmp_path / 'again'}"]) == 0
+    assert not site.requests
+    assert "download" not in capsys.readouterr().err
+
+
+def test_a_class_that_the_sources_train_list_lacks_is_still_a_class(site, caplog):
+    domains = domainnet()
+    assert domains.classes == CLASSES
+    assert "t-shirt" not in domains.source.labels
+    assert [len(domain.paths) for domain in domains.by_role.values()] == [9, 12, 8]
+    assert set(domains.target.paths).isdisjoint(domains.test.paths)
+    assert "match no source class" not in caplog.text
+    assert "has 9 images in 4 classes, where DomainNet's painting train has 12 in 345" in caplog.text
+
+
+def test_too_small_a_disk_is_refused_before_any_download_with_the_official_sizes(monkeypatch, caplog, no_network):
+    monkeypatch.setattr(_cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=20e9))
+    with caplog.at_level("INFO", "uda_jax"), pytest.raises(InputError, match=r"needs 27.6 GB more .* 20.0 GB is free"):
+        domainnet("clipart", image_size=256)
+    assert "will download 3.9 GB" in caplog.text
+
+
+def test_a_download_that_breaks_off_goes_on_from_where_it_was(site, files):
+    site.limit = 5000
+    assert len(domainnet().test.paths) == 8
+    starts = [start for path, start in site.requests if path == "sketch.zip"]
+    assert starts == list(range(0, len(files["sketch.zip"]), 5000))
+
+
+def test_a_server_without_ranges_that_breaks_off_gives_an_error_and_later_the_whole_file(site):
+    site.limit, site.has_ranges = 5000, False
+    with pytest.raises(InputError, match=r"Could not download http.*painting.zip .*set data.root"):
+        domainnet()
+    site.limit = None
+    assert len(domainnet().test.paths) == 8
+
+
+@pytest.mark.parametrize("copy", ["zips", "unpacked", "one archive", "no lists"])
+def test_any_copy_equals_the_download(site, files, tmp_path, copy):
+    expected, root = domainnet(), tmp_path / ("zips" if copy == "zips" else "unpacked")
+    shutil.rmtree(tmp_path / "cache")
+    site.requests.clear()
+    for name, content in files.items():
+        if copy == "zips":
+            path = root / posixpath.basename(name)
+        elif name.endswith(".txt") and copy != "no lists":
+            path = root / "image_list" / posixpath.basename(name)
+            content = re.sub(rb"(?m)^(.+)\n", rb"/data1/DomainNet/\1\r\n", content)
+        else:
+            continue
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    if copy == "one archive":
+        root = shutil.make_archive(tmp_path / "all", "tar", root)
+    domains = domainnet(root=root)
+    for role, domain in expected.by_role.items():
+        assert_same_images_and_labels(domains.by_role[role], domain)
+    assert [path.endswith(".txt") for path, _ in site.requests] == [True] * (4 if copy == "no lists" else 0)
+
+
+def test_a_listed_file_that_a_copy_lacks_is_reported_with_its_line(site, tmp_path):
+    min((tmp_path / "unpacked" / "sketch" / "cell_phone").iterdir()).unlink()
+    with pytest.raises(InputError, match=r"sketch_train.txt, line 4: .*sketch has no file cell_phone/"):
+        domainnet(root=tmp_path / "unpacked")

@@ -1,0 +1,63 @@
+import io
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from tests.support import assert_same_images_and_labels, load_domains
+from uda_jax import InputError
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "bztar", "xztar"])
+def test_an_archive_equals_its_folder(folders, tmp_path, kind):
+    (folders[0] / "red" / "._a.png").write_text("litter")
+    source = shutil.make_archive(tmp_path / "packed", kind, tmp_path, "source")
+    target = shutil.make_archive(tmp_path / "other", kind, folders[1])
+    packed, expected = load_domains(source, target), load_domains(*folders)
+    assert_same_images_and_labels(packed.source, expected.source)
+    assert_same_images_and_labels(packed.target, expected.target)
+    assert packed.target.paths[0] == expected.target.paths[0].replace(str(folders[1]), target)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_a_changed_archive_is_noticed(folders, tmp_path, kind):
+    before = load_domains(folders[0], shutil.make_archive(tmp_path / "packed", kind, folders[1]))
+    shutil.copy(next(folders[0].glob("red/*")), next(folders[1].glob("red/*")))
+    after = load_domains(folders[0], shutil.make_archive(tmp_path / "packed", kind, folders[1]))
+    assert before.target.fingerprint != after.target.fingerprint == load_domains(*folders).target.fingerprint
+
+
+@pytest.mark.parametrize("name", ["../escaped.png", "a/../../escaped.png", "..\\escaped.png", "{}/escaped.png"])
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archive_that_points_outside_itself_is_refused_and_writes_nothing(folders, tmp_path, name, kind):
+    name, path = name.format(tmp_path), tmp_path / f"bad.{kind}"
+    if kind == "zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr(name, b"")
+    else:
+        with tarfile.open(path, "w") as archive:
+            archive.addfile(tarfile.TarInfo(name), io.BytesIO())
+    with pytest.raises(InputError, match=r"escaped.png', which points outside the archive"):
+        load_domains(folders[0], path)
+    assert not list(tmp_path.rglob("escaped.png"))
+
+
+def test_a_link_in_an_archive_cannot_reach_a_file_outside_it(folders, tmp_path):
+    link = tarfile.TarInfo("a.png")
+    link.type, link.linkname = tarfile.SYMTYPE, str(next(folders[1].glob("red/*")))
+    with tarfile.open(tmp_path / "bad.tar", "w") as archive:
+        archive.addfile(link)
+    with pytest.raises(InputError, match=r"Cannot read .*bad.tar as an archive"):
+        load_domains(folders[0], tmp_path / "bad.tar")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "bztar", "xztar"])
+@pytest.mark.parametrize("damage", ["cut short", "overwritten"])
+def test_a_damaged_archive_is_named(folders, tmp_path, kind, damage):
+    path = tmp_path / shutil.make_archive(tmp_path / "packed", kind, folders[1])
+    content = path.read_bytes()
+    middle = len(content) // 2
+    path.write_bytes(content[:middle] + (b"" if damage == "cut short" else b"x" * 9000 + content[middle + 9000 :]))
+    with pytest.raises(InputError, match=r"(?s)Cannot read .*packed"):
+        load_domains(folders[0], path)

@@ -1,0 +1,78 @@
+"""Fetching a dataset's file into the cache, once. A download that breaks off goes on from where it was."""
+
+import contextlib
+import hashlib
+import http.client
+import logging
+import urllib.error
+import urllib.request
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from uda_jax._errors import InputError
+from uda_jax._progress import progress_bar
+from uda_jax.data._cache import built, cache_entry
+
+_log = logging.getLogger(__name__)
+
+
+class Download(NamedTuple):
+    url: str
+    sha256: str
+
+    @property
+    def path(self) -> Path:
+        """Where the file lies once it is complete and checked. It keeps its name."""
+        return cache_entry("downloads", self.sha256) / PurePosixPath(self.url).name
+
+    @property
+    def bytes_received(self) -> int:
+        return next((path.stat().st_size for path in (self.path, self._partial) if path.exists()), 0)
+
+    @property
+    def _partial(self) -> Path:
+        return self.path.parent.with_suffix(".partial")
+
+    def fetch(self) -> Path:
+        built(self.path.parent, self._fetch_into)
+        return self.path
+
+    def _fetch_into(self, folder: Path) -> None:
+        _log.info("Downloading %s.", self.url)
+        remedy = "Try again, or get that file in another way and set data.root to its folder."
+        while True:
+            before = self.bytes_received
+            try:
+                self._receive_the_rest()
+                break
+            except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+                if self.bytes_received <= before:  # As long as each try gets further, there is another.
+                    raise InputError(f"Could not download {self.url} ({error}). {remedy}") from error
+        with self._partial.open("rb") as file:
+            official = hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+        if not official:
+            self._partial.unlink()
+            raise InputError(f"The download of {self.url} does not have the official file's checksum. {remedy}")
+        self._partial.rename(folder / self.path.name)
+
+    def _receive_the_rest(self) -> None:
+        start = self.bytes_received
+        request = urllib.request.Request(self.url, headers={"Range": f"bytes={start}-"} if start else {})
+        try:
+            response = urllib.request.urlopen(request, timeout=30)
+        except urllib.error.HTTPError as error:
+            if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # There is no rest.
+                return
+            raise
+        start *= response.status == http.HTTPStatus.PARTIAL_CONTENT  # Some servers send it all again.
+        total = start + (response.length or 0)
+        with (
+            contextlib.closing(response),
+            self._partial.open("ab" if start else "wb") as file,
+            progress_bar(self.path.name, total // 1000, "kB", initial=start // 1000) as bar,
+        ):
+            while block := response.read1(1_000_000):
+                file.write(block)
+                bar.update(file.tell() // 1000 - bar.n)
+            if file.tell() < total:
+                raise ConnectionError("the connection was closed early")

@@ -1,0 +1,45 @@
+"""ImageCLEF-DA, from a copy that the user has: flat folders with lists, or class folders."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+from uda_jax._errors import InputError
+from uda_jax.data._benchmarks._photos import PhotoBenchmark, listed_in
+from uda_jax.data._domain import Domain
+from uda_jax.data._folders import label_by_class_folder, list_images
+from uda_jax.data._list_format import read_list
+from uda_jax.data._lists import with_names
+from uda_jax.data._pixels import prepare
+from uda_jax.data._settings import DataSettings
+
+IMAGECLEF = PhotoBenchmark(
+    name="imageclef",
+    title="ImageCLEF-DA",
+    sizes={domain: {"train": 600} for domain in "cip"},
+    num_classes=12,
+    file_names=r"clef",
+    how_to_get="Register at https://www.imageclef.org/2014/adaptation to get the data. Set data.root to an archive "
+    "or a folder that holds c, i and p, with the lists cList.txt, iList.txt and pList.txt or in class folders.",
+    description="12 classes that Caltech-256 (c), ImageNet (i) and Pascal VOC 2012 (p) share.",
+    citation='Caputo et al., "ImageCLEF 2014: Overview and Analysis of the Results", CLEF 2014.',
+)
+_CLASSES = "aeroplane bike bird boat bottle bus car dog horse monitor motorbike people"
+_NAMES = {str(number): name for number, name in enumerate(_CLASSES.split())}
+
+
+def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int) -> Callable[[], list[Domain]]:
+    copy, listings = IMAGECLEF.copy_in(settings.root), []
+    for domain, split in wanted:
+        listing = list_images("data.root", copy.domain(domain), domain)
+        if len({os.path.dirname(file) for file in listing.files}) > 1:
+            listing = label_by_class_folder("data.root", listing)
+        elif found := copy.list_file(listing.store, f"{domain}list.txt", f"{domain}.txt"):
+            # Every line is an example, as in the papers, though p lists some files under two classes.
+            listing = listed_in(listing, os.path.join(found[0].location, found[1]), read_list(*found))
+        else:
+            raise InputError(f"data.root: found no {domain}List.txt in {copy.root}. {IMAGECLEF.how_to_get}")
+        if set(listing.labels) <= set(_NAMES):
+            listing = with_names(listing, _NAMES)
+        listings.append(IMAGECLEF.checked(listing, domain, split, settings))
+    return functools.partial(prepare, listings, settings)

@@ -1,0 +1,89 @@
+"""A user's own domains: folders, archives, lists, CSV files and tfds datasets."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from uda_jax._errors import InputError
+from uda_jax._files import local_path
+from uda_jax.data import _folders, _lists
+from uda_jax.data._domain import Domain
+from uda_jax.data._listing import Listing, unreadable
+from uda_jax.data._pixels import prepare
+from uda_jax.data._settings import DataSettings
+from uda_jax.data._stores import ARCHIVE_ENDING, Archive, Folder
+
+_TFDS = "tfds:"
+
+
+def source_names(settings: DataSettings) -> list[str]:
+    """Commas part several sources, unless they are in the name of a file or a folder."""
+    pieces, names = settings.source.split(","), []
+    while pieces:
+        joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
+        name = next((name for name in joined if os.path.exists(os.path.expanduser(name))), pieces[0].strip())
+        names.append(name)
+        pieces = pieces[name.count(",") + 1 :]
+    return list(filter(None, names))
+
+
+def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[Domain]]:
+    """Lists each source, the target and its test set if there is one, and returns the work that remains."""
+    for key, given, contents in (
+        ("data.source", sources, "one folder of images for each class"),
+        ("data.target", settings.target, "the images to adapt to"),
+    ):
+        if not given:
+            raise InputError(f"{key} is not set. Pass --config.{key}=FOLDER, a folder that holds {contents}.")
+    root = local_path("data.root", settings.root) if settings.root else None
+    if root and not root.is_dir():
+        raise InputError(f"data.root: there is no folder {root}. Correct it, or leave it unset.")
+
+    listings, numbering = _sources(sources, root)
+    classes = {label for listing in listings for label in listing.labels if label}
+    for key, name in {"data.target": settings.target, "data.target_test": settings.target_test}.items():
+        if name:
+            listing, written_out = _listing(key, name, root)
+            if written_out:
+                listings.append(_lists.label_target(listing, classes, numbering))
+            else:
+                listings.append(_folders.label_by_known_classes(listing, classes))
+    if (missing := [line for listing in listings for line in listing.missing]) and not settings.skip_unreadable:
+        raise unreadable(missing)
+    return functools.partial(prepare, listings, settings)
+
+
+def _sources(names: Sequence[str], root: Path | None) -> tuple[list[Listing], dict[str, str]]:
+    """Also returns the class that each number stands for, if the sources' lists agree on that."""
+    listings = [_listing("data.source", name, root) for name in names]
+    numberings = [_lists.folders_behind_numbers(listing) for listing, _ in listings]
+    numberings = [numbering if len(numbering) > 1 else {} for numbering in numberings]  # One folder may be a wrapper.
+    pairs = {pair for numbering in numberings for pair in numbering.items()}
+    agreed = dict(pairs) if len(pairs) == len(dict(pairs)) else {}
+    labelled = []
+    for (listing, written_out), numbering in zip(listings, numberings, strict=True):
+        if not written_out:
+            labelled.append(_folders.label_by_class_folder("data.source", listing))
+        elif None in listing.labels:
+            raise InputError(f"data.source: not every image of {listing.name} has a label. Choose another split.")
+        else:
+            labelled.append(_lists.with_names(listing, numbering or agreed))
+    return labelled, agreed
+
+
+def _listing(key: str, name: str, root: Path | None) -> tuple[Listing, bool]:
+    """Also says whether the labels are written out, as in a list, rather than left to the folders."""
+    if name.lower().startswith(_TFDS):
+        from uda_jax.data._tfds_by_name import list_dataset  # tfds is slow to import.
+
+        return list_dataset(key, name[len(_TFDS) :], root), True
+    path = local_path(key, name)
+    if not path.exists():
+        raise InputError(
+            f"{key}: {path} does not exist. Set {key} to a folder or an archive of images, a list, a CSV file, "
+            f"or {_TFDS}NAME."
+        )
+    if path.is_dir() or ARCHIVE_ENDING.search(path.name):
+        return _folders.list_images(key, Folder(path) if path.is_dir() else Archive(path), str(path)), False
+    return _lists.list_lines(path, root, needs_labels=key == "data.source"), True

@@ -1,0 +1,156 @@
+"""Where files lie: in a folder, or in an archive. Both are only read, and nothing is ever unpacked by its name."""
+
+import copy
+import os
+import re
+import shutil
+import stat
+import tarfile
+import time
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from uda_jax._errors import InputError
+from uda_jax._progress import progress_bar
+from uda_jax.data._cache import built, cache_entry, damaged, require_space
+
+MAX_FILE_BYTES = 10**9
+ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
+# Some file systems keep times to 2 seconds, so a file that is younger than this could change again unnoticed.
+_SETTLED_NANOSECONDS = 3 * 10**9
+
+
+class Store(Protocol):
+    """A file's name is relative to `location`, with forward slashes."""
+
+    location: str
+
+    def names(self) -> list[str]:
+        """Every file at any depth, except what systems and editors leave about."""
+
+    def read(self, name: str) -> bytes:
+        """Threads may call it at once."""
+
+    def stamp(self, name: str) -> str | None:
+        """Text that is quick to get and changes when the content does, if there is any."""
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def file_stamp(path: str | Path) -> str:
+    status = os.stat(path)
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.location = str(path)
+
+    def names(self) -> list[str]:
+        return list(self._walk("", frozenset()))
+
+    def read(self, name: str) -> bytes:
+        path = os.path.join(self.location, name)
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("not a file")
+        _check_size(status.st_size)
+        with open(path, "rb") as file:
+            return file.read()
+
+    def stamp(self, name: str) -> str | None:
+        path = os.path.join(self.location, name)
+        return file_stamp(path) if time.time_ns() - os.stat(path).st_ctime_ns > _SETTLED_NANOSECONDS else None
+
+    def _walk(self, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+        folder = os.path.join(self.location, prefix)
+        if (real := os.path.realpath(folder)) in ancestors:  # A link back up the tree.
+            return
+        try:
+            children = sorted((child.name, child.is_dir()) for child in os.scandir(folder) if not is_litter(child.name))
+        except OSError as error:
+            raise InputError(f"Cannot list {folder} ({error.strerror}). Make it readable.") from error
+        for name, is_folder in children:
+            yield from self._walk(f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]
+
+
+class Archive:
+    """A zip file is read in place. A tar file can only be read from its start, so it is first copied into a zip."""
+
+    def __init__(self, path: Path, location: str | None = None) -> None:
+        self.location = location or str(path)
+        readable = path if path.suffix.lower() == ".zip" else _as_zip(path)
+        try:
+            self._zip = zipfile.ZipFile(readable)
+        except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
+            raise _not_an_archive(path, error) if readable == path else damaged(readable.parent) from error
+        members = ((_inside(path, member.filename), member) for member in self._zip.infolist())
+        self._members = {name: member for name, member in members if name and member.filename[-1] not in "/\\"}
+
+    def within(self, folder: str) -> "Archive":
+        part, prefix = copy.copy(self), f"{folder}/"
+        part.location = f"{self.location}/{folder}"
+        part._members = {name[len(prefix) :]: it for name, it in self._members.items() if name.startswith(prefix)}
+        return part
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self._members if not any(map(is_litter, name.split("/"))))
+
+    def read(self, name: str) -> bytes:
+        member = self._members[name]
+        _check_size(member.file_size)
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size + 1)  # Whatever its header claims, no more is inflated.
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            raise OSError("damaged or encrypted in its archive") from error
+
+    def stamp(self, name: str) -> str | None:
+        return f"{self._members[name].file_size} {self._members[name].CRC}"
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise OSError(f"above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
+
+
+def _inside(archive: Path, name: str) -> str:
+    parts = re.split(r"[/\\]", name)
+    if ".." in parts or re.match(r"[/\\]|[A-Za-z]:[/\\]", name):
+        raise InputError(f"{archive} holds {name!r}, which points outside the archive. Get another copy of it.")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def _as_zip(path: Path) -> Path:
+    def repack(folder: Path) -> None:
+        require_space(path.stat().st_size)
+        with (
+            path.open("rb") as packed,
+            tarfile.open(fileobj=packed) as tar,
+            zipfile.ZipFile(folder / "files.zip", "w") as output,
+            progress_bar(f"Reading {path.name}", path.stat().st_size // 1000, "kB") as bar,
+        ):
+            for member in tar:
+                # A zip file's names are valid text, and a tar file's need not be.
+                name = os.fsencode(_inside(path, member.name)).decode(errors="backslashreplace").replace("\\", "%")
+                if member.size > MAX_FILE_BYTES:
+                    raise tarfile.TarError(f"{name} is above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
+                if content := tar.extractfile(member):  # A link leads to another member, or raises KeyError.
+                    with output.open(name, "w") as file:
+                        shutil.copyfileobj(content, file)
+                bar.update(max(packed.tell() // 1000 - bar.n, 0))
+
+    try:
+        return built(cache_entry("archives", str(path), file_stamp(path)), repack) / "files.zip"
+    except (tarfile.TarError, zlib.error, EOFError, KeyError, RecursionError) as error:
+        raise _not_an_archive(path, error) from error
+
+
+def _not_an_archive(path: Path, error: Exception) -> InputError:
+    cause = str(error).partition("\n")[0]
+    return InputError(f"Cannot read {path} as an archive ({cause}). Get it again, or unpack it and give the folder.")

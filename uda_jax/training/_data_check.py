@@ -1,0 +1,35 @@
+"""`uda-jax data`: all that a run does before its first step, and a report on the data."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from uda_jax.data._listing import unreadable
+from uda_jax.evaluation._contact_sheet import write_contact_sheet
+from uda_jax.evaluation._data_report import write_data_report
+from uda_jax.training import _config, _hardware
+from uda_jax.training._inputs import load_inputs
+from uda_jax.training._sharding import make_layout
+from uda_jax.training._workdir import Workdir
+
+
+def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show: Callable[[str], object]) -> None:
+    """Raises, after the report, the error that unreadable images would give the run."""
+    given = _config.flatten(config)
+    _hardware.check_backend()
+    folder = Workdir(workdir)
+    settings = _config.to_settings(_config.resolve(given, folder.stored_values))
+    layout = make_layout(settings.run.parallel, settings.recipe.batch_size)
+    lenient = dataclasses.replace(settings, data=dataclasses.replace(settings.data, skip_unreadable=True))
+    with _hardware.computing(settings):
+        inputs = load_inputs(lenient, will_train=False)
+        checks = folder.folder / "data_check"
+        show(write_data_report(checks, inputs.domains))
+        write_contact_sheet(checks / "contact_sheet.png", inputs.domains, settings.data, settings.model.freeze_backbone)
+        show(f"The full tables and a contact sheet are in {checks}")
+        if inputs.domains.unreadable and not settings.data.skip_unreadable:
+            raise unreadable(inputs.domains.unreadable)
+        inputs.rows(settings, layout)
+    show("The data and the weights are ready: the run needs no network.")

@@ -1,0 +1,114 @@
+"""The data that training sees, on the devices or streamed from the disk, and each call's share of it."""
+
+from collections.abc import Generator, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from uda_jax.data._rows import StoredRows
+from uda_jax.data._sampling import SOURCE, TARGET, BalancedBatches, batch_indices
+from uda_jax.data._streaming import read_ahead
+from uda_jax.methods._interface import Batch
+from uda_jax.training._settings import Settings
+from uda_jax.training._sharding import Layout
+
+_SHARE_OF_DEVICE = 0.25  # Of an accelerator's memory. The rest is for the step.
+_BYTES_ON_CPU = 500_000_000  # There, streaming costs little: the system keeps the files in whatever memory is spare.
+_BYTES_PER_CALL = 64_000_000
+
+
+class TrainingData(NamedTuple):
+    """All that training sees. The inputs are stored pixels, or a frozen backbone's features."""
+
+    source: jax.Array | StoredRows
+    source_labels: jax.Array
+    target: jax.Array | StoredRows
+
+    @property
+    def streamed(self) -> bool:
+        return isinstance(self.source, StoredRows)
+
+
+def place(source: StoredRows, labels: np.ndarray, target: StoredRows, layout: Layout, *, stream: bool) -> TrainingData:
+    """Puts the inputs on every device if they fit, unless `stream` is set."""
+    limit = (layout.devices[0].memory_stats() or {}).get("bytes_limit")
+    if stream or source.nbytes + target.nbytes > (limit * _SHARE_OF_DEVICE if limit else _BYTES_ON_CPU):
+        return TrainingData(source, layout.replicate(labels), target)
+    return TrainingData(*layout.replicate((source[:], labels, target[:])))
+
+
+class Share(NamedTuple):
+    """The part of a call that is split over the devices, by position in the global batch."""
+
+    positions: jax.Array
+    streamed: tuple[jax.Array, jax.Array] | None  # Each domain's inputs, as [batch size, step, ...].
+
+
+class Common(NamedTuple):
+    """The part of a call that every device has."""
+
+    resident: tuple[jax.Array, jax.Array] | None  # Each domain's inputs, whole.
+    source_labels: jax.Array
+    indices: jax.Array  # [step, domain, batch size]
+    num_steps: jax.Array  # How many of those to run.
+
+    def batch(self, number: ArrayLike, share: Share) -> Batch:
+        """This device's rows of the call's step `number`."""
+        indices = self.indices[number]
+        if self.resident:
+            source, target = (self.resident[role][indices[role, share.positions]] for role in (SOURCE, TARGET))
+        else:
+            source, target = (rows[:, number] for rows in share.streamed or ())
+        return Batch(source, target, share.positions, self.source_labels[indices[SOURCE]], indices[TARGET])
+
+
+class Call(NamedTuple):
+    """The inputs of some consecutive steps."""
+
+    steps: range
+    share: Share
+    common: Common
+
+
+class Feed:
+    """Batches are a pure function of the seed, the step and the round's pool, whether or not they are streamed."""
+
+    def __init__(self, data: TrainingData, settings: Settings, layout: Layout) -> None:
+        self._data, self._layout = data, layout
+        self._seed, self._batch_size = settings.run.seed, settings.recipe.batch_size
+        self._positions = layout.split(np.arange(self._batch_size, dtype=np.int32))
+        self._balanced = BalancedBatches(np.asarray(data.source_labels)) if settings.data.balanced else None
+        self.max_steps = _steps_per_call(settings)
+        if data.streamed:
+            step_bytes = 2 * self._batch_size * data.source.nbytes // len(data.source)
+            self.max_steps = max(1, min(self.max_steps, _BYTES_PER_CALL // step_bytes))
+
+    def calls(self, stretches: Iterator[range], target_pool: ArrayLike | None) -> Generator[Call, None, None]:
+        """A call for each stretch of at most `max_steps`. `target_pool` is the `Round`'s."""
+        pool = np.flatnonzero(False if target_pool is None else target_pool)
+        pool = pool if len(pool) else np.arange(len(self._data.target))
+        yield from (read_ahead if self._data.streamed else map)(lambda steps: self._call(steps, pool), stretches)
+
+    def _call(self, steps: range, pool: np.ndarray) -> Call:
+        data, seed, batch_size = self._data, self._seed, self._batch_size
+        indices = np.zeros((self.max_steps, 2, batch_size), np.int32)
+        indices[: len(steps), TARGET] = pool[batch_indices(seed, TARGET, len(pool), batch_size, steps)]
+        indices[: len(steps), SOURCE] = (
+            self._balanced.indices(seed, batch_size, steps)
+            if self._balanced
+            else batch_indices(seed, SOURCE, len(data.source), batch_size, steps)
+        )
+        schedule = data.source_labels, *self._layout.replicate((indices, np.int32(len(steps))))
+        if isinstance(data.source, StoredRows) or isinstance(data.target, StoredRows):
+            rows = self._layout.split((data.source[indices[:, SOURCE].T], data.target[indices[:, TARGET].T]))
+            return Call(steps, Share(self._positions, rows), Common(None, *schedule))
+        return Call(steps, Share(self._positions, None), Common((data.source, data.target), *schedule))
+
+
+def _steps_per_call(settings: Settings) -> int:
+    if settings.model.freeze_backbone:
+        return 100
+    # On a CPU a step through a backbone takes far longer than a call does, and a progress bar should move.
+    return 1 if jax.default_backend() == "cpu" else 20
