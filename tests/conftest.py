@@ -36,6 +36,7 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
     log = logging.getLogger("uda_jax")
     log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

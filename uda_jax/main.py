@@ -119,6 +119,7 @@ class _Formatter(logging.Formatter):
 
 def _show_log() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Or each of the hub's retries prints four lines.
+    logging.getLogger("absl").setLevel(logging.ERROR)  # tfds warns of each folder in which it looks in vain.
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("uda_jax")

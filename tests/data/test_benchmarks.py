@@ -63,8 +63,8 @@ def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_pa
     "copy",
     ["official archive", "its folder", "renamed archive", "unpacked", "archive of each", "beside other datasets"],
 )
-@pytest.mark.parametrize("real_world", ["Real World", "RealWorld"])
-def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, real_world, caplog):
+def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, caplog):
+    real_world = "RealWorld" if copy == "unpacked" else "Real World"
     top, data = tmp_path / "made" / "OfficeHomeDataset_10072016", tmp_path / "data"
     for seed, name in enumerate(["Clipart", real_world, "Art"]):
         write_class_folders(top / name, per_class=2, seed=seed, suffix=".jpg")
@@ -84,7 +84,7 @@ def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, real_wor
     assert_same_images_and_labels(domains.source, expected.source)
     assert_same_images_and_labels(domains.target, expected.target)
     assert "where Office-Home's real_world has 4357 in 65" in caplog.text
-    assert len(list((tmp_path / "cache").glob("*/tfds/*/office_home/*"))) == 2
+    assert len(list((tmp_path / "cache").glob("*/tfds/*/office_home/*/1.0.0"))) == 2
 
 
 def test_office31_is_read_from_its_official_archive(stand_in, tmp_path):

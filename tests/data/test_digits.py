@@ -148,8 +148,7 @@ def test_a_run_scores_the_test_split_and_no_target_label_changes_a_weight(root, 
     state = read_checkpoint(tmp_path / "true")
     labels = np.zeros(30, int)
     target = load_domains("mnist", "usps", "digits", root, image_size=28).target
-    digits = np.array(result["classes"], int)  # So small a sample of the source can lack a digit.
-    labels[[int(path.split("/")[-1]) for path in target.paths]] = digits[state["method_state/pfan/pseudo_labels"]]
+    labels[[int(path.split("/")[-1]) for path in target.paths]] = state["method_state/pfan/pseudo_labels"]
     write_hdf5(root / "usps", relabel=lambda _: labels)
     train_and_evaluate(config, tmp_path / "relabelled")
     assert_same_bits(read_checkpoint(tmp_path / "relabelled"), state)

@@ -22,6 +22,7 @@ FORMS = {
     "csv": CSV,
     "csv without a header": CSV.partition("\n")[2],
     "semicolons": "sep=;\n" + CSV.replace(",", ";"),
+    "no-break spaces": CSV.replace("tabby ", "\xa0tabby\xa0"),
     "tabs": CSV.replace(",", "\t"),
     "spaces after commas": CSV.replace(",", " , "),
     "other names": CSV.replace("path,label", "File Name,CLASS"),

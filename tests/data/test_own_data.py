@@ -3,7 +3,6 @@
 import shutil
 
 import grain
-import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from PIL import Image
@@ -20,7 +19,10 @@ class PlainColours(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
 
     def _info(self):
-        features = {"photo": tfds.features.Image(), "colour": tfds.features.ClassLabel(names=list(COLOURS))}
+        features = {
+            "photo": tfds.features.Image(encoding_format="png"),
+            "colour": tfds.features.ClassLabel(names=list(COLOURS)),
+        }
         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
     def _split_generators(self, dl_manager):
@@ -28,7 +30,7 @@ class PlainColours(tfds.core.GeneratorBasedBuilder):
 
     def _generate_examples(self, count, labelled):
         for index, name in enumerate((list(COLOURS) * count)[:count]):
-            photo = np.asarray(Image.new("RGB", (4 + index, 5), COLOURS[name]))
+            photo = Image.new("RGB", (4 + index, 5), COLOURS[name])
             yield index, {"photo": photo, "colour": name if labelled else -1}
 
 

@@ -53,11 +53,13 @@ def test_a_link_in_an_archive_cannot_reach_a_file_outside_it(folders, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "bztar", "xztar"])
-@pytest.mark.parametrize("damage", ["cut short", "overwritten"])
-def test_a_damaged_archive_is_named(folders, tmp_path, kind, damage):
+def test_an_archive_that_is_cut_short_or_overwritten_never_passes_for_a_smaller_one(folders, tmp_path, kind):
     path = tmp_path / shutil.make_archive(tmp_path / "packed", kind, folders[1])
     content = path.read_bytes()
-    middle = len(content) // 2
-    path.write_bytes(content[:middle] + (b"" if damage == "cut short" else b"x" * 9000 + content[middle + 9000 :]))
-    with pytest.raises(InputError, match=r"(?s)Cannot read .*packed"):
-        load_domains(folders[0], path)
+    # A tar file is made of blocks of 512 bytes, and 8 of them reach every part of a member.
+    for number, place in enumerate(range(20_480, 20_480 + 8 * 512, 512)):
+        for rest in (b"", b"x" * 4096 + content[place + 4096 :]):
+            damaged = path.with_name(f"{number}-{len(rest)}-{path.name}")
+            damaged.write_bytes(content[:place] + rest)
+            with pytest.raises(InputError, match=r"(?s)Cannot read .*packed"):
+                load_domains(folders[0], damaged)

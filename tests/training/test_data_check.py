@@ -60,7 +60,8 @@ def test_the_report_has_counts_one_sided_classes_duplicates_and_unreadable_files
 def test_the_contact_sheet_shows_the_networks_input(flags, folders, tmp_path):
     assert main(["data", *flags, "--config.data.resize=pad"]) == 0
     sheet = np.asarray(Image.open(tmp_path / "run" / "data_check" / "contact_sheet.png"))
-    assert len(sheet) == 4 * (height := TILE + 2 * CAPTION + GAP)
+    height = TILE + 2 * CAPTION + GAP
+    assert len(sheet) == 4 * height
     evaluation, training = (sheet[top + CAPTION :, GAP:][:TILE:8, :TILE:8] for top in (0, height))
     stored = load_domains(*folders, image_size=18, resize="pad").source.pixels[0]
     np.testing.assert_array_equal(evaluation, stored[1:17, 1:17])

@@ -121,7 +121,7 @@ def _without_header(path: str, rows: list[str]) -> Iterator[Line]:
 
 def _line(number: int, path: str, label: str) -> Line:
     # A column of whole numbers with gaps comes out of pandas as 1.0, 2.0 and so on.
-    label = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", from_cell(label))
+    label = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", " ".join(from_cell(label).split()))
     return Line(number, from_cell(path).replace("\\", "/"), label or None)
 
 

@@ -1,6 +1,7 @@
 """Where files lie: in a folder, or in an archive. Both are only read, and nothing is ever unpacked by its name."""
 
 import copy
+import lzma
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from uda_jax._errors import InputError
 from uda_jax._progress import progress_bar
@@ -107,7 +108,7 @@ class Archive:
         try:
             with self._zip.open(member) as file:
                 return file.read(member.file_size + 1)  # Whatever its header claims, no more is inflated.
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError) as error:
             raise OSError("damaged or encrypted in its archive") from error
 
     def stamp(self, name: str) -> str | None:
@@ -144,10 +145,18 @@ def _as_zip(path: Path) -> Path:
                     with output.open(name, "w") as file:
                         shutil.copyfileobj(content, file)
                 bar.update(max(packed.tell() // 1000 - bar.n, 0))
+            # tarfile takes a damaged or missing header for the end. Reading on also has gzip check its sum.
+            rest: Any = tar.fileobj
+            rest.seek(tar.offset)
+            if rest.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.TarError("it is cut short or damaged")
+            rest.read(tarfile.RECORDSIZE * 100)
 
     try:
         return built(cache_entry("archives", str(path), file_stamp(path)), repack) / "files.zip"
-    except (tarfile.TarError, zlib.error, EOFError, KeyError, RecursionError) as error:
+    except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, RecursionError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's own. Those of gzip and bzip2 have no number.
+            raise
         raise _not_an_archive(path, error) from error
 
 

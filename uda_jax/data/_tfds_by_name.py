@@ -12,6 +12,7 @@ from typing import Any
 
 import grain
 import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
 
 from uda_jax._errors import InputError, unknown
 from uda_jax._progress import progress_bar
@@ -65,10 +66,13 @@ def _builder(key: str, name: str, folder: Path) -> tfds.core.DatasetBuilder:
     except InputError:
         raise
     except Exception as error:  # A builder is anyone's program, and many need TensorFlow or files fetched by hand.
-        cause = " ".join(str(error).split())[:500]
+        if isinstance(error, ImportError):
+            cause, remedy = str(error).splitlines()[-1], "Install what its builder needs, often tensorflow; or prepare"
+        else:
+            cause, remedy = " ".join(str(error).split())[:500], "Check the name and the network; or prepare"
         raise InputError(
             f"{key}: tfds could not prepare {name} ({type(error).__name__}: {cause}). "
-            f"Prepare it with `tfds build {name}` where that works, and set data.root to its data folder."
+            f"{remedy} it elsewhere with `tfds build`, and set data.root to its data folder."
         ) from error
 
 
@@ -101,7 +105,7 @@ def _copy_images(key: str, builder: tfds.core.DatasetBuilder, split: str, folder
         progress_bar(f"Reading {builder.name}", info.num_examples, "image") as bar,
     ):
         for index, record in enumerate(_records(builder, split)):
-            values = tfds.core.proto.tf_example_pb2.Example.FromString(record).features.feature
+            values = tf_example_pb2.Example.FromString(record).features.feature
             output.writestr(str(index), values[image_name].bytes_list.value[0])
             labels.append(label_name and _label(values[label_name], builder.info.features[label_name]))
             bar.update()

@@ -53,7 +53,8 @@ def load_digits(root: str, domain: str, side: int, split: str = "train") -> Doma
             *(files.paths[0], found, split, domain.upper(), official),
         )
     paths = tuple(f"{domain}/{split}/{index}" for index in listing["indices"])
-    return Domain(f"{domain} {split}", stored_rows(entry), paths, tuple(listing["labels"]), listing["hashes"])
+    labels = tuple(listing["labels"])
+    return Domain(f"{domain} {split}", stored_rows(entry), paths, labels, listing["hashes"], sorted(set(labels)))
 
 
 def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> None:
