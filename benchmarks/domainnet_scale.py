@@ -73,7 +73,7 @@ def main() -> None:
                 "data.target": _DOMAINS[1],
                 "data.image_size": 32,
             }
-            settings |= {"model.backbone": "small_cnn", "train.backbone_rate": 1, "train.steps": 1000}
+            settings |= {"model.backbone": "small_cnn", "train.backbone_rate": 1, "train.steps": 500}
             settings |= {"train.batch_size": 32, "pfan.rounds": 2}
             flags = ["--config=scda_domainnet", *(f"--config.{key}={value}" for key, value in settings.items())]
             cells = []

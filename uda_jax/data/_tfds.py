@@ -1,12 +1,13 @@
-"""Preparing a tfds builder in the cache, without TensorFlow or tfds's public bucket."""
+"""Preparing a tfds builder in the cache and reading its records, without TensorFlow or tfds's public bucket."""
 
 import contextlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
 
 from uda_jax.data._cache import built, cache_entry
 
@@ -22,3 +23,12 @@ def prepared(
             make_builder(data_dir=folder).download_and_prepare(download_config=config)
 
     return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build))
+
+
+def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:
+    return builder.as_data_source(split=split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+
+
+def stored_values(record: bytes) -> Any:
+    """Each feature's `bytes_list` or `int64_list`, by its name. Nothing is decoded, so an image is its file's bytes."""
+    return tf_example_pb2.Example.FromString(record).features.feature

@@ -12,14 +12,13 @@ from typing import Any
 
 import grain
 import tensorflow_datasets as tfds
-from tensorflow_datasets.proto import tf_example_pb2
 
 from uda_jax._errors import InputError, unknown
 from uda_jax._progress import progress_bar
 from uda_jax.data._cache import built, cache_entry, damaged, require_space
 from uda_jax.data._listing import Listing
 from uda_jax.data._stores import Archive, file_stamp
-from uda_jax.data._tfds import prepared
+from uda_jax.data._tfds import prepared, records, stored_values
 
 _log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ def _copy_images(key: str, builder: tfds.core.DatasetBuilder, split: str, folder
         progress_bar(f"Reading {builder.name}", info.num_examples, "image") as bar,
     ):
         for index, record in enumerate(_records(builder, split)):
-            values = tf_example_pb2.Example.FromString(record).features.feature
+            values = stored_values(record)
             output.writestr(str(index), values[image_name].bytes_list.value[0])
             labels.append(label_name and _label(values[label_name], builder.info.features[label_name]))
             bar.update()
@@ -123,8 +122,8 @@ def _label(value: Any, feature: tfds.features.FeatureConnector) -> str | None:
 
 def _records(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[bytes]:
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
-        yield from builder.as_data_source(split=split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+        yield from records(builder, split)
         return
     for file in builder.info.splits[split].file_instructions:  # tfds itself would need TensorFlow for these.
-        records = grain.experimental.TFRecordIterDataset(str(file.filename))
-        yield from itertools.islice(records, file.skip, None if file.take < 0 else file.skip + file.take)
+        whole = grain.experimental.TFRecordIterDataset(str(file.filename))
+        yield from itertools.islice(whole, file.skip, None if file.take < 0 else file.skip + file.take)

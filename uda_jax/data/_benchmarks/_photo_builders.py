@@ -19,7 +19,7 @@ from uda_jax.data._benchmarks._office import OFFICE31, OFFICE_HOME
 from uda_jax.data._benchmarks._photos import PhotoBenchmark
 from uda_jax.data._classes import in_order
 from uda_jax.data._listing import Listing, Reader
-from uda_jax.data._tfds import prepared
+from uda_jax.data._tfds import prepared, records, stored_values
 
 _SHARD_IMAGES = 500  # tfds holds a shard in memory while it writes it.
 
@@ -99,12 +99,13 @@ def prepared_reader(
     lock = threading.Lock()  # A data source is not safe to share between threads.
 
     @functools.lru_cache(maxsize=2)  # It keeps open every shard that it has read, so each shard gets its own.
-    def shard(number: int) -> Sequence[dict[str, Any]]:
-        return ready.as_data_source(split=f"{split}[{number}shard]", decoders={"image": tfds.decode.SkipDecoding()})
+    def shard(number: int) -> Sequence[bytes]:
+        return records(ready, f"{split}[{number}shard]")
 
     def read(index: int) -> bytes:
         number, place = divmod(position[index], _SHARD_IMAGES)
         with lock:
-            return shard(number)[place]["image"]
+            record = shard(number)[place]
+        return stored_values(record)["image"].bytes_list.value[0]
 
     return read
