@@ -112,6 +112,12 @@ def test_through_tfds_a_path_leads_back_to_its_image_and_label(root, tmp_path, c
     assert tfds.builder_from_directory(prepared).info.splits["test"].num_examples == 11
 
 
+def test_an_archive_equals_its_folder(root, tmp_path):
+    archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, root.name)
+    for domain in DATASETS:
+        np.testing.assert_array_equal(split_files(archive, domain, "test").read()[0], examples(domain, "test")[0])
+
+
 @pytest.fixture
 def small_samples(monkeypatch):
     monkeypatch.setitem(_digits.SAMPLE_SIZES, "mnist", 20)

@@ -76,6 +76,7 @@ def test_lines_and_columns_that_are_passed_over_are_named(tmp_path, caplog):
     assert "name no image: 1, 3" in caplog.text
     assert read(tmp_path, "path,species\na.jpg,cat\n")[0].label is None
     assert "no column named label" in caplog.text
+    assert read(tmp_path, ",path\n0,a.jpg\n") == [(2, "a.jpg", None)]
 
 
 @pytest.mark.parametrize("prefix", [None, "./{name}/", "lists/../{name}/", "{folder}/", "{upper}\\"])
@@ -98,6 +99,21 @@ def test_lists_that_number_the_classes_differently_match_by_their_folders(folder
         assert domains.classes == list(CLASSES)
         assert_same_images_and_labels(domains.source, expected.source)
         assert_same_images_and_labels(domains.target, expected.target)
+
+
+def test_a_corrected_line_keeps_its_label_and_does_not_undo_the_match_by_folders(folders, tmp_path):
+    source = write_list(tmp_path / "a.txt", folders[0], CLASSES.index)
+    source.write_text(source.read_text().replace(".png 0", ".png 2", 1))
+    domains = load_domains(source, write_list(tmp_path / "b.txt", folders[1], CLASSES[::-1].index))
+    assert [domains.source.labels.count(name) for name in CLASSES] == [6, 7, 8]
+    assert_same_images_and_labels(domains.target, load_domains(*folders).target)
+
+
+def test_paths_may_be_relative_to_the_root(folders, tmp_path, caplog):
+    shutil.copytree(folders[0], tmp_path / "lists" / "source", ignore=shutil.ignore_patterns("*.png"))
+    path = write_list(tmp_path / "lists" / "a.txt", folders[0])
+    assert load_domains(path, folders[1], root=tmp_path).source.paths == load_domains(*folders).source.paths
+    assert not caplog.text
 
 
 def test_the_numbers_of_a_flat_target_mean_the_sources_numbers_and_never_a_position(folders, tmp_path, caplog):

@@ -66,7 +66,8 @@ def _header(path: str, rows: list[str]) -> _Header | None:
             names = [_column_name(cell) for cell in next(csv.reader([row[:10_000]], delimiter=separator), [])]
             path_name = next((name for name in _PATH_NAMES if name in names), None)
             label_name = next((name for name in _LABEL_NAMES if name in names), None)
-            if path_name and sum(map(bool, names)) > 1 and not _LINE.fullmatch(row.strip()):
+            # With only a first column of paths, the file reads as well without a header.
+            if path_name and any(names[1:]) and not _LINE.fullmatch(row.strip()):
                 label = names.index(label_name) if label_name else None
                 found.append(_Header(number, separator, names, names.index(path_name), label))
     header = min(found, key=lambda header: header.label is None, default=None)

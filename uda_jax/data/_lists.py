@@ -18,6 +18,8 @@ from uda_jax.data._list_format import Line, read_list
 from uda_jax.data._listing import Listing
 from uda_jax.data._stores import Folder
 
+_AGREEMENT = 0.9  # The share of a list's lines that must agree with the folders. The rest may be corrections.
+
 _log = logging.getLogger(__name__)
 
 
@@ -25,9 +27,11 @@ def list_lines(path: Path, root: Path | None, *, needs_labels: bool) -> Listing:
     """The images that the list at `path` names. If none is where it says, they are looked for below `root`."""
     folder = Folder(path.parent)
     lines = [line for line in read_list(folder, path.name) if not posixpath.basename(line.path).startswith(".")]
-    find = functools.partial(_existing, path.parent, functools.cache(_names_by_spelling))
-    files = [find(line.path) for line in lines]
-    if not any(files):
+    names_in = functools.cache(_names_by_spelling)
+    for base in filter(None, (path.parent, root)):
+        if any(files := [_existing(base, names_in, line.path) for line in lines]):
+            break
+    else:
         files = _elsewhere(path, lines, root or path.parent)
 
     kept, missing, others = [], [], []
@@ -55,13 +59,15 @@ def list_lines(path: Path, root: Path | None, *, needs_labels: bool) -> Listing:
 
 def folders_behind_numbers(listing: Listing) -> dict[str, str]:
     """Each label's folder name, if the labels are numbers that pair off with the folders that hold the images."""
-    pairs = {
+    pairs = collections.Counter(
         (folded(label), os.path.basename(os.path.dirname(file)))
         for file, label in zip(listing.files, listing.labels, strict=True)
         if label is not None
-    }
-    names = dict(pairs)
-    return names if all(map(is_number, names)) and len(pairs) == len(names) == len(set(names.values())) else {}
+    )
+    names = dict(sorted(pairs, key=lambda pair: (pairs[pair], pair)))  # A number keeps its most frequent folder.
+    agreeing = sum(pairs[pair] for pair in names.items())
+    paired_off = len(names) == len(set(names.values())) and agreeing >= _AGREEMENT * pairs.total()
+    return names if paired_off and all(map(is_number, names)) else {}
 
 
 def with_names(listing: Listing, names: Mapping[str, str]) -> Listing:
@@ -85,7 +91,7 @@ def _existing(folder: Path, names_in: Callable[[str], Mapping[str, list[str]]], 
     """The file that a line means. On Windows and macOS, where lists are made too, letter case does not matter."""
     if "\0" in listed:
         return None
-    path = os.path.normpath(os.path.join(folder.resolve() if ".." in listed else folder, listed))
+    path = os.path.normpath(os.path.join(folder.resolve() if ".." in listed else folder, os.path.expanduser(listed)))
     if os.path.isfile(path):
         return path
     found = os.sep
@@ -111,7 +117,7 @@ def _spelling(name: str) -> str:
 
 
 def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None]:
-    """For a list from another machine: the one file below `root` with each line's name and folder.
+    """For a list from another machine: the file below `root` whose path ends most like each line's.
 
     Domains often use the same file names, so it must also lie below the folder that all the lines share.
     """
@@ -131,8 +137,15 @@ def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None
         if set(needed) <= set(names := parts(file)):
             candidates[tuple(names[-2:])].append(file)
             candidates[tuple(names[-1:])].append(file)
-    matches = (candidates.get(tuple(names[-2:]), []) for names in listed)
-    files = [found[0] if len(found) == 1 else None for found in matches]
+
+    def best(names: list[str]) -> str | None:
+        by_length = collections.defaultdict(list)
+        for file in candidates.get(tuple(names[-2:]), []):
+            by_length[len(shared_start([names[::-1], parts(file)[::-1]]))].append(file)
+        found = by_length[max(by_length, default=0)]
+        return found[0] if len(found) == 1 else None
+
+    files = list(map(best, listed))
     if example := next(((line.path, file) for line, file in zip(lines, files, strict=True) if file), None):
         _log.warning("%s: its files are not where it says, so %s is taken to be %s, and so on.", path, *example)
     return files

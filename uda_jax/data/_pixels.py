@@ -31,8 +31,8 @@ def prepare(listings: Sequence[Listing], settings: DataSettings) -> list[Domain]
     """Each listing's domain, without the images that cannot be read. It records those."""
     preparations = [_Preparation(listing, settings) for listing in listings]
     if count := sum({shard.entry: len(shard.hashes) for each in preparations for shard in each.missing()}.values()):
-        size = count * settings.stored_bytes
-        _log.info("Preparing %d images, which will take %s in %s.", count, in_words(size), cache_folder())
+        size = count * settings.stored_bytes + sum(each.bytes_to_copy() for each in preparations)
+        _log.info("Preparing %d images, which will take up to %s in %s.", count, in_words(size), cache_folder())
         require_space(size)
     return [preparation.finish() for preparation in preparations]
 
@@ -45,6 +45,13 @@ class _Preparation:
 
     def missing(self) -> list[Shard]:
         return [shard for shard in self._shards if not shard.entry.exists()]
+
+    def bytes_to_copy(self) -> int:
+        """What a benchmark's builder stores on the way."""
+        if not (self._listing.open_reader and self.missing()):
+            return 0
+        files = (file for file, text in zip(self._listing.files, self._hashes, strict=True) if text)
+        return sum(map(self._listing.store.size, files))
 
     def finish(self) -> Domain:
         if missing := self.missing():

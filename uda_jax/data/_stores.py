@@ -1,4 +1,4 @@
-"""Where files lie: in a folder, or in an archive. Both are only read, and nothing is ever unpacked by its name."""
+"""Where files lie: in a folder, or in an archive. Both are only read."""
 
 import copy
 import lzma
@@ -35,6 +35,9 @@ class Store(Protocol):
     def read(self, name: str) -> bytes:
         """Threads may call it at once."""
 
+    def size(self, name: str) -> int:
+        """In bytes."""
+
     def stamp(self, name: str) -> str | None:
         """Text that is quick to get and changes when the content does, if there is any."""
 
@@ -63,6 +66,9 @@ class Folder:
         _check_size(status.st_size)
         with open(path, "rb") as file:
             return file.read()
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(os.path.join(self.location, name))
 
     def stamp(self, name: str) -> str | None:
         path = os.path.join(self.location, name)
@@ -111,8 +117,11 @@ class Archive:
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError) as error:
             raise OSError("damaged or encrypted in its archive") from error
 
+    def size(self, name: str) -> int:
+        return self._members[name].file_size
+
     def stamp(self, name: str) -> str | None:
-        return f"{self._members[name].file_size} {self._members[name].CRC}"
+        return f"{self.size(name)} {self._members[name].CRC}"
 
 
 def _check_size(size: int) -> None:

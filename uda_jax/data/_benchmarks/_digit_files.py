@@ -12,6 +12,9 @@ from uda_jax._errors import InputError, first_few
 from uda_jax._files import local_path
 from uda_jax.data._benchmarks import _digit_formats as formats
 from uda_jax.data._benchmarks._download import Download
+from uda_jax.data._cache import built, cache_entry
+from uda_jax.data._folders import shared_start
+from uda_jax.data._stores import ARCHIVE_ENDING, Archive, file_stamp
 
 
 class _Form(NamedTuple):
@@ -105,19 +108,37 @@ def split_files(root: str, domain: str, split: str) -> SplitFiles:
     remedy = (
         f"Set data.root to a folder that holds the files, or a folder {domain} with them; or unset it to download them."
     )
+    if top.is_file() and ARCHIVE_ENDING.search(top.name):
+        top = _unpacked(top)
     if not top.is_dir():
-        raise InputError(f"data.root: there is no folder {top}. {remedy}")
+        raise InputError(f"data.root: there is no folder or archive {top}. {remedy}")
     folders = [child for child in sorted(top.iterdir()) if child.is_dir() and child.name.lower().startswith(domain)]
     exact = [folder for folder in folders if folder.name.lower() == domain]
     for candidates in (_with_subfolders(exact), [top], _with_subfolders(folders)):
         copies = [copy for folder in candidates if (copy := _copy_in(folder, domain, split))]
         if len(copies) > 1:
             places = first_few([str(copy.paths[0].parent) for copy in copies])
-            raise InputError(f"data.root: there are several copies of {domain}, in {places}. Keep one under {top}.")
+            raise InputError(f"data.root: there are several copies of {domain}, in {places}. Keep one under {root}.")
         if copies:
             return copies[0]
     wanted = " or ".join(" and ".join(form.names[split]) for form in dataset.forms)
-    raise InputError(f"data.root: found no {wanted} for {domain} in {top}. {remedy}")
+    raise InputError(f"data.root: found no {wanted} for {domain} in {root}. {remedy}")
+
+
+def _unpacked(path: Path) -> Path:
+    """A folder with the archive's files of digits, without the folders that wrap them all."""
+    forms = (form for dataset in DATASETS.values() for form in dataset.forms)
+    known = {_bare(name) for form in forms for names in form.names.values() for name in names}
+
+    def unpack(folder: Path) -> None:
+        archive = Archive(path)  # It refuses names that point outside it.
+        files = {name: name.split("/") for name in archive.names() if _bare(name.rpartition("/")[2]) in known}
+        depth = len(shared_start(parts[:-1] for parts in files.values()))
+        for name, parts in files.items():
+            folder.joinpath(*parts[depth:-1]).mkdir(parents=True, exist_ok=True)
+            folder.joinpath(*parts[depth:]).write_bytes(archive.read(name))
+
+    return built(cache_entry("unpacked", str(path), file_stamp(path)), unpack)
 
 
 def _with_subfolders(folders: list[Path]) -> list[Path]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import logging
+import ssl
 import urllib.error
 import urllib.request
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,9 @@ from typing import NamedTuple
 from uda_jax._errors import InputError
 from uda_jax._progress import progress_bar
 from uda_jax.data._cache import built, cache_entry
+
+# Not OSError as a whole, which a full disk raises too.
+_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError)
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ class Download(NamedTuple):
             try:
                 self._receive_the_rest()
                 break
-            except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+            except _NETWORK_ERRORS as error:
                 if self.bytes_received <= before:  # As long as each try gets further, there is another.
                     raise InputError(f"Could not download {self.url} ({error}). {remedy}") from error
         with self._partial.open("rb") as file:
