@@ -1,5 +1,6 @@
 """Tests run on the CPU, with 8 simulated devices. Set JAX_PLATFORMS=cuda to run them on a GPU."""
 
+import importlib.metadata
 import logging
 import os
 import socket
@@ -10,6 +11,11 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A GPU's kernels are not bit-for-bit repeatable unless they are asked to be.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # Most tests run a few steps, so quick compiling beats quick code. Commands in test_main.py compile as users do.
+    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it no longer has.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest

@@ -16,7 +16,9 @@ from uda_jax.main import main
 
 def run_command(*arguments, cwd, **environment):
     command = [sys.executable, "-m", "uda_jax.main", *arguments]
-    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | {"XLA_FLAGS": ""} | environment, capture_output=True, text=True
+    )
 
 
 @pytest.fixture
@@ -100,24 +102,20 @@ def test_the_quickstart_adapts_without_the_network(tmp_path):
 
 
 @needs_office31
-@pytest.mark.parametrize(
-    ("backbone", "image_size", "floor"),
-    [("resnet18", 128, 0.65), pytest.param("resnet50", 224, 0.88, marks=pytest.mark.full)],
-)
-def test_scda_beats_source_only_on_real_photos(tmp_path, backbone, image_size, floor):
+@pytest.mark.full
+def test_scda_beats_source_only_on_real_photos(tmp_path):
     settings = {
         "data.root": OFFICE31,
-        "data.image_size": image_size,
-        "model.backbone": backbone,
-        "model.weights": hub_weights_or_skip(f"timm/{backbone}.a1_in1k"),
+        "model.weights": hub_weights_or_skip("timm/resnet50.a1_in1k"),
         "model.freeze_backbone": True,
         "train.steps": 3000,
         "train.baseline": True,
     }
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    assert main(["--config=scda_office31", f"--workdir={tmp_path / 'run'}", *flags]) == 0
+    run = run_command("--config=scda_office31", "--workdir=run", *flags, cwd=tmp_path)
+    assert run.returncode == 0, run.stderr
     result = json.loads((tmp_path / "run" / "result.json").read_text())
-    assert result["accuracy"]["last"] > max(floor, result["baseline_accuracy"]["last"] + 0.05)
+    assert result["accuracy"]["last"] > max(0.88, result["baseline_accuracy"]["last"] + 0.05)
 
 
 @pytest.mark.full

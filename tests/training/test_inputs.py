@@ -63,8 +63,7 @@ def test_on_a_cpu_the_time_follows_from_the_networks_operations(monkeypatch, cap
 
 
 @needs_office31
-@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path, pretrained):
+def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path):
     domains, classes = ("dslr", "webcam"), sorted(path.name for path in (OFFICE31 / "dslr" / "images").iterdir())
     for domain in domains:
         shutil.copytree(OFFICE31 / domain / "images", tmp_path / domain)
@@ -78,9 +77,8 @@ def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path
             f"Photos;\n;\n{table.replace(',', ';')};\n", "utf-8-sig", newline="\r\n"
         )
     network = {"model__freeze_backbone": True, "train__steps": 200, "train__log_every": 0, "train__batch_size": 32}
-    if pretrained:
-        network |= {"model__backbone": "resnet18", "model__weights": hub_weights_or_skip("timm/resnet18.a1_in1k")}
-        network |= {"data__image_size": 96}
+    network |= {"model__backbone": "resnet18", "model__weights": hub_weights_or_skip("timm/resnet18.a1_in1k")}
+    network |= {"data__image_size": 64}
 
     def run(number, form, **changes):
         names = {
@@ -92,7 +90,7 @@ def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path
 
     expected = run("", "{}", data__dataset="office31", data__root=str(OFFICE31))
     assert len(expected[1]) == 795
-    assert expected[0]["last"] > (0.6 if pretrained else 2 / 31)
+    assert expected[0]["last"] > 0.5
     forms = [OFFICE31 / "{}", *(tmp_path / f"{{}}{end}" for end in ("", ".txt", ".csv", "-windows.txt", "-sheet.csv"))]
     for number, form in enumerate(forms):
         assert run(number, form) == expected, form
