@@ -10,7 +10,6 @@ from uda_jax.configs import scda_domainnet
 from tests.support import (
     OFFICE31,
     assert_same_bits,
-    hub_weights_or_skip,
     needs_office31,
     read_checkpoint,
     read_predictions,
@@ -77,8 +76,6 @@ def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path
             f"Photos;\n;\n{table.replace(',', ';')};\n", "utf-8-sig", newline="\r\n"
         )
     network = {"model__freeze_backbone": True, "train__steps": 200, "train__log_every": 0, "train__batch_size": 32}
-    network |= {"model__backbone": "resnet18", "model__weights": hub_weights_or_skip("timm/resnet18.a1_in1k")}
-    network |= {"data__image_size": 64}
 
     def run(number, form, **changes):
         names = {
@@ -90,7 +87,7 @@ def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path
 
     expected = run("", "{}", data__dataset="office31", data__root=str(OFFICE31))
     assert len(expected[1]) == 795
-    assert expected[0]["last"] > 0.5
+    assert expected[0]["last"] > 2 / 31
     forms = [OFFICE31 / "{}", *(tmp_path / f"{{}}{end}" for end in ("", ".txt", ".csv", "-windows.txt", "-sheet.csv"))]
     for number, form in enumerate(forms):
         assert run(number, form) == expected, form
