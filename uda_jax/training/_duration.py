@@ -13,7 +13,8 @@ from uda_jax.training._settings import Settings
 
 _PASSES_PER_STEP = 3  # The gradients by input and by weight each cost as much as the forward pass.
 # A network also normalises, pools and updates, and its other convolutions run less well than the one that is timed.
-_EFFICIENCY = 0.5
+# This share is from ResNet-50 on 2 cores of a Xeon.
+_EFFICIENCY = 0.3
 
 _log = logging.getLogger(__name__)
 
