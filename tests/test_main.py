@@ -94,6 +94,7 @@ def test_a_platform_that_jax_lacks_gives_a_short_error(flags, tmp_path):
     assert re.search(r"Error: JAX cannot start.*JAX_PLATFORMS=cpu", run.stderr)
 
 
+@pytest.mark.full
 def test_the_quickstart_adapts_without_the_network(tmp_path):
     run = run_command(f"--config={REPOSITORY / 'configs' / 'quickstart.py'}", cwd=tmp_path, HF_HUB_OFFLINE="1")
     assert run.returncode == 0, run.stderr

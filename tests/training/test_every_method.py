@@ -94,7 +94,9 @@ def test_eight_devices_give_the_result_of_one(make_config, tmp_path, use_eight_d
             assert eight == pytest.approx(one, rel=1e-4, abs=1e-5)
         for path, array in read_checkpoint(tmp_path / parallel).items():
             assert array.shape == expected[path].shape
-            np.testing.assert_allclose(array, expected[path], rtol=1e-3, atol=1e-4, err_msg=path)
+            # Rounding follows the largest values. Keys and counters get no such allowance.
+            scale = np.abs(expected[path]).max(initial=1) if array.dtype.kind == "f" else 1
+            np.testing.assert_allclose(array, expected[path], rtol=1e-3, atol=1e-4 * scale, err_msg=path)
         labels = [[row["label"] for row in read_predictions(tmp_path / name)] for name in ("one", parallel)]
         assert labels[0] == labels[1]
 
