@@ -1,24 +1,12 @@
 """PFAN on ImageCLEF-DA, with the paper's AlexNet. Set model.weights to its weights, or model.backbone to a ResNet."""
 
 from ml_collections import ConfigDict
-from uda_jax.configs import base_config
+from uda_jax.configs import pfan_office31
 
 
 def get_config() -> ConfigDict:
-    config = base_config()
-    config.method = "pfan"
-
+    config = pfan_office31.get_config()  # The paper has one network and one recipe for both.
     config.data.dataset = "imageclef"
     config.data.source = "i"  # Any two of c (Caltech-256), i (ImageNet) and p (Pascal VOC).
     config.data.target = "p"
-
-    config.model.backbone = "alexnet"
-    config.dann.dropout = True  # The same discriminator as PFAN's.
-
-    # The whole recipe is set here, so that every method gets the same one.
-    config.train.steps = 3000
-    config.train.batch_size = 32
-    config.train.rate_decay = 10.0
-    config.train.nesterov = False
-    config.train.weight_decay = 5e-4
     return config

@@ -17,11 +17,16 @@ def is_number(name: str) -> bool:
     return re.fullmatch(r"[0-9]{1,18}", name) is not None
 
 
+def caseless(name: str) -> str:
+    """The same in any letter case, and for accents however they are stored."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def folded(name: str) -> str:
-    """The same for `Alarm_Clock` and `alarm clock`, for `007` and `7`, and for accents however they are stored."""
+    """The same for `Alarm_Clock` and `alarm clock`, and for `007` and `7`."""
     if is_number(name):
         return str(int(name))
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_-]+", " ", caseless(name))
 
 
 def matcher(classes: Iterable[str]) -> Callable[[str], str | None]:

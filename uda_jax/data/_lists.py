@@ -6,12 +6,11 @@ import logging
 import os
 import posixpath
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from uda_jax._errors import InputError, first_few
-from uda_jax.data._classes import folded, is_number, matcher
+from uda_jax.data._classes import caseless, folded, is_number, matcher
 from uda_jax.data._decode import is_image_name
 from uda_jax.data._folders import shared_start
 from uda_jax.data._list_format import Line, read_list
@@ -97,7 +96,7 @@ def _existing(folder: Path, names_in: Callable[[str], Mapping[str, list[str]]], 
     found = os.sep
     for name in path.split(os.sep)[1:]:
         if not os.path.exists(os.path.join(found, name)):
-            spellings = names_in(found).get(_spelling(name), [])
+            spellings = names_in(found).get(caseless(name), [])
             if len(spellings) != 1:
                 return None
             name = spellings[0]
@@ -108,12 +107,8 @@ def _existing(folder: Path, names_in: Callable[[str], Mapping[str, list[str]]], 
 def _names_by_spelling(folder: str) -> dict[str, list[str]]:
     names = collections.defaultdict(list)
     for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []:
-        names[_spelling(name)].append(name)
+        names[caseless(name)].append(name)
     return names
-
-
-def _spelling(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None]:
@@ -123,7 +118,7 @@ def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None
     """
 
     def parts(file: str) -> list[str]:
-        return [re.sub(r"[\s_-]", "", _spelling(name)) for name in file.split("/") if name not in ("", ".")]
+        return [re.sub(r"[\s_-]", "", caseless(name)) for name in file.split("/") if name not in ("", ".")]
 
     listed = [parts(line.path) for line in lines]
     if not listed or not all(listed):

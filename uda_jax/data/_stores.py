@@ -47,7 +47,10 @@ def is_litter(name: str) -> bool:
 
 
 def file_stamp(path: str | Path) -> str:
-    status = os.stat(path)
+    return _stamp(os.stat(path))
+
+
+def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
@@ -71,8 +74,8 @@ class Folder:
         return os.path.getsize(os.path.join(self.location, name))
 
     def stamp(self, name: str) -> str | None:
-        path = os.path.join(self.location, name)
-        return file_stamp(path) if time.time_ns() - os.stat(path).st_ctime_ns > _SETTLED_NANOSECONDS else None
+        status = os.stat(os.path.join(self.location, name))
+        return _stamp(status) if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS else None
 
     def _walk(self, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         folder = os.path.join(self.location, prefix)
