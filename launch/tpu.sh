@@ -1,0 +1,511 @@
+#!/usr/bin/env bash
+# Trains on a Cloud TPU VM or pod slice. What runs on the workers is in tpu_worker.sh.
+# This file keeps to bash 3.2, which is what macOS has.
+set -euo pipefail
+# shellcheck source=launch/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+
+helper="bash uda-jax-worker.sh"
+if_installed="test ! -f uda-jax-worker.sh || $helper"
+shape_fields="acceleratorType,runtimeVersion,schedulingConfig.spot,schedulingConfig.preemptible"
+
+usage() {
+  cat <<'END'
+Usage: launch/tpu.sh COMMAND --name=NAME --zone=ZONE [OPTION...] [-- ARGUMENTS OF uda-jax]
+
+Commands:
+  run       creates and installs if need be, starts uda-jax on all workers, follows the log, and starts it again after
+            a preemption. Ctrl-C leaves it running, and the same command attaches to it again
+  create    only creates the TPU
+  install   only creates the TPU and installs
+  logs      follows a worker's log
+  stop      makes the run save and end. The next `run` takes the code as it then is
+  delete    deletes the TPU, which costs money until then
+
+Options:
+  --project=ID        default: gcloud's
+  --type=TYPE         default: v5litepod-8, or what this TPU was before
+  --runtime=VERSION   default: the one for the type's generation
+  --spot              cheaper, and may be preempted
+  --cache=gs://...    for prepared data and weights (default: $UDA_JAX_CACHE). `run` needs it
+  --delete-when-done  deletes the TPU once the run has finished or failed
+  --max-restarts=N    gives up after N restarts, counted since the run last went 10 minutes until a preemption
+                      (default: 10)
+  --patience=MINUTES  how long to wait for capacity, or for gcloud to answer (default: 720)
+  --worker=N          whose log `logs` follows (default: 0)
+  --dry-run           prints the commands, and runs none
+
+Example:
+  launch/tpu.sh run --name=uda --zone=us-west4-a --spot --cache=gs://my-bucket/cache -- \
+    --config=scda_domainnet --workdir=gs://my-bucket/runs/first
+END
+}
+
+say() { echo "$*" >&2; }
+
+give_up() {
+  say "Error: $*"
+  exit 1
+}
+
+# Prints its arguments as a shell would have to be given them. printf's %q would write what only bash can read.
+quote() {
+  local word separator="" apostrophe="'" escaped="'\"'\"'"
+  for word in "$@"; do
+    case "$word" in
+      "" | *[![:alnum:]_./:=,@+-]*) word="'${word//$apostrophe/$escaped}'" ;;
+    esac
+    printf '%s%s' "$separator" "$word"
+    separator=" "
+  done
+}
+
+# The command line
+
+read_options() {
+  action="" name="" zone="" project="" type="" runtime="" spot="" cache="${UDA_JAX_CACHE:-}"
+  delete_when_done="" max_restarts=10 patience=720 worker=0 dry_run="" arguments=()
+  while [[ $# -gt 0 ]]; do
+    case "$1" in
+      run | create | install | logs | stop | delete)
+        [[ -z "$action" ]] || fail "found two commands, $action and $1. Give one."
+        action="$1"
+        ;;
+      --name | --zone | --project | --type | --runtime | --cache | --max-restarts | --patience | --worker)
+        [[ $# -gt 1 ]] || fail "$1 needs a value."
+        set -- "$1=$2" "${@:3}"
+        continue
+        ;;
+      --name=*) name="${1#*=}" ;;
+      --zone=*) zone="${1#*=}" ;;
+      --project=*) project="${1#*=}" ;;
+      --type=*) type="${1#*=}" ;;
+      --runtime=*) runtime="${1#*=}" ;;
+      --cache=*) cache="${1#*=}" ;;
+      --max-restarts=*) max_restarts="${1#*=}" ;;
+      --patience=*) patience="${1#*=}" ;;
+      --worker=*) worker="${1#*=}" ;;
+      --spot) spot=yes ;;
+      --delete-when-done) delete_when_done=yes ;;
+      --dry-run) dry_run=yes ;;
+      -h | --help) usage && exit ;;
+      --) arguments=("${@:2}") && break ;;
+      *) fail "$1 is no command or option of this script. The arguments of uda-jax go after --. See --help." ;;
+    esac
+    shift
+  done
+
+  [[ -n "$action" ]] || fail "give a command: run, create, install, logs, stop or delete. See --help."
+  [[ "$action" == run || ${#arguments[@]} -eq 0 ]] || fail "only run takes arguments after --."
+  check --name "$name" '[[:lower:]][[:lower:][:digit:]-]*' "lower-case letters, digits and hyphens, a letter first"
+  check --zone "$zone" '[[:lower:]][[:lower:][:digit:]-]*' "a zone, such as us-west4-a"
+  check --project "$project" '([[:alnum:]][[:alnum:].:-]*)?' "a project's ID"
+  check --max-restarts "$max_restarts" '0|[1-9][0-9]*' "a whole number"
+  check --patience "$patience" '0|[1-9][0-9]*' "a whole number of minutes"
+  check --worker "$worker" '0|[1-9][0-9]*' "a worker's number"
+  [[ -z "$type" || -n "$runtime$(runtime_for "$type")" ]] ||
+    fail "no runtime is known for --type=$type. Give a type such as v4-32, v5litepod-8, v5p-8 or v6e-8, or --runtime."
+  [[ "$action" != run ]] || read_arguments
+  [[ -n "$dry_run" ]] || command -v gcloud >/dev/null || fail "found no gcloud. Install the Google Cloud CLI."
+}
+
+check() {
+  local pattern="^($3)\$"
+  [[ "$2" =~ $pattern ]] || fail "$1 is ${2:-missing}. Set it to $4."
+}
+
+runtime_for() {
+  case "$1" in
+    v[234]-*) echo tpu-ubuntu2204-base ;;
+    v5litepod-*) echo v2-alpha-tpuv5-lite ;;
+    v5p-*) echo v2-alpha-tpuv5 ;;
+    v6e-*) echo v2-alpha-tpuv6e ;;
+  esac
+}
+
+# Refuses what would fail only once the TPU is paid for, and points --config at the copy that the workers get.
+read_arguments() {
+  local index config="" config_index=0 prefix="" workdir="" stem
+  for ((index = 0; index < ${#arguments[@]}; index++)); do
+    case "${arguments[index]}" in
+      --workdir) workdir="${arguments[index + 1]:-}" ;;
+      --workdir=*) workdir="${arguments[index]#*=}" ;;
+      --config) config="${arguments[index + 1]:-}" config_index=$((index + 1)) prefix="" ;;
+      --config=*) config="${arguments[index]#*=}" config_index=$index prefix="--config=" ;;
+      --config.*=*/*)
+        [[ ! -e "${arguments[index]#*=}" ]] ||
+          say "Warning: ${arguments[index]} names a path on this machine, which the workers lack. Copy it to a bucket."
+        ;;
+    esac
+  done
+  check "--workdir, after --," "$workdir" 'gs://[^/].*' "a gs:// folder, since nothing on a TPU's disk survives"
+  check --cache "$cache" 'gs://[^/].*' "a gs:// folder, since nothing on a TPU's disk survives"
+  [[ -n "$config" ]] || fail "--config is missing after --. Set it to a config file, or the name of a shipped config."
+
+  [[ "$config" != \~/* ]] || config="$HOME/${config#*/}"
+  stem="${config#configs/}"
+  stem="${stem%.py}"
+  if [[ -f "$config" && ! ("$config" == configs/* && "$config" -ef "$repository/$config") ]]; then
+    own_config="$config"
+    arguments[config_index]="${prefix}own_config/${config##*/}"
+  elif [[ ! -f "$config" && ("$stem" == */* || ! -f "$repository/configs/$stem.py") ]]; then
+    fail "--config is $config, which is no file and no shipped config. Those are in $repository/configs."
+  fi
+}
+
+# The TPU
+
+tpu() {
+  local command=(gcloud compute tpus tpu-vm "$@" "--zone=$zone" ${project:+"--project=$project"} --quiet)
+  if [[ -n "$dry_run" ]]; then
+    printf '%s\n' "$(quote "${command[@]}")" >&3
+  else
+    "${command[@]}" </dev/null 3>&-
+  fi
+}
+
+# Takes the workers, a shell command, and further flags. gcloud's chatter shows only if it fails.
+on_workers() {
+  local status=0
+  # Without the keep-alive, ssh waits for hours on a host that has vanished.
+  tpu ssh "$name" "--worker=$1" --ssh-flag=-oServerAliveInterval=15 --ssh-flag=-oConnectTimeout=20 "--command=$2" \
+    "${@:3}" 2>"$scratch/ssh" || status=$?
+  [[ $status -eq 0 ]] || tail -n 30 "$scratch/ssh" >&2
+  return $status
+}
+
+# Sets `state`. Only NOT_FOUND means that the TPU is gone: any other failure may be the network's or a login's.
+read_state() {
+  local description
+  if description="$(tpu describe "$name" "--format=value(state,$shape_fields)" 2>"$scratch/describe")"; then
+    read -r state description <<<"$description"
+    exists=yes
+    [[ -z "$description" ]] || { mkdir -p "$record" && echo "$description" >"$record/shape"; }
+  elif grep -q 'NOT_FOUND:' "$scratch/describe"; then
+    state=ABSENT exists=""
+  else
+    cat "$scratch/describe" >&2
+    state=UNANSWERED
+  fi
+}
+
+# Fills in what the options leave out from the TPU as it was last seen, so that its replacement is like it.
+choose_shape() {
+  local old_type="" old_runtime="" old_spot=""
+  [[ ! -f "$record/shape" ]] || read -r old_type old_runtime old_spot <"$record/shape"
+  if [[ -z "$type" || "$type" == "$old_type" ]]; then
+    type="${old_type:-v5litepod-8}" runtime="${runtime:-$old_runtime}"
+    [[ "$old_spot" != *True* ]] || spot=yes
+  elif [[ "$state" == READY ]]; then
+    fail "$name exists as a $old_type, not a $type. Delete it, or choose another --name."
+  fi
+  runtime="${runtime:-$(runtime_for "$type")}"
+}
+
+create_tpu() {
+  [[ -n "$dry_run" ]] || say "Creating $name, a $type${spot:+ (spot)}. This takes a few minutes."
+  exists=yes # Even if this is interrupted, the request goes on.
+  # With no --scopes, the TPU may use every API that its service account may, Cloud Storage included.
+  tpu create "$name" "--accelerator-type=$type" "--version=$runtime" ${spot:+--spot} 2>"$scratch/create" && return
+  cat "$scratch/create" >&2
+  exists=""
+  return 1
+}
+
+wait_a_minute() {
+  ((++minutes_waited <= patience)) || give_up "$1 Waited $patience minutes. The same command tries again."
+  say "$1 Trying again in a minute."
+  sleep 60
+}
+
+count_failure() {
+  ((++failures < 5)) || give_up "$1 five times, as shown above. The same command tries again."
+  say "$1. Trying again."
+  sleep 10
+}
+
+# Waits out the states that say nothing about what became of the TPU.
+read_settled_state() {
+  while read_state; do
+    case "$state" in
+      READY | PREEMPTED | TERMINATED | ABSENT) return ;;
+      STOPPED) give_up "$name is STOPPED. Start it with \`gcloud compute tpus tpu-vm start\`, or delete it." ;;
+      UNANSWERED) wait_a_minute "gcloud could not describe $name." ;;
+      *) wait_a_minute "$name is $state." ;;
+    esac
+  done
+}
+
+make_ready() {
+  while [[ "$state" != READY ]]; do
+    require_same_launch
+    if [[ "$state" == PREEMPTED || "$state" == TERMINATED ]]; then
+      say "$name is $state. Replacing it."
+      tpu delete "$name" || count_failure "Deleting $name failed"
+    elif [[ "$state" == ABSENT ]] && ! create_tpu; then
+      if grep -qiE 'capacity|stockout|enough resources' "$scratch/create"; then
+        wait_a_minute "$zone has no $type free."
+      else
+        # With flags that have worked before, the fault may pass.
+        [[ $restarts -gt 0 ]] || give_up "gcloud could not create $name, as shown above."
+        count_failure "Creating $name failed"
+      fi
+    fi
+    read_settled_state
+  done
+  minutes_waited=0
+}
+
+delete_tpu() {
+  [[ "$state" == ABSENT ]] || tpu delete "$name" || give_up "gcloud could not delete $name, as shown above."
+  rm -rf "$record"
+  exists=""
+  say "There is now no $name in $zone."
+}
+
+# The code and the versions. They are kept on this machine, in `record`, since they must outlive the TPU.
+
+take_snapshot() {
+  mkdir -p "$record" "$scratch/own_config"
+  [[ -z "$own_config" ]] || cp -- "$own_config" "$scratch/own_config/"
+  # Only what the install needs, since a checkout often holds datasets too.
+  COPYFILE_DISABLE=1 tar -czhf "$record/uda-jax-code.tar.gz" --exclude=__pycache__ \
+    -C "$repository" setup.cfg pyproject.toml README.md LICENSE uda_jax configs -C "$scratch" own_config
+  cp "$repository/launch/tpu_worker.sh" "$record/uda-jax-worker.sh"
+  # The versions hold until the TPU is deleted, unless the requirements change.
+  if ! cmp -s "$repository/setup.cfg" "$record/setup.cfg"; then
+    echo "# Python 3.12" >"$record/uda-jax-versions.txt"
+    cp "$repository/setup.cfg" "$record/setup.cfg"
+  fi
+}
+
+install_on() {
+  tpu scp "$record/uda-jax-code.tar.gz" "$record/uda-jax-versions.txt" "$record/uda-jax-worker.sh" "$name:" \
+    "--worker=$1" && on_workers "$1" "$helper install"
+}
+
+install_everywhere() {
+  # Worker 0 chooses the versions, once, for all the workers and for every TPU that replaces this one.
+  if ! grep -qs == "$record/uda-jax-versions.txt"; then
+    [[ -n "$dry_run" ]] || say "Installing. The first time, this takes a few minutes."
+    install_on 0 && tpu scp "$name:uda-jax/versions.txt" "$scratch/versions.txt" --worker=0 || return
+    [[ -n "$dry_run" ]] || mv "$scratch/versions.txt" "$record/uda-jax-versions.txt"
+  fi
+  install_on all
+}
+
+# The run. A launch lasts, through any number of attempts, until uda-jax finishes, fails or is stopped.
+
+begin_launch() {
+  local request status=0
+  request="$(quote "$cache" "${arguments[@]}")"
+  if [[ -f "$record/launch" && "$(<"$record/request")" == "$request" ]]; then
+    say "Going on with the code that this run was launched with. For the code as it is now, stop the run first."
+  else
+    [[ "$state" != READY ]] || on_workers all "$if_installed require_idle" || status=$?
+    [[ $status -ne 3 ]] || fail "$name is busy with another run. Follow that with logs, or end it with stop."
+    [[ $status -eq 0 ]] || give_up "could not reach the workers of $name, as shown above."
+    rm -f "$record/launch"
+    take_snapshot
+    printf '%s\n' "$request" >"$record/request"
+    echo 1 >"$record/attempt"
+    echo "$(date +%s)-$$" >"$record/launch"
+  fi
+  launch="$(<"$record/launch")" attempt="$(<"$record/attempt")"
+}
+
+same_launch() { [[ "$(cat "$record/launch" 2>/dev/null)" == "$launch" ]]; }
+
+require_same_launch() {
+  if [[ -z "$launch" ]] || same_launch; then return; fi
+  say "Another command has ended this run."
+  exit 130
+}
+
+start_attempt() {
+  install_everywhere || return
+  require_same_launch
+  on_workers all "$helper start $(quote "${launch:-launch}-${attempt:-1}" "$cache" "${arguments[@]}")"
+}
+
+# Takes a worker and a time limit, and prints the lines of its log after the first `shown`.
+show_log() {
+  local line number
+  while IFS= read -r line; do
+    number="${line%% *}"
+    if [[ "$number" == "$((shown + 1))" ]]; then
+      printf '%s\n' "${line#* }"
+      shown="$number"
+    fi
+  done < <(on_workers "$1" "$if_installed follow $((shown + 1)) $2" || : >"$scratch/disconnected")
+}
+
+# Sets `statuses` to a line for each worker: running, lost, or an exit code.
+read_statuses() {
+  rm -rf "$scratch/workers"
+  mkdir "$scratch/workers"
+  on_workers all "$1" "--output-directory=$scratch/workers" || return
+  [[ -n "$dry_run" ]] || statuses="$(cat "$scratch"/workers/*.log | sed -n 's/^status: //p')"
+}
+
+any_worker() { grep -qxE "$1" <<<"$statuses"; }
+all_workers() { ! grep -qvxE "$1" <<<"$statuses"; }
+
+# Returns once every worker has ended, and fails if one cannot be reached.
+watch_attempt() {
+  statuses=running
+  while all_workers running; do
+    show_log 0 60
+    read_statuses "$helper status" || return
+    failures=0 last_seen="$(date +%s)"
+  done
+  if any_worker running; then
+    read_statuses "$helper finish && $helper status" || return
+  fi
+  show_log 0 60
+}
+
+show_failing_worker() {
+  local file
+  for file in "$scratch"/workers/*.log; do
+    if grep -qxE "status: ($1)" "$file"; then
+      say "The log of worker $(basename "$file" .log) ends:"
+      sed -n '/^status: /,$p' "$file" >&2
+      return
+    fi
+  done
+}
+
+end_launch() {
+  same_launch || exit "$1"
+  rm -f "$record/launch"
+  [[ -z "$delete_when_done" || "$1" == 130 ]] || delete_tpu
+  exit "$1"
+}
+
+# Ends the launch if a worker has exited with one of the codes given.
+end_launch_on() {
+  local code
+  for code in "$@"; do
+    if any_worker "$code"; then
+      [[ "$code" == 130 ]] || show_failing_worker "$code"
+      end_launch "$code"
+    fi
+  done
+}
+
+# Takes what happened. Time counts as headway only before a preemption, since a late crash may recur at the same step.
+count_restart() {
+  if [[ "$1" != crashed ]] && ((last_seen - started >= 600)); then restarts=0; fi
+  if ((++restarts > max_restarts)); then
+    say "Error: the run $1 again after $max_restarts restarts without headway. The same command tries again."
+    [[ "$1" != crashed ]] || end_launch 1
+    # The launch is kept, since the code is not at fault.
+    [[ -z "$delete_when_done" || "$state" == ABSENT ]] || { tpu delete "$name" && exists=""; }
+    exit 1
+  fi
+  say "The run $1. Starting it again."
+  started=0 shown=0 failures=0
+}
+
+run() {
+  begin_launch
+  trap 'say "Detached. What has started goes on, but nothing restarts it until you run the same command."; exit 130' INT
+  while true; do
+    make_ready
+    [[ $started -gt 0 ]] || started="$(date +%s)"
+    start_attempt && watch_attempt || statuses=unreachable
+    if all_workers 0; then end_launch 0; fi
+    end_launch_on 130 2
+    # The state lags behind a shutdown, which can also make a worker fail.
+    sleep 30
+    read_settled_state
+    require_same_launch
+    if [[ "$state" != READY ]]; then
+      count_restart "was preempted"
+    elif any_worker unreachable; then
+      count_failure "Installing on the workers, or reaching them, failed"
+    else
+      end_launch_on 1
+      # The TPU is sound, so it is kept: another may be hard to get.
+      if all_workers '0|75|143'; then
+        count_restart "was preempted"
+      else
+        show_failing_worker "$(grep -vxE -m 1 '0|75|143' <<<"$statuses")"
+        count_restart crashed
+      fi
+      echo "$((++attempt))" >"$record/attempt"
+    fi
+  done
+}
+
+# The commands of a first run that nothing interrupts.
+print_commands() {
+  case "$action" in
+    create | install | run) choose_shape && create_tpu ;;
+    logs) show_log "$worker" 0 ;;
+    stop) on_workers all "$if_installed stop" ;;
+    delete) tpu delete "$name" ;;
+  esac
+  [[ "$action" != install ]] || install_everywhere
+  [[ "$action" == run ]] || return 0
+  start_attempt
+  show_log 0 60
+  read_statuses "$helper status"
+  [[ -z "$delete_when_done" ]] || tpu delete "$name"
+}
+
+leave() {
+  local deletion=("$0" delete "--name=$name" "--zone=$zone" ${project:+"--project=$project"})
+  rm -rf "$scratch"
+  [[ -z "$exists" || -n "$dry_run" ]] || say "$name costs money until you run: $(quote "${deletion[@]}")"
+}
+
+main() {
+  own_config="" state="" exists="" launch="" restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
+  read_options "$@"
+  # Read once, or a change of gcloud's project during the run would look like the TPU being gone.
+  [[ -n "$project$dry_run" ]] || project="$(gcloud config get project --quiet 2>/dev/null)" || true
+  [[ -n "$project$dry_run" ]] || fail "gcloud has no project set. Give --project."
+  record="${XDG_STATE_HOME:-$HOME/.local/state}/uda_jax/tpu/${project:-PROJECT}/$zone/$name"
+  scratch="$(mktemp -d)"
+  trap leave EXIT
+  if [[ -n "$dry_run" ]]; then
+    print_commands 3>&1
+    return
+  fi
+
+  # First, so that a `run` in another terminal does not take what follows for a preemption.
+  [[ "$action" != stop && "$action" != delete ]] || rm -f "$record/launch"
+  read_state
+  [[ "$state" != UNANSWERED ]] || give_up "gcloud could not describe $name, as shown above."
+  case "$action" in
+    create)
+      choose_shape
+      make_ready
+      ;;
+    install)
+      choose_shape
+      make_ready
+      [[ -f "$record/launch" ]] || take_snapshot
+      install_everywhere || give_up "the install failed, as shown above."
+      ;;
+    run)
+      choose_shape
+      run
+      ;;
+    logs)
+      [[ "$state" == READY ]] || give_up "$name is $state, so it has no log to show."
+      show_log "$worker" 0
+      [[ ! -e "$scratch/disconnected" ]] || give_up "could not follow worker $worker, as shown above."
+      [[ $shown -gt 0 ]] || say "Worker $worker has logged nothing."
+      ;;
+    stop)
+      [[ "$state" != READY ]] || on_workers all "$if_installed stop" || give_up "could not stop every worker."
+      say "Stopped. Running again resumes from the last checkpoint."
+      ;;
+    delete) delete_tpu ;;
+  esac
+}
+
+main "$@"

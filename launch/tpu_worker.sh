@@ -1,0 +1,120 @@
+#!/usr/bin/env bash
+# The part of tpu.sh that runs on each worker. gcloud runs a command again when its connection drops, so each of these
+# is safe to repeat. An attempt is one start of uda-jax, with a folder for its log and its exit status.
+set -euo pipefail
+
+base="$HOME/uda-jax"
+code="$HOME/uda-jax-code.tar.gz"
+versions="$HOME/uda-jax-versions.txt"
+latest="$base/attempts/latest"
+mkdir -p "$base/attempts"
+
+# A lock tells, since after a reboot the process number may be another's.
+running() {
+  [[ -e "$latest/lock" && ! -e "$latest/status" ]] && ! flock --shared --nonblock "$latest/lock" true
+}
+
+require_idle() {
+  if running; then
+    echo "uda-jax is running on $HOSTNAME." >&2
+    exit 3
+  fi
+}
+
+install() {
+  local wanted uv="$base/uv/bin/uv"
+  exec 8>"$base/install.lock"
+  flock 8
+  wanted="$(cat "$code" "$versions" | cksum)"
+  [[ "$(cat "$base/installed" 2>/dev/null)" != "$wanted" ]] || return 0
+  require_idle
+  rm -rf "$base/installed" "$base/code" "$base/venv"
+  mkdir "$base/code"
+  cd "$base/code"
+  tar -xzf "$code" --warning=no-unknown-keyword
+  # The runtime images have Python 3.10, which is too old. uv fetches a newer one.
+  [[ -x "$uv" ]] || python3 -m pip install --quiet --upgrade --target "$base/uv" uv
+  "$uv" venv --quiet --python "$(sed -n 's/^# Python //p' "$versions")" "$base/venv"
+  "$uv" pip install --quiet --python "$base/venv" --constraint "$versions" --editable '.[tpu]'
+  {
+    echo "# $("$base/venv/bin/python" --version)"
+    "$uv" pip freeze --quiet --python "$base/venv" --exclude-editable
+  } >"$base/versions.txt"
+  echo "$wanted" >"$base/installed"
+}
+
+# Takes the attempt's name, the cache, and uda-jax's arguments.
+start() {
+  local attempt="$base/attempts/$1"
+  [[ ! -e "$attempt" ]] || return 0
+  require_idle
+  # Or systemd removes the user's shared memory, which processes may be using, once the last connection closes.
+  sudo -n loginctl enable-linger "$(id -un)" 2>/dev/null || true
+  mkdir "$attempt"
+  exec 9>"$attempt/lock"
+  flock 9
+  : >"$attempt/log"
+  ln -sfn "$attempt" "$latest"
+  # A shutdown sends SIGHUP along with SIGTERM, which would end the run before it has saved.
+  trap '' HUP
+  UDA_JAX_CACHE="$2" setsid bash "$0" supervise "$attempt" "${@:3}" </dev/null >>"$attempt/log" 2>&1 &
+  echo "$!" >"$attempt/group"
+}
+
+supervise() {
+  local attempt="$1" status=0
+  # A shutdown signals every process. This one stays to record how python ends.
+  trap : TERM
+  (
+    echo "$BASHPID" >"$attempt/pid"
+    cd "$base/code" && PYTHONUNBUFFERED=1 exec "$base/venv/bin/python" -m uda_jax.main "${@:2}"
+  ) || status=$?
+  echo "$status" >"$attempt/status.new"
+  mv "$attempt/status.new" "$attempt/status"
+  flock --unlock 9 # A child that python left behind may hold it too.
+  exit # Or bash would read on in this file, which a later copy may have overwritten by now.
+}
+
+# Prints the log from line $1 on, for up to $2 seconds (0 for no limit). The numbers let the reader drop repeated lines.
+follow() {
+  local number="$1" line
+  [[ -e "$latest/log" ]] || return 0
+  if running; then
+    timeout "$2" flock --shared "$latest/lock" true >/dev/null 2>&1 &
+    tail -n "+$1" -f -s 0.1 --pid="$!" "$latest/log"
+  else
+    tail -n "+$1" "$latest/log"
+  fi | while IFS= read -r line; do
+    printf '%s %s\n' "$((number++))" "$line"
+  done
+}
+
+status() {
+  if running; then
+    echo "status: running"
+    return
+  elif [[ -e "$latest/stopped" ]]; then
+    echo "status: 130"
+  else
+    echo "status: $(cat "$latest/status" 2>/dev/null || echo lost)"
+  fi
+  tail -n 20 "$latest/log" 2>/dev/null | sed 's/^/  /' || true
+}
+
+# Gives the run time to save, or to notice that another host is gone, then frees the chips whatever it does.
+finish() {
+  if running && ! timeout 180 flock --shared "$latest/lock" true && running; then
+    kill -KILL -- "-$(<"$latest/group")"
+    flock --shared --wait 30 "$latest/lock" true
+  fi
+}
+
+stop() {
+  running || return 0
+  # The mark keeps this from being taken for a preemption.
+  : >"$latest/stopped"
+  kill -TERM "$(<"$latest/pid")" || true
+  finish
+}
+
+"$@"
