@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Trains on the GPU nodes of a Slurm cluster, with one task for each GPU. The arguments are those of `uda-jax`:
+#
+#   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=4 launch/slurm.sh --config=scda_domainnet --workdir=runs/first
+#
+# The repository, the workdir and the cache must lie where every node sees them.
+#
+#   UDA_JAX_REPOSITORY    the repository (default: the folder that sbatch was run in)
+#   UDA_JAX_MAX_RESTARTS  how often the job may go back into the queue (default: 20)
+#
+#SBATCH --job-name=uda-jax
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --requeue
+#SBATCH --signal=TERM@300
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# sbatch runs a copy of this file, so its own path says nothing.
+environment="${UDA_JAX_REPOSITORY:-${SLURM_SUBMIT_DIR:-}}/launch/environment.sh"
+if [[ -z "${SLURM_JOB_ID:-}" || ! -f "$environment" ]]; then
+  echo "Error: submit this with sbatch, from the repository or with UDA_JAX_REPOSITORY set to it." >&2
+  exit 2
+fi
+# shellcheck source=launch/environment.sh
+source "$environment"
+
+[[ $# -gt 0 ]] || fail "found no arguments. Give those of uda-jax after the script, such as --config=quickstart."
+tasks="${SLURM_NTASKS_PER_NODE:-1}"
+gpus="${SLURM_GPUS_ON_NODE:-$tasks}"
+[[ "$gpus" == "$tasks" ]] ||
+  fail "a node has $gpus GPUs and $tasks tasks. Give sbatch the same number for --gpus-per-node and --ntasks-per-node."
+max_restarts="${UDA_JAX_MAX_RESTARTS:-20}"
+[[ "$max_restarts" =~ ^(0|[1-9][0-9]*)$ ]] || fail "UDA_JAX_MAX_RESTARTS is $max_restarts. Set it to a whole number."
+
+UDA_JAX_EXTRA="${UDA_JAX_EXTRA:-cuda}" use_environment
+
+# The warning before the time limit goes to the tasks alone. A SIGTERM here means that Slurm is ending the job: it
+# requeues a preempted one by itself, and a cancelled one must stay cancelled. The trap leaves the tasks time to save.
+ending=""
+trap 'ending=yes' TERM
+
+# No GPUs are bound, since each task picks its own by SLURM_LOCALID. The first task to exit must not cut short another's
+# saving. Some versions of srun do not inherit --cpus-per-task.
+status=0
+PYTHONUNBUFFERED=1 srun --kill-on-bad-exit=0 --wait=300 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  python -m uda_jax.main "$@" || status=$?
+
+if [[ $status -eq 75 && -z "$ending" ]]; then
+  # srun reports the highest exit code, so one task's failure can hide behind the others' 75.
+  if ((${SLURM_RESTART_COUNT:-0} >= max_restarts)); then
+    echo "Error: the job has been restarted $max_restarts times. Look for errors above, then submit it again." >&2
+    exit 1
+  fi
+  # One task of an array shares its number with the whole array.
+  job="${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}"
+  scontrol requeue "${job:-$SLURM_JOB_ID}"
+fi
+exit "$status"
