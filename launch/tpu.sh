@@ -32,7 +32,7 @@ Options:
   --max-restarts=N    gives up after N restarts, counted since the run last went 10 minutes until a preemption
                       (default: 10)
   --patience=MINUTES  how long to wait for capacity, or for gcloud to answer (default: 720)
-  --worker=N          whose log `logs` follows (default: 0)
+  --worker=N          whose log to follow (default: that of the worker that prints the progress)
   --dry-run           prints the commands, and runs none
 
 Example:
@@ -64,7 +64,7 @@ quote() {
 
 read_options() {
   action="" name="" zone="" project="" type="" runtime="" spot="" cache="${UDA_JAX_CACHE:-}"
-  delete_when_done="" max_restarts=10 patience=720 worker=0 dry_run="" arguments=()
+  delete_when_done="" max_restarts=10 patience=720 worker="" dry_run="" arguments=()
   while [[ $# -gt 0 ]]; do
     case "$1" in
       run | create | install | logs | stop | delete)
@@ -102,7 +102,7 @@ read_options() {
   check --project "$project" '([[:alnum:]][[:alnum:].:-]*)?' "a project's ID"
   check --max-restarts "$max_restarts" '0|[1-9][0-9]*' "a whole number"
   check --patience "$patience" '0|[1-9][0-9]*' "a whole number of minutes"
-  check --worker "$worker" '0|[1-9][0-9]*' "a worker's number"
+  check --worker "${worker:-0}" '0|[1-9][0-9]*' "a worker's number"
   [[ -z "$type" || -n "$runtime$(runtime_for "$type")" ]] ||
     fail "no runtime is known for --type=$type. Give a type such as v4-32, v5litepod-8, v5p-8 or v6e-8, or --runtime."
   [[ "$action" != run ]] || read_arguments
@@ -328,7 +328,7 @@ start_attempt() {
   on_workers all "$helper start $(quote "${launch:-launch}-${attempt:-1}" "$cache" "${arguments[@]}")"
 }
 
-# Takes a worker and a time limit, and prints the lines of its log after the first `shown`.
+# Takes a time limit, and prints the lines of worker `followed`'s log after the first `shown`.
 show_log() {
   local line number
   while IFS= read -r line; do
@@ -337,7 +337,7 @@ show_log() {
       printf '%s\n' "${line#* }"
       shown="$number"
     fi
-  done < <(on_workers "$1" "$if_installed follow $((shown + 1)) $2" || : >"$scratch/disconnected")
+  done < <(on_workers "$followed" "$if_installed follow $((shown + 1)) $1" || : >"$scratch/disconnected")
 }
 
 # Sets `statuses` to a line for each worker: running, lost, or an exit code.
@@ -351,18 +351,31 @@ read_statuses() {
 any_worker() { grep -qxE "$1" <<<"$statuses"; }
 all_workers() { ! grep -qvxE "$1" <<<"$statuses"; }
 
+# JAX numbers a slice's hosts in an order of its own, so the one that prints the progress need not be worker 0.
+follow_longest_log() {
+  local longest
+  if [[ -n "$worker" ]] || ! all_workers 'running|0'; then return; fi
+  longest="$(cd "$scratch/workers" && grep -H '^lines: ' -- *.log | sort -s -k 2,2nr | sed -n '1s/[.].*//p')"
+  if [[ "$longest" != "$followed" ]]; then
+    say "Following worker $longest, which logs the most."
+    followed="$longest" shown=0
+  fi
+}
+
 # Returns once every worker has ended, and fails if one cannot be reached.
 watch_attempt() {
   statuses=running
   while all_workers running; do
-    show_log 0 60
+    show_log 60
     read_statuses "$helper status" || return
     failures=0 last_seen="$(date +%s)"
+    follow_longest_log
   done
   if any_worker running; then
     read_statuses "$helper finish && $helper status" || return
+    follow_longest_log
   fi
-  show_log 0 60
+  show_log 60
 }
 
 show_failing_worker() {
@@ -443,14 +456,14 @@ run() {
 print_commands() {
   case "$action" in
     create | install | run) choose_shape && create_tpu ;;
-    logs) show_log "$worker" 0 ;;
+    logs) show_log 0 ;;
     stop) on_workers all "$if_installed stop" ;;
     delete) tpu delete "$name" ;;
   esac
   [[ "$action" != install ]] || install_everywhere
   [[ "$action" == run ]] || return 0
   start_attempt
-  show_log 0 60
+  show_log 60
   read_statuses "$helper status"
   [[ -z "$delete_when_done" ]] || tpu delete "$name"
 }
@@ -464,6 +477,7 @@ leave() {
 main() {
   own_config="" state="" exists="" launch="" restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
   read_options "$@"
+  followed="${worker:-0}"
   # Read once, or a change of gcloud's project during the run would look like the TPU being gone.
   [[ -n "$project$dry_run" ]] || project="$(gcloud config get project --quiet 2>/dev/null)" || true
   [[ -n "$project$dry_run" ]] || fail "gcloud has no project set. Give --project."
@@ -496,9 +510,10 @@ main() {
       ;;
     logs)
       [[ "$state" == READY ]] || give_up "$name is $state, so it has no log to show."
-      show_log "$worker" 0
-      [[ ! -e "$scratch/disconnected" ]] || give_up "could not follow worker $worker, as shown above."
-      [[ $shown -gt 0 ]] || say "Worker $worker has logged nothing."
+      if read_statuses "$if_installed status"; then follow_longest_log; fi
+      show_log 0
+      [[ ! -e "$scratch/disconnected" ]] || give_up "could not follow worker $followed, as shown above."
+      [[ $shown -gt 0 ]] || say "Worker $followed has logged nothing."
       ;;
     stop)
       [[ "$state" != READY ]] || on_workers all "$if_installed stop" || give_up "could not stop every worker."

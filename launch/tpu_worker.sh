@@ -90,6 +90,7 @@ follow() {
 }
 
 status() {
+  echo "lines: $(grep -cs '' "$latest/log")"
   if running; then
     echo "status: running"
     return

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 _HERE = Path(__file__).parent
-_TOOLS = (
-    "basename bash cat cksum cmp cp dirname env flock grep gzip id ln mkdir mktemp mv rm sed setsid sh tail tar true"
-)
+_TOOLS = """
+    basename bash cat cksum cmp cp dirname env flock grep gzip id ln mkdir mktemp mv rm
+    sed setsid sh sort tail tar true
+"""
 
 
 class World:

@@ -48,7 +48,7 @@ def train(world, *options):
         "program",
         """trap 'nap; echo saved; exit 75' TERM; : >"$WORLD/training-$WORKER"; train_until end; echo done""",
     )
-    process = world.spawn(*run_command(*options))
+    process = world.spawn(*run_command("--worker=0", *options))
     assert process.stdout.readline() == "start 1 on worker 0\n"
     wait_for(world, "training-0", "training-1")
     return process
@@ -114,12 +114,18 @@ def test_the_run_outlives_ctrl_c_and_the_same_command_attaches_to_it(world):
     other = world.run(*run_command(arguments=[*ARGUMENTS, "--config.seed=1"]))
     assert (other.returncode, "busy with another run" in other.stderr) == (2, True)
 
-    process = world.spawn(*run_command())
+    process = world.spawn(*run_command("--worker=0"))
     assert process.stdout.readline() == "start 1 on worker 0\n"
     world.write("end", "")
     assert (process.stdout.read(), process.wait()) == ("done\n", 0)
     assert starts(world) == ["1-0", "1-1"]
     assert world.run(*command("logs", "--worker=1")).stdout == "start 1 on worker 1\ndone\n"
+
+
+def test_the_progress_is_shown_whichever_worker_prints_it(world):
+    world.write("program", "((WORKER == 0)) || echo accuracy")
+    for words in [run_command(), command("logs")]:
+        assert world.run(*words).stdout.endswith("start 1 on worker 1\naccuracy\n")
 
 
 def test_an_own_config_reaches_the_workers_and_data_does_not(world):
