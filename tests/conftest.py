@@ -1,13 +1,19 @@
 """Tests run on the CPU, with 8 simulated devices. Set JAX_PLATFORMS=cuda to run them on a GPU."""
 
+import contextlib
 import importlib.metadata
 import logging
 import os
 import socket
+import uuid
 
 # With the platform named, JAX never starts libtpu, which would ask a cloud's metadata server about the machine.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Nor does Cloud Storage's client look for credentials there, or ask Google what kind a bucket is.
+os.environ.update(NO_GCE_CHECK="true", FSSPEC_GCS='{"token": "anon"}', GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+os.environ.pop("UDA_JAX_LOCAL_CACHE", None)
+os.environ.pop("SLURM_STEP_NUM_TASKS", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A GPU's kernels are not bit-for-bit repeatable unless they are asked to be.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
@@ -20,7 +26,7 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 import jax
 import pytest
 
-from tests import support
+from tests import processes, support
 from uda_jax.training import _sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -31,6 +37,15 @@ def _compile_each_program_once(tmp_path_factory):
     """Many tests run the same few programs, and compiling them is most of the suite's time."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_real_buckets():
+    """Outside the `bucket` fixture, gs:// leads to a port of our own, on which nothing answers."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ["STORAGE_EMULATOR_HOST"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +67,20 @@ def no_network(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    """The address of an empty bucket, on an emulator of Cloud Storage."""
+    from gcp_storage_emulator.server import create_server
+
+    port, name = support.free_port(), f"bucket-{uuid.uuid4().hex[:8]}"
+    server = create_server("127.0.0.1", port, in_memory=True, default_bucket=name)
+    server.start()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / "local_cache"))
+    yield f"gs://{name}"
+    server.stop()
 
 
 @pytest.fixture
@@ -80,6 +109,13 @@ def folders(tmp_path):
 def make_config(folders):
     """Makes a config for a run of a few steps on `folders`. `train__steps=3` sets `train.steps`."""
     return lambda **changes: support.tiny_config(*folders, **changes)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts real processes, and kills those that outlive the test."""
+    with contextlib.closing(processes.Launcher(tmp_path)) as launcher:
+        yield launcher
 
 
 @pytest.fixture

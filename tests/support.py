@@ -4,6 +4,7 @@ import contextlib
 import csv
 import http.server
 import json
+import socket
 import threading
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import traverse_util
 from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
 from uda_jax.configs import custom
 
 from uda_jax.data._datasets import locate_domains
@@ -72,6 +74,12 @@ def serving(handler):
             server.shutdown()
 
 
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
 def small_cnn_weights(seed):
     """Random weights for `small_cnn`, named and shaped as PyTorch would save them."""
     random = np.random.default_rng(seed)
@@ -102,6 +110,19 @@ def tiny_config(source, target, **changes):
     return config
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_events(workdir):
+    (path,) = workdir.glob("events.*")
+    data = path.read_bytes()
+    while data:  # A record is its length in 8 bytes, a checksum in 4, its content, and another checksum.
+        length = int.from_bytes(data[:8], "little")
+        yield Event.FromString(data[12 : 12 + length])
+        data = data[16 + length :]
+
+
 def read_metrics(workdir):
     """The log without its timings."""
     records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
@@ -122,6 +143,28 @@ def read_checkpoint(workdir, step=None):
     step = step or checkpoint_steps(workdir)[-1]
     tree = ocp.StandardCheckpointer().restore(workdir / "checkpoints" / str(step) / "default")
     return traverse_util.flatten_dict(jax.device_get(tree), sep="/")
+
+
+def assert_same_run(workdir, expected):
+    """To the bit."""
+    assert_same_bits(read_checkpoint(workdir), read_checkpoint(expected))
+    assert read_metrics(workdir) == read_metrics(expected)
+    assert read_predictions(workdir) == read_predictions(expected)
+    steps = [event.step for event in read_events(workdir) if event.summary.value]
+    assert steps == [line["step"] for line in read_metrics(expected)]
+
+
+def assert_same_run_but_for_rounding(workdir, expected):
+    for line, expected_line in zip(read_metrics(workdir), read_metrics(expected), strict=True):
+        assert line == pytest.approx(expected_line, rel=1e-4, abs=1e-5)
+    arrays = read_checkpoint(expected)
+    for path, array in read_checkpoint(workdir).items():
+        assert array.shape == arrays[path].shape
+        # Rounding follows the largest values. Keys and counters get no such allowance.
+        scale = np.abs(arrays[path]).max(initial=1) if array.dtype.kind == "f" else 1
+        np.testing.assert_allclose(array, arrays[path], rtol=1e-3, atol=1e-4 * scale, err_msg=path)
+    first, second = ([(row["path"], row["label"]) for row in read_predictions(it)] for it in (workdir, expected))
+    assert first == second
 
 
 def assert_same_bits(first, second):

@@ -30,7 +30,8 @@ def flags(folders):
 def test_help_shows_our_flags_only_and_loads_no_jax(tmp_path):
     run = run_command("--help", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
     assert run.returncode == 0
-    assert set(re.findall(r"--[a-z]+", run.stdout)) == {"--help", "--config", "--workdir", "--version"}
+    ours = {"help", "config", "workdir", "version", "devices", "coordinator_address", "num_processes", "process_id"}
+    assert set(re.findall(r"--([a-z_]+)", run.stdout)) == ours
     assert re.search(r"\| +uda_jax$", run.stderr, re.MULTILINE)
     assert not re.search(r"\| +jax$", run.stderr, re.MULTILINE)
 
@@ -55,7 +56,9 @@ def test_the_same_command_again_prints_the_result(flags, tmp_path, monkeypatch, 
     [
         ("--config.data.source=", "data.source is not set"),
         ("--config.data.target=nowhere", "does not exist"),
-        ("--config.data.target=gs://bucket/images", "only local paths"),
+        ("--config.data.target=s3://bucket/images", "starts with gs://"),
+        ("--devices=cpu-8", "no other command takes it"),
+        ("--process_id=0", "Give all three"),
         ("--config.data.dataset=office31", "Choose from: amazon, dslr, webcam"),
         ("--train.steps=3", "Did you mean '--config.train.steps'"),
         ("--workdri=x", "Did you mean '--workdir'"),

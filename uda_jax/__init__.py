@@ -7,7 +7,7 @@ module whose name starts with an underscore is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from uda_jax._errors import InputError, TrainingError
+from uda_jax._errors import InputError, Preempted, TrainingError
 
 if TYPE_CHECKING:
     from uda_jax import losses, prototypes
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from uda_jax.training._run import train_and_evaluate
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "TrainingError", "losses", "prototypes", "reverse_gradient", "train_and_evaluate"]
+__all__ = ["InputError", "Preempted", "TrainingError", "losses", "prototypes", "reverse_gradient", "train_and_evaluate"]
 
 # Loaded on first use, so that the losses need only JAX and `--help` needs nothing.
 _MODULE_OF = {"reverse_gradient": "uda_jax.losses._reversal", "train_and_evaluate": "uda_jax.training._run"}

@@ -12,6 +12,17 @@ class TrainingError(RuntimeError):
     """A run could not go on: its loss was not finite, or memory or disk space ran out."""
 
 
+class Preempted(SystemExit):
+    """A run stopped through no fault of its own, and the same call goes on with it.
+
+    Left uncaught, it ends the program with the exit code 75, and `except Exception` lets it pass.
+    """
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.code = 75  # EX_TEMPFAIL in sysexits.h.
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, which suggests the nearest one."""
     known = list(known)

@@ -1,34 +1,91 @@
-"""Paths that users give, and writes that either complete or leave nothing behind."""
+"""Paths that users give, on a disk or in a bucket, and writes that either complete or leave nothing behind."""
 
 import contextlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
+from etils import epath
+
+from uda_jax import _buckets
 from uda_jax._errors import InputError
+
+Location: TypeAlias = Path | epath.Path  # The second only in a bucket.
+
+_INCOMPLETE = ".incomplete-"
+
+
+def located(key: str, value: str | os.PathLike[str]) -> Location:
+    """The absolute path for a setting, which may be in a bucket."""
+    if _buckets.is_in_bucket(value):
+        return _buckets.bucket_path(key, os.fspath(value))
+    if "://" in os.fspath(value):
+        raise InputError(f"{key} is {value}. Give a path on a disk, or one that starts with {_buckets.SCHEME}.")
+    return local_path(key, value)
 
 
 def local_path(key: str, value: str | os.PathLike[str]) -> Path:
     """The absolute path for a setting. Shells leave the `~` in `--flag=~/x` as it is, so it is expanded here."""
     if "://" in os.fspath(value):
-        raise InputError(f"{key} is {value}, but only local paths are supported. Give a path on a disk.")
+        raise InputError(f"{key} is {value}. Give a path on a disk.")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
 @contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yields a path at which to create a file or folder, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=path.parent, prefix=".incomplete-"))
+def atomically(path: Location) -> Iterator[Path]:
+    """Yields a path on a disk at which to create a file or a folder, which becomes `path` if the block succeeds."""
+    if not isinstance(path, Path):
+        with tempfile.TemporaryDirectory(prefix="uda-jax-") as temporary:
+            yield (made := Path(temporary, path.name))
+            (_buckets.upload_folder if made.is_dir() else _buckets.copy_file)(made, path)
+        return
+    scratch = path.with_name(f"{_INCOMPLETE}{path.name}-{uuid.uuid4().hex}")
+    scratch.mkdir(parents=True)
     try:
         yield scratch / path.name
-        try:
-            os.replace(scratch / path.name, path)
-        except OSError:
-            # A folder cannot replace another. That one is a cache entry which a second run finished first.
-            if not ((scratch / path.name).is_dir() and path.is_dir()):
-                raise
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            with file.open("rb") as opened:  # Or a machine that loses power could keep the name without the content.
+                os.fsync(opened.fileno())
+        os.replace(scratch / path.name, path)
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_abandoned(folder: Path, name: str = "*") -> None:
+    """Removes what `atomically` left in `folder` when its process was killed. The caller holds a lock."""
+    for abandoned in folder.glob(f"{_INCOMPLETE}{name}-*"):
+        shutil.rmtree(abandoned)
+
+
+def is_complete(folder: Location) -> bool:
+    """Whether `atomically` has made this folder."""
+    return folder.is_dir() if isinstance(folder, Path) else _buckets.is_uploaded(folder)
+
+
+def copy_folder(source: Location, destination: Path) -> None:
+    """Copies a folder that `atomically` made to this machine's disk."""
+    if isinstance(source, Path):
+        shutil.copytree(source, destination, dirs_exist_ok=True)
+    else:
+        _buckets.download_folder(source, destination)
+
+
+def remove_folder(folder: Location) -> None:
+    """Removes a folder that `atomically` made. If that is cut short, what is left does not count as complete."""
+    if isinstance(folder, Path):
+        shutil.rmtree(folder.rename(folder.with_name(f"{_INCOMPLETE}{folder.name}-{uuid.uuid4().hex}")))
+    else:
+        _buckets.remove_uploaded(folder)
+
+
+def children(folder: Location) -> list[Location]:
+    """What lies in `folder`, if it exists, by name."""
+    try:
+        names = {child.name for child in folder.iterdir() if child != folder}  # A console's folder lists itself.
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [folder / name for name in sorted(names)]

@@ -3,14 +3,13 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
-from uda_jax._files import atomically
+from uda_jax._files import Location, atomically
 
 _FORMULA = r"\s*[=+\-@]"
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(header)

@@ -25,7 +25,7 @@ def dispatchers(monkeypatch):
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    return lambda: monkeypatch.setattr(_feed, "_steps_per_call", lambda settings: 4)
+    return lambda: monkeypatch.setattr(_feed, "_steps_per_call", lambda settings, layout: 4)
 
 
 @pytest.mark.parametrize(

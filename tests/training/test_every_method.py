@@ -5,7 +5,15 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support import CLASSES, assert_same_bits, checkpoint_steps, read_checkpoint, read_metrics, read_predictions
+from tests.support import (
+    CLASSES,
+    assert_same_bits,
+    assert_same_run,
+    assert_same_run_but_for_rounding,
+    checkpoint_steps,
+    read_checkpoint,
+    read_metrics,
+)
 from uda_jax import train_and_evaluate
 from uda_jax.methods._registry import METHODS
 from uda_jax.training._dispatch import Dispatcher
@@ -59,9 +67,7 @@ def test_a_resumed_run_ends_in_the_bits_of_an_unbroken_one(make_config, tmp_path
 
     assert train_and_evaluate(config, tmp_path / "resumed") == expected
     assert steps_run == [*range(7), *range(4, 9)]
-    assert_same_bits(read_checkpoint(tmp_path / "resumed"), read_checkpoint(tmp_path / "unbroken"))
-    assert read_metrics(tmp_path / "resumed") == read_metrics(tmp_path / "unbroken")
-    assert read_predictions(tmp_path / "resumed") == read_predictions(tmp_path / "unbroken")
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
 
 
 @every_method
@@ -85,20 +91,11 @@ def test_shuffling_or_removing_the_target_labels_changes_no_weight(make_config, 
 @every_method
 def test_eight_devices_give_the_result_of_one(make_config, tmp_path, use_eight_devices, choice):
     train_and_evaluate(make_config(**choice), tmp_path / "one")
-    expected = read_checkpoint(tmp_path / "one")
     use_eight_devices()
     for parallel in ("jit", "pmap"):
         shutil.rmtree(tmp_path / "cache")
         train_and_evaluate(make_config(parallel=parallel, **choice), tmp_path / parallel)
-        for one, eight in zip(read_metrics(tmp_path / "one"), read_metrics(tmp_path / parallel), strict=True):
-            assert eight == pytest.approx(one, rel=1e-4, abs=1e-5)
-        for path, array in read_checkpoint(tmp_path / parallel).items():
-            assert array.shape == expected[path].shape
-            # Rounding follows the largest values. Keys and counters get no such allowance.
-            scale = np.abs(expected[path]).max(initial=1) if array.dtype.kind == "f" else 1
-            np.testing.assert_allclose(array, expected[path], rtol=1e-3, atol=1e-4 * scale, err_msg=path)
-        labels = [[row["label"] for row in read_predictions(tmp_path / name)] for name in ("one", parallel)]
-        assert labels[0] == labels[1]
+        assert_same_run_but_for_rounding(tmp_path / parallel, tmp_path / "one")
 
 
 def test_source_only_never_sees_the_target(make_config, folders, tmp_path):

@@ -69,7 +69,7 @@ def test_a_full_disk_is_not_taken_for_a_lack_of_memory(make_config, tmp_path, mo
     def save(*arguments, **options):
         raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
 
-    monkeypatch.setattr(ocp.CheckpointManager, "save", save)
+    monkeypatch.setattr(ocp.Checkpointer, "save", save)
     with pytest.raises(TrainingError, match=r"Cannot save a checkpoint in .*run/checkpoints.*No space left"):
         train_and_evaluate(make_config(), tmp_path / "run")
 

@@ -63,7 +63,7 @@ def test_data_that_does_not_fit_streams_and_each_device_gets_only_its_rows(
     train_and_evaluate(config, tmp_path / "one")
     calls.clear()
     use_eight_devices()
-    monkeypatch.setattr(_feed, "_steps_per_call", lambda settings: 20)
+    monkeypatch.setattr(_feed, "_steps_per_call", lambda settings, layout: 20)
     monkeypatch.setattr(_feed, "_BYTES_ON_CPU", 60 * 18 * 18 * 3 - 1)
     monkeypatch.setattr(_feed, "_SHARE_OF_DEVICE", 0)
     monkeypatch.setattr(_feed, "_BYTES_PER_CALL", 2 * 16 * 18 * 18 * 3)

@@ -5,25 +5,19 @@ from pathlib import Path
 import jax
 import pytest
 import safetensors.numpy
-from tensorboardX.proto.event_pb2 import Event
 
-from tests.support import CLASSES, checkpoint_steps, read_metrics, read_predictions, small_cnn_weights
+from tests.support import (
+    CLASSES,
+    checkpoint_steps,
+    contents,
+    read_events,
+    read_metrics,
+    read_predictions,
+    small_cnn_weights,
+)
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.evaluation import _scores
 from uda_jax.training import _features
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def read_events(workdir):
-    (path,) = workdir.glob("events.*")
-    data = path.read_bytes()
-    while data:  # A record is its length in 8 bytes, a checksum in 4, its content, and another checksum.
-        length = int.from_bytes(data[:8], "little")
-        yield Event.FromString(data[12 : 12 + length])
-        data = data[16 + length :]
 
 
 def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
@@ -115,18 +109,6 @@ def test_resuming_keeps_the_stored_defaults_and_says_so(make_config, tmp_path, c
     train_and_evaluate(make_config(), tmp_path / "run")
     assert read_metrics(tmp_path / "run") == expected
     assert "train.learning_rate=0.03" in caplog.text
-
-
-def test_a_damaged_checkpoint_is_named_with_a_remedy_that_works(make_config, tmp_path):
-    config, workdir = make_config(train__checkpoint_every=3), tmp_path / "run"
-    result = train_and_evaluate(config, workdir)
-    (workdir / "result.json").unlink()
-    for path in contents(workdir / "checkpoints" / "6" / "default"):
-        path.write_text("damaged")
-    with pytest.raises(InputError, match=r"checkpoints/6 .*Move that folder"):
-        train_and_evaluate(config, workdir)
-    (workdir / "checkpoints" / "6").rename(tmp_path / "damaged")
-    assert train_and_evaluate(config, workdir) == result
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 # The limits of a warp of strength 1. The first two are logarithms, and a move is a share of the side.
 _WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE = 0.45, 0.15, math.radians(10), 0.2, 0.06
+_LARGEST_SIDE_FOR_PRODUCTS = 128  # Their work grows as its fourth power.
 
 
 def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
@@ -79,6 +80,17 @@ def warped(image: jax.Array, matrix: jax.Array, shift: jax.Array) -> jax.Array:
     side = len(image)
     grid = jnp.indices((side, side)) - (side - 1) / 2
     places = jnp.sum(matrix[:, :, None, None] * grid[None], axis=1) + shift[:, None, None] * side + (side - 1) / 2
+    on_tpu = sampled_by_products if side <= _LARGEST_SIDE_FOR_PRODUCTS else _sampled_by_gathers
+    return jax.lax.platform_dependent(image, places, tpu=on_tpu, default=_sampled_by_gathers)
+
+
+def sampled_by_products(image: jax.Array, places: jax.Array) -> jax.Array:
+    """Far more arithmetic than gathering four pixels for each of `places`, but of the kind that a TPU is built for."""
+    rows, columns = jnp.maximum(1 - jnp.abs(places[..., None] - jnp.arange(len(image))[None, None, None]), 0)
+    return jnp.sum(jnp.einsum("yxi,ijc->yxcj", rows, image) * columns[:, :, None], axis=-1)
+
+
+def _sampled_by_gathers(image: jax.Array, places: jax.Array) -> jax.Array:
     return jax.vmap(lambda plane: map_coordinates(plane, list(places), order=1, mode="constant"), -1, -1)(image)
 
 

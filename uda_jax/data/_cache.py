@@ -1,25 +1,36 @@
-"""Where prepared data lies. An entry's name is a digest of all that it depends on, so entries never go stale."""
+"""Where prepared data lies. An entry's name is a digest of all that it depends on, so entries never go stale.
 
+Entries are always built and read on a disk. If the cache is in a bucket, or the host has a local cache, that disk holds
+copies: an entry is fetched when it is needed, and stored in the cache when it is built.
+"""
+
+import functools
 import hashlib
 import json
 import logging
 import os
 import shutil
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 
+from uda_jax._buckets import is_in_bucket
 from uda_jax._errors import InputError
-from uda_jax._files import local_path
-from uda_jax._progress import in_words
+from uda_jax._files import Location, atomically, copy_folder, is_complete, local_path, located, remove_abandoned
+from uda_jax._progress import in_words, progress_bar
 
 # Raise it when an entry's layout or the way in which it is computed changes.
 FORMAT_VERSION = 1
 
+_DEFAULT = "~/.cache/uda_jax"
+_COPIES_AT_ONCE = 8
+
 _log = logging.getLogger(__name__)
+_located = functools.cache(located)  # Each look at a bucket is a request.
 
 
 def digest(value: Any) -> str:
@@ -27,26 +38,105 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def shared_folder() -> Location:
+    """The cache that runs and hosts share."""
+    setting = os.environ.get("UDA_JAX_CACHE") or _DEFAULT
+    return (_located if is_in_bucket(setting) else located)("UDA_JAX_CACHE", setting)
+
+
 def cache_folder() -> Path:
-    root = local_path("UDA_JAX_CACHE", os.environ.get("UDA_JAX_CACHE") or "~/.cache/uda_jax")
+    """Where this host builds and reads entries: the cache itself, or its own copy."""
+    key, root = "UDA_JAX_CACHE", shared_folder()
+    if os.environ.get("UDA_JAX_LOCAL_CACHE") or jax.distributed.is_initialized() or not isinstance(root, Path):
+        key = "UDA_JAX_LOCAL_CACHE"
+        root = local_path(key, os.environ.get(key) or _DEFAULT)
     try:
         (root / f"v{FORMAT_VERSION}").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
-            f"Cannot write the cache in {root} ({error.strerror}). Set UDA_JAX_CACHE to a folder that you can write to."
+            f"Cannot write the cache in {root} ({error.strerror}). Set {key} to a folder that you can write to."
         ) from error
     return root
 
 
 def cache_entry(kind: str, *dependencies: Any) -> Path:
-    """The path of an entry, which exists only once the entry is complete."""
-    return cache_folder() / f"v{FORMAT_VERSION}" / kind / digest(dependencies)
+    """The path of an entry on this host, which exists only once the entry is complete."""
+    return entry_named(f"{kind}/{digest(dependencies)}")
 
 
-def built(entry: Path, build: Callable[[Path], object]) -> Path:
-    """`entry`, a folder. If it is missing, `build` fills an empty one, in one process while any others wait."""
+def entry_name(entry: Path) -> str:
+    """The same on every host."""
+    return f"{entry.parent.name}/{entry.name}"
+
+
+def entry_named(name: str) -> Path:
+    return cache_folder() / f"v{FORMAT_VERSION}" / name
+
+
+def shared_entry(entry: Path) -> Location:
+    return shared_folder() / f"v{FORMAT_VERSION}" / entry_name(entry)
+
+
+def built(entry: Path, build: Callable[[Path], object], *, shared: bool = True) -> Path:
+    """`entry`, a folder. If it is missing, `build` fills an empty one, in one process while any others wait.
+
+    An entry that is only a step on the way to others is not `shared`: it stays on this host's disk.
+    """
+    if not (shared and synchronised(entry)):
+        _make_once(entry, build)
+        if shared:
+            synchronised(entry)
+    return entry
+
+
+def synchronised(entry: Path) -> bool:
+    """Whether the entry is prepared. If only this host or only the cache had it, both now do."""
+    if (stored := shared_entry(entry)) == entry:
+        return entry.exists()
+    if is_complete(stored):
+        try:
+            _make_once(entry, functools.partial(copy_folder, stored))
+        except (FileNotFoundError, ValueError) as error:
+            raise damaged(stored) from error
+    elif entry.exists():
+        try:
+            with atomically(stored) as scratch:
+                scratch.mkdir()
+                copy_folder(entry, scratch)
+        except OSError:
+            if not is_complete(stored):  # Or else another run stored it first.
+                raise
+    return entry.exists()
+
+
+def synchronise(entries: Iterable[Path]) -> None:
+    """The same for many entries, several at once. Afterwards, those that are prepared exist on this host."""
+    entries = set(entries)
+    with (
+        ThreadPoolExecutor(_COPIES_AT_ONCE) as pool,
+        progress_bar("Copying from the cache", len(entries), "shard", delay=2) as bar,
+    ):
+        for _ in pool.map(synchronised, entries):
+            bar.update()
+
+
+def require_space(needed: int) -> None:
+    folder = cache_folder()
+    if needed > (free := shutil.disk_usage(folder).free):
+        key = "UDA_JAX_CACHE" if folder == shared_folder() else "UDA_JAX_LOCAL_CACHE"
+        raise InputError(
+            f"The data needs {in_words(needed)} more in {folder}, where {in_words(free)} is free. "
+            f"Make room, set {key} to a folder on a larger disk, or lower data.image_size."
+        )
+
+
+def damaged(entry: Location) -> InputError:
+    return InputError(f"The cache entry {entry} is damaged. Delete it, and the next run will prepare it again.")
+
+
+def _make_once(entry: Path, build: Callable[[Path], object]) -> None:
     if entry.exists():
-        return entry
+        return
     entry.parent.mkdir(exist_ok=True)
     lock = filelock.FileLock(entry.with_name(f".lock-{entry.name}"))  # The system frees it if its holder is killed.
     try:
@@ -56,36 +146,10 @@ def built(entry: Path, build: Callable[[Path], object]) -> Path:
         lock.acquire()
     try:
         if not entry.exists():
-            _build(entry, build)
+            remove_abandoned(entry.parent, entry.name)
+            with atomically(entry) as scratch:
+                scratch.mkdir()
+                build(scratch)
     finally:
         lock.release()
     Path(lock.lock_file).unlink(missing_ok=True)  # Whoever still waits for it will find the entry.
-    return entry
-
-
-def require_space(needed: int) -> None:
-    folder = cache_folder()
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise InputError(
-            f"The data needs {in_words(needed)} more in {folder}, where {in_words(free)} is free. "
-            "Make room, set UDA_JAX_CACHE to a folder on a larger disk, or lower data.image_size."
-        )
-
-
-def damaged(entry: Path) -> InputError:
-    return InputError(f"The cache entry {entry} is damaged. Delete it, and the next run will prepare it again.")
-
-
-def _build(entry: Path, build: Callable[[Path], object]) -> None:
-    for abandoned in entry.parent.glob(f".incomplete-{entry.name}-*"):
-        shutil.rmtree(abandoned)
-    scratch = entry.with_name(f".incomplete-{entry.name}-{uuid.uuid4().hex}")
-    scratch.mkdir()
-    try:
-        build(scratch)
-        for path in filter(Path.is_file, scratch.rglob("*")):
-            with path.open("rb") as file:  # Or a machine that loses power could keep the name without the content.
-                os.fsync(file.fileno())
-        scratch.rename(entry)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -61,6 +61,20 @@ def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domain
     return finish
 
 
+def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
+    """The official numbers of source images, target images and classes; for data that has none, large ones."""
+    photos = _office.OFFICE31, _office.OFFICE_HOME, _imageclef.IMAGECLEF, _domainnet.DOMAINNET
+    if benchmark := next((each for each in photos if each.name == settings.dataset), None):
+        sizes, num_classes = benchmark.sizes, benchmark.num_classes
+    elif settings.dataset == "digits":
+        sizes, num_classes = {name: dataset.sizes for name, dataset in _digits.DATASETS.items()}, 10
+    else:
+        return 50_000, 50_000, 345
+    sources = [_domain_name(settings, "data.source", name) for name in settings.source.split(",")]
+    target = _domain_name(settings, "data.target", settings.target)
+    return sum(sizes[name]["train"] for name in sources), sizes[target]["train"], num_classes
+
+
 def warn_of_skipped_images(domains: Domains) -> None:
     if problems := domains.unreadable:
         _log.warning("Skipping %d unreadable images:\n  %s", len(problems), first_few(problems, "\n  ", limit=20))

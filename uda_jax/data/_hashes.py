@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from uda_jax._files import atomically
 from uda_jax._progress import progress_bar
-from uda_jax.data._cache import cache_entry
+from uda_jax.data._cache import cache_entry, shared_entry
 from uda_jax.data._domain import content_hash
 from uda_jax.data._listing import Listing
 
@@ -15,7 +15,7 @@ _FILES_PER_TASK = 64
 
 def content_hashes(listing: Listing) -> tuple[list[str | None], list[str]]:
     """Each file's hash, or None; and what is wrong with those that have none."""
-    record = cache_entry("hashes", listing.store.location, listing.name).with_suffix(".json")
+    record = shared_entry(cache_entry("hashes", listing.store.location, listing.name)).with_suffix(".json")
     try:
         known = json.loads(record.read_bytes())
     except (OSError, ValueError):

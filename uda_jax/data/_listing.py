@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 
+from uda_jax._buckets import is_in_bucket
 from uda_jax._errors import InputError
 from uda_jax.data._stores import Store
 
@@ -22,7 +23,8 @@ class Listing:
     open_reader: Callable[["Listing", Sequence[str | None]], Reader] | None = None
 
     def path(self, index: int) -> str:
-        return os.path.join(self.store.location, self.files[index])
+        file = self.files[index]
+        return file if is_in_bucket(file) else os.path.join(self.store.location, file)
 
     def read(self, index: int) -> bytes:
         return self.store.read(self.files[index])

@@ -7,26 +7,28 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 
+from uda_jax._buckets import SCHEME, is_in_bucket
 from uda_jax._errors import InputError, first_few
+from uda_jax._files import Location
 from uda_jax.data._classes import caseless, folded, is_number, matcher
 from uda_jax.data._decode import is_image_name
 from uda_jax.data._folders import shared_start
 from uda_jax.data._list_format import Line, read_list
 from uda_jax.data._listing import Listing
-from uda_jax.data._stores import Folder
+from uda_jax.data._stores import ListedFiles, folder_at
 
 _AGREEMENT = 0.9  # The share of a list's lines that must agree with the folders. The rest may be corrections.
 
 _log = logging.getLogger(__name__)
 
 
-def list_lines(path: Path, root: Path | None, *, needs_labels: bool) -> Listing:
+def list_lines(path: Location, root: Location | None, *, needs_labels: bool) -> Listing:
     """The images that the list at `path` names. If none is where it says, they are looked for below `root`."""
-    folder = Folder(path.parent)
-    lines = [line for line in read_list(folder, path.name) if not posixpath.basename(line.path).startswith(".")]
-    names_in = functools.cache(_names_by_spelling)
+    lines = read_list(folder_at(path.parent), path.name)
+    lines = [line for line in lines if not posixpath.basename(line.path).startswith(".")]
+    store = ListedFiles(path.parent)
+    names_in = functools.cache(functools.partial(_names_by_spelling, store))
     for base in filter(None, (path.parent, root)):
         if any(files := [_existing(base, names_in, line.path) for line in lines]):
             break
@@ -53,7 +55,7 @@ def list_lines(path: Path, root: Path | None, *, needs_labels: bool) -> Listing:
             f"{path}, line {first_few(bare)}: there is no label, which every source image needs. "
             "Add one, or remove the line."
         )
-    return Listing(str(path), folder, [file for _, file in kept], [line.label for line, _ in kept], missing=missing)
+    return Listing(str(path), store, [file for _, file in kept], [line.label for line, _ in kept], missing=missing)
 
 
 def folders_behind_numbers(listing: Listing) -> dict[str, str]:
@@ -86,11 +88,18 @@ def label_target(listing: Listing, classes: Collection[str], source_names: Mappi
     return with_names(listing, own if any(map(matcher(classes), own.values())) else source_names)
 
 
-def _existing(folder: Path, names_in: Callable[[str], Mapping[str, list[str]]], listed: str) -> str | None:
+def _existing(folder: Location, names_in: Callable[[str], Mapping[str, list[str]]], listed: str) -> str | None:
     """The file that a line means. On Windows and macOS, where lists are made too, letter case does not matter."""
     if "\0" in listed:
         return None
-    path = os.path.normpath(os.path.join(folder.resolve() if ".." in listed else folder, os.path.expanduser(listed)))
+    if is_in_bucket(url := listed if is_in_bucket(listed) else os.path.join(folder, os.path.expanduser(listed))):
+        parent, name = posixpath.split(posixpath.normpath(url.removeprefix(SCHEME)))
+        spellings = names_in(SCHEME + parent).get(caseless(name), []) if parent else []
+        spellings = [name] if name in spellings else spellings
+        return f"{SCHEME}{parent}/{spellings[0]}" if len(spellings) == 1 else None
+    path = os.path.normpath(
+        os.path.join(os.path.realpath(folder) if ".." in listed else folder, os.path.expanduser(listed))
+    )
     if os.path.isfile(path):
         return path
     found = os.sep
@@ -104,14 +113,18 @@ def _existing(folder: Path, names_in: Callable[[str], Mapping[str, list[str]]], 
     return found if os.path.isfile(found) else None
 
 
-def _names_by_spelling(folder: str) -> dict[str, list[str]]:
+def _names_by_spelling(store: ListedFiles, folder: str) -> dict[str, list[str]]:
+    if is_in_bucket(folder):
+        found = store.in_bucket(folder).names()
+    else:
+        found = os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
     names = collections.defaultdict(list)
-    for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []:
+    for name in found:
         names[caseless(name)].append(name)
     return names
 
 
-def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None]:
+def _elsewhere(path: Location, lines: Sequence[Line], root: Location) -> list[str | None]:
     """For a list from another machine: the file below `root` whose path ends most like each line's.
 
     Domains often use the same file names, so it must also lie below the folder that all the lines share.
@@ -128,7 +141,7 @@ def _elsewhere(path: Path, lines: Sequence[Line], root: Path) -> list[str | None
     # The domain's folder is the last shared one, but for a wrapper and, in a list of one class, that class's.
     needed = [name for name in shared if name != "images"][-2 if len(shared) == max(map(len, folders)) else -1 :]
     candidates = collections.defaultdict(list)
-    for file in (os.path.join(root, name) for name in Folder(root).names()):
+    for file in (os.path.join(root, name) for name in folder_at(root).names()):
         if set(needed) <= set(names := parts(file)):
             candidates[tuple(names[-2:])].append(file)
             candidates[tuple(names[-1:])].append(file)

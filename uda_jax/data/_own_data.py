@@ -3,16 +3,15 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from uda_jax._errors import InputError
-from uda_jax._files import local_path
+from uda_jax._files import Location, located
 from uda_jax.data import _folders, _lists
 from uda_jax.data._domain import Domain
 from uda_jax.data._listing import Listing, unreadable
 from uda_jax.data._pixels import prepare
 from uda_jax.data._settings import DataSettings
-from uda_jax.data._stores import ARCHIVE_ENDING, Archive, Folder
+from uda_jax.data._stores import ARCHIVE_ENDING, Archive, folder_at
 
 _TFDS = "tfds:"
 
@@ -36,7 +35,7 @@ def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[
     ):
         if not given:
             raise InputError(f"{key} is not set. Pass --config.{key}=FOLDER, a folder that holds {contents}.")
-    root = local_path("data.root", settings.root) if settings.root else None
+    root = located("data.root", settings.root) if settings.root else None
     if root and not root.is_dir():
         raise InputError(f"data.root: there is no folder {root}. Correct it, or leave it unset.")
 
@@ -54,7 +53,7 @@ def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[
     return functools.partial(prepare, listings, settings)
 
 
-def _sources(names: Sequence[str], root: Path | None) -> tuple[list[Listing], dict[str, str]]:
+def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing], dict[str, str]]:
     """Also returns the class that each number stands for, if the sources' lists agree on that."""
     listings = [_listing("data.source", name, root) for name in names]
     numberings = [_lists.folders_behind_numbers(listing) for listing, _ in listings]
@@ -72,18 +71,18 @@ def _sources(names: Sequence[str], root: Path | None) -> tuple[list[Listing], di
     return labelled, agreed
 
 
-def _listing(key: str, name: str, root: Path | None) -> tuple[Listing, bool]:
+def _listing(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
     """Also says whether the labels are written out, as in a list, rather than left to the folders."""
     if name.lower().startswith(_TFDS):
         from uda_jax.data._tfds_by_name import list_dataset  # tfds is slow to import.
 
         return list_dataset(key, name[len(_TFDS) :], root), True
-    path = local_path(key, name)
+    path = located(key, name)
     if not path.exists():
         raise InputError(
             f"{key}: {path} does not exist. Set {key} to a folder or an archive of images, a list, a CSV file, "
             f"or {_TFDS}NAME."
         )
     if path.is_dir() or ARCHIVE_ENDING.search(path.name):
-        return _folders.list_images(key, Folder(path) if path.is_dir() else Archive(path), str(path)), False
+        return _folders.list_images(key, folder_at(path) if path.is_dir() else Archive(path), str(path)), False
     return _lists.list_lines(path, root, needs_labels=key == "data.source"), True

@@ -13,7 +13,7 @@ import numpy as np
 
 from uda_jax._errors import InputError
 from uda_jax._progress import in_words, progress_bar
-from uda_jax.data._cache import built, cache_folder, damaged, require_space
+from uda_jax.data._cache import built, cache_folder, damaged, require_space, synchronise
 from uda_jax.data._decode import decode
 from uda_jax.data._domain import Domain, content_hash
 from uda_jax.data._hashes import content_hashes
@@ -42,6 +42,7 @@ class _Preparation:
         self._listing, self._settings = listing, settings
         self._hashes, self._unopened = content_hashes(listing)
         self._shards = shards_of(filter(None, self._hashes), "pixels", settings.stored_side, settings.resize)
+        synchronise(shard.entry for shard in self._shards)
 
     def missing(self) -> list[Shard]:
         return [shard for shard in self._shards if not shard.entry.exists()]

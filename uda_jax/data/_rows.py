@@ -20,13 +20,13 @@ class StoredRows:
     """Indexing reads the rows. It maps no memory, so a process holds only what it asks for. Threads may share it."""
 
     entries: tuple[Path, ...]
-    places: np.ndarray  # [rows, 2]: which entry's file a row is in, and at which byte.
+    places: np.ndarray  # [rows, ..., 2]: which entry's file a row is in, and at which byte.
     row_shape: tuple[int, ...]
     dtype: np.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), *self.row_shape
+        return *self.places.shape[:-1], *self.row_shape
 
     @property
     def nbytes(self) -> int:

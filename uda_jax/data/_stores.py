@@ -1,6 +1,7 @@
-"""Where files lie: in a folder, or in an archive. Both are only read."""
+"""Where files lie: in a folder, a bucket or an archive. All are only read."""
 
 import copy
+import functools
 import lzma
 import os
 import re
@@ -14,8 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from etils import epath
+
+from uda_jax._buckets import is_in_bucket, objects_below
 from uda_jax._errors import InputError
+from uda_jax._files import Location
 from uda_jax._progress import progress_bar
+from uda_jax.data._bucket_files import file_on_disk
 from uda_jax.data._cache import built, cache_entry, damaged, require_space
 
 MAX_FILE_BYTES = 10**9
@@ -89,16 +95,70 @@ class Folder:
             yield from self._walk(f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]
 
 
+class BucketFolder:
+    """One listing gives every name, size and stamp."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self.location, self._path = str(path), path
+
+    @functools.cached_property
+    def _objects(self) -> dict[str, tuple[int, str]]:
+        return objects_below(self._path)
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self._objects if not any(map(is_litter, name.split("/"))))
+
+    def read(self, name: str) -> bytes:
+        with (self._path / name).open("rb") as file:
+            _check_size(file.seek(0, os.SEEK_END))
+            file.seek(0)
+            return file.read()
+
+    def size(self, name: str) -> int:
+        return self._objects[name][0]
+
+    def stamp(self, name: str) -> str | None:
+        return self._objects[name][1]
+
+
+def folder_at(path: Location) -> Store:
+    return Folder(path) if isinstance(path, Path) else BucketFolder(path)
+
+
+class ListedFiles:
+    """The files of a list that lies in `folder`. Their names are absolute, on a disk or in any bucket."""
+
+    def __init__(self, folder: Location) -> None:
+        self.location, self._folder = str(folder), folder
+        self.in_bucket = functools.cache(lambda url: BucketFolder(epath.Path(url)))
+
+    def names(self) -> list[str]:
+        return folder_at(self._folder).names()
+
+    def read(self, name: str) -> bytes:
+        return self._folder_of(name).read(os.path.basename(name))
+
+    def size(self, name: str) -> int:
+        return self._folder_of(name).size(os.path.basename(name))
+
+    def stamp(self, name: str) -> str | None:
+        return self._folder_of(name).stamp(os.path.basename(name))
+
+    def _folder_of(self, name: str) -> Store:
+        folder = os.path.dirname(name)
+        return self.in_bucket(folder) if is_in_bucket(name) else Folder(Path(folder))
+
+
 class Archive:
     """A zip file is read in place. A tar file can only be read from its start, so it is first copied into a zip."""
 
-    def __init__(self, path: Path, location: str | None = None) -> None:
-        self.location = location or str(path)
-        readable = path if path.suffix.lower() == ".zip" else _as_zip(path)
+    def __init__(self, path: Location, location: str | None = None) -> None:
+        self.location, is_zip = location or str(path), path.suffix.lower() == ".zip"
+        readable = file_on_disk(path) if is_zip else _as_zip(path)
         try:
             self._zip = zipfile.ZipFile(readable)
         except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
-            raise _not_an_archive(path, error) if readable == path else damaged(readable.parent) from error
+            raise _not_an_archive(path, error) if is_zip else damaged(readable.parent) from error
         members = ((_inside(path, member.filename), member) for member in self._zip.infolist())
         self._members = {name: member for name, member in members if name and member.filename[-1] not in "/\\"}
 
@@ -132,21 +192,23 @@ def _check_size(size: int) -> None:
         raise OSError(f"above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
 
 
-def _inside(archive: Path, name: str) -> str:
+def _inside(archive: Location, name: str) -> str:
     parts = re.split(r"[/\\]", name)
     if ".." in parts or re.match(r"[/\\]|[A-Za-z]:[/\\]", name):
         raise InputError(f"{archive} holds {name!r}, which points outside the archive. Get another copy of it.")
     return "/".join(part for part in parts if part not in ("", "."))
 
 
-def _as_zip(path: Path) -> Path:
+def _as_zip(path: Location) -> Path:
+    file_path = file_on_disk(path)
+
     def repack(folder: Path) -> None:
-        require_space(path.stat().st_size)
+        require_space(file_path.stat().st_size)
         with (
-            path.open("rb") as packed,
+            file_path.open("rb") as packed,
             tarfile.open(fileobj=packed) as tar,
             zipfile.ZipFile(folder / "files.zip", "w") as output,
-            progress_bar(f"Reading {path.name}", path.stat().st_size // 1000, "kB") as bar,
+            progress_bar(f"Reading {path.name}", file_path.stat().st_size // 1000, "kB") as bar,
         ):
             for member in tar:
                 # A zip file's names are valid text, and a tar file's need not be.
@@ -165,13 +227,13 @@ def _as_zip(path: Path) -> Path:
             rest.read(tarfile.RECORDSIZE * 100)
 
     try:
-        return built(cache_entry("archives", str(path), file_stamp(path)), repack) / "files.zip"
+        return built(cache_entry("archives", str(path), file_stamp(file_path)), repack, shared=False) / "files.zip"
     except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, RecursionError, OSError) as error:
         if isinstance(error, OSError) and error.errno:  # The disk's own. Those of gzip and bzip2 have no number.
             raise
         raise _not_an_archive(path, error) from error
 
 
-def _not_an_archive(path: Path, error: Exception) -> InputError:
+def _not_an_archive(path: Location, error: Exception) -> InputError:
     cause = str(error).partition("\n")[0]
     return InputError(f"Cannot read {path} as an archive ({cause}). Get it again, or unpack it and give the folder.")

@@ -22,7 +22,7 @@ def prepared(
         with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages name the scratch folder.
             make_builder(data_dir=folder).download_and_prepare(download_config=config)
 
-    return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build))
+    return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build, shared=False))
 
 
 def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:

@@ -14,7 +14,9 @@ import grain
 import tensorflow_datasets as tfds
 
 from uda_jax._errors import InputError, unknown
+from uda_jax._files import Location, located
 from uda_jax._progress import progress_bar
+from uda_jax.data._bucket_files import folder_on_disk
 from uda_jax.data._cache import built, cache_entry, damaged, require_space
 from uda_jax.data._listing import Listing
 from uda_jax.data._stores import Archive, file_stamp
@@ -23,10 +25,11 @@ from uda_jax.data._tfds import prepared, records, stored_values
 _log = logging.getLogger(__name__)
 
 
-def list_dataset(key: str, text: str, root: Path | None) -> Listing:
+def list_dataset(key: str, text: str, root: Location | None) -> Listing:
     """`text` is `NAME` or `NAME@SPLIT`. `root` is the tfds data folder, which is only read."""
     name, _, split = text.partition("@")
-    builder = _builder(key, name, root or Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser())
+    root = root or located("TFDS_DATA_DIR", os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    builder = _builder(key, name, root)
     splits = builder.info.splits
     split = split or ("test" if key == "data.target_test" else "train")
     try:
@@ -38,7 +41,8 @@ def list_dataset(key: str, text: str, root: Path | None) -> Listing:
 
     # tfds's default format can only be read from its start, so the images are copied into a zip file, once.
     stamps = [(str(file.filename), file_stamp(file.filename)) for file in files]
-    entry = built(cache_entry("archives", stamps, split), functools.partial(_copy_images, key, builder, split))
+    copy_images = functools.partial(_copy_images, key, builder, split)
+    entry = built(cache_entry("archives", stamps, split), copy_images, shared=False)
     try:
         labels = json.loads((entry / "labels.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -47,11 +51,12 @@ def list_dataset(key: str, text: str, root: Path | None) -> Listing:
     return Listing(f"{name}@{split}", store, [str(index) for index in range(len(labels))], labels)
 
 
-def _builder(key: str, name: str, folder: Path) -> tfds.core.DatasetBuilder:
+def _builder(key: str, name: str, folder: Location) -> tfds.core.DatasetBuilder:
     try:
         builder = tfds.builder(name, data_dir=folder)
         if builder.is_prepared():
-            return builder
+            in_bucket = not isinstance(folder, Path)  # The readers of tfds's formats need a disk.
+            return tfds.builder_from_directory(folder_on_disk(builder.data_path)) if in_bucket else builder
         _feature_names(key, builder)
         _log.info("%s is not in %s, so tfds keeps it in the cache.", name, folder)
         make_builder = functools.partial(tfds.builder, name, file_format="array_record")

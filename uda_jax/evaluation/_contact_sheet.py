@@ -1,14 +1,13 @@
 """A picture of some images of each domain, as the network will see them."""
 
 import itertools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image, ImageDraw
 
-from uda_jax._files import atomically
+from uda_jax._files import Location, atomically
 from uda_jax.data._augment import as_pixels, evaluation_view, training_view
 from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._settings import DataSettings
@@ -16,7 +15,7 @@ from uda_jax.data._settings import DataSettings
 COLUMNS, TILE, GAP, CAPTION = 12, 128, 4, 16
 
 
-def write_contact_sheet(path: Path, domains: Domains, settings: DataSettings, frozen: bool) -> None:
+def write_contact_sheet(path: Location, domains: Domains, settings: DataSettings, frozen: bool) -> None:
     """For each domain, a row as in evaluation and, where that differs, a row of the same images as in training."""
     rows = []
     for number, (role, domain) in enumerate(domains.by_role.items()):

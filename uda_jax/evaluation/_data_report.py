@@ -2,10 +2,10 @@
 
 import collections
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from uda_jax._errors import first_few
+from uda_jax._files import Location
 from uda_jax._spreadsheets import write_csv
 from uda_jax.data._classes import in_order
 from uda_jax.data._domain import Domains
@@ -19,7 +19,7 @@ class _Copy(NamedTuple):
     label: str | None
 
 
-def write_data_report(folder: Path, domains: Domains) -> str:
+def write_data_report(folder: Location, domains: Domains) -> str:
     """Writes the tables as CSV files, and returns the report as text."""
     counts = {role: collections.Counter(domain.labels) for role, domain in domains.by_role.items()}
     names: list[str | None] = [*domains.classes]

@@ -5,9 +5,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
+
+from uda_jax.data._rows import StoredRows
 
 ROWS_PER_DEVICE = 32
+
+
+def to_devices(rows: np.ndarray | StoredRows, sharding: NamedSharding) -> jax.Array:
+    """Reads only the rows that this host's devices take. Unlike `device_put`, it asks nothing of the other hosts."""
+    return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index[0] if index else ...])
 
 
 class RowMapper:
@@ -16,8 +23,15 @@ class RowMapper:
     def __init__(self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding) -> None:
         self._by_rows = by_rows
         self._chunk = ROWS_PER_DEVICE * by_rows.num_devices
-        self._on_rows = jax.jit(function)
-        self._on_indices = jax.jit(lambda variables, inputs, indices: function(variables, inputs[indices]))
+        whole = NamedSharding(by_rows.mesh, PartitionSpec())  # So that every host can fetch the outputs.
+
+        def on_rows(variables: Any, rows: jax.Array) -> Any:
+            return jax.lax.with_sharding_constraint(function(variables, rows), by_rows)
+
+        self.on_rows = jax.jit(on_rows, out_shardings=whole)
+        self._on_indices = jax.jit(
+            lambda variables, inputs, indices: on_rows(variables, inputs[indices]), out_shardings=whole
+        )
 
     def __call__(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
         """Returns `function`'s pytree with a row for each of `inputs`, which are on the disk or on every device."""
@@ -40,5 +54,5 @@ class RowMapper:
     def _start(self, variables: Any, inputs: Any, start: int) -> Any:
         indices = np.minimum(np.arange(start, start + self._chunk, dtype=np.int32), len(inputs) - 1)
         if isinstance(inputs, jax.Array):
-            return self._on_indices(variables, inputs, jax.device_put(indices, self._by_rows))
-        return self._on_rows(variables, jax.device_put(inputs[indices], self._by_rows))
+            return self._on_indices(variables, inputs, to_devices(indices, self._by_rows))
+        return self.on_rows(variables, to_devices(inputs.selection(indices), self._by_rows))

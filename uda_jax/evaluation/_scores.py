@@ -1,11 +1,11 @@
 """Scoring the target's predictions, and writing them for people."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
 
+from uda_jax._files import Location
 from uda_jax._spreadsheets import write_csv
 from uda_jax.data._domain import Domain
 
@@ -20,7 +20,7 @@ def accuracy(predicted: np.ndarray, target: Domain, classes: Sequence[str]) -> f
     return sum(right) / len(right) if right else None
 
 
-def write_predictions(path: Path, logits: np.ndarray, target: Domain, classes: Sequence[str]) -> None:
+def write_predictions(path: Location, logits: np.ndarray, target: Domain, classes: Sequence[str]) -> None:
     confidences = np.max(np.asarray(jax.nn.softmax(logits)), axis=-1)
     rows = sorted(zip(target.paths, np.argmax(logits, axis=-1), confidences, strict=True))
     cells = ((image, classes[index], f"{confidence:.6f}") for image, index, confidence in rows)

@@ -55,6 +55,7 @@ class ModelSettings:
     backbone: str = one_of("resnet50", BACKBONES)
     weights: str = NO_WEIGHTS  # Follows the backbone unless it is set.
     freeze_backbone: bool = False
+    gradient_checkpointing: bool = False
     bottleneck: int = bounded(256, at_least=0, at_most=2**14)  # These widths hold for every method, so that
     discriminator: int = bounded(1024, at_least=1, at_most=2**14)  # a config compares methods on one network.
 
@@ -83,8 +84,21 @@ def check_backbone(settings: ModelSettings, image_size: int) -> None:
 
 def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
     """The backbone's `params` and `batch_stats` as NumPy arrays: pretrained, or drawn from `seed`."""
-    initialise = functools.partial(BACKBONES[settings.backbone].build().init, train=False)
-    arguments = jax.random.key(seed), jnp.zeros((1, image_size, image_size, 3))
     if settings.weights == NO_WEIGHTS:
-        return jax.device_get(jax.jit(initialise)(*arguments))
-    return load_weights(settings.weights, jax.eval_shape(initialise, *arguments), settings.backbone)
+        return jax.device_get(jax.jit(_initialiser(settings, image_size))(jax.random.key(seed)))
+    return load_weights(settings.weights, variable_shapes(settings, image_size), settings.backbone)
+
+
+def variable_shapes(settings: ModelSettings, image_size: int) -> dict[str, Any]:
+    return jax.eval_shape(_initialiser(settings, image_size), jax.random.key(0))
+
+
+def pooled_width(settings: ModelSettings, image_size: int) -> int:
+    encode = functools.partial(BACKBONES[settings.backbone].build().apply, train=False)
+    image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
+    return jax.eval_shape(encode, variable_shapes(settings, image_size), image).pooled.shape[-1]
+
+
+def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Any]:
+    backbone = BACKBONES[settings.backbone].build()
+    return lambda key: backbone.init(key, jnp.zeros((1, image_size, image_size, 3)), train=False)

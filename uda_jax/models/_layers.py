@@ -19,6 +19,7 @@ class Backbone(nn.Module):
 
     dtype: Any = jnp.float32  # Of the arithmetic. Parameters and statistics are float32 regardless.
     axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
+    gradient_checkpointing: bool = False  # Whether its blocks, if it has any, run again in the backward pass.
 
     def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
         raise NotImplementedError

@@ -59,6 +59,7 @@ class ResNet(Backbone):
 
         maps = nn.relu(norm("bn1")(_convolution(64, 7, 2, self.dtype, "conv1")(images)))
         maps = nn.max_pool(maps, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        block = nn.remat(_Block) if self.gradient_checkpointing else _Block
         for level, depth in enumerate(self.depths):
             width = 64 * 2**level
             for index in range(depth):
@@ -68,5 +69,5 @@ class ResNet(Backbone):
                     if self.bottleneck_blocks
                     else ((width, 3, stride), (width, 3, 1))
                 )
-                maps = _Block(layers, norm, self.dtype, name=f"layer{level + 1}.{index}")(maps)
+                maps = block(layers, norm, self.dtype, name=f"layer{level + 1}.{index}")(maps)
         return Encoding(jnp.mean(maps, axis=(1, 2), dtype=jnp.float32), maps)

@@ -1,64 +1,137 @@
-"""Orbax checkpoints of the train state. They hold plain arrays, so they restore on any devices."""
+"""Orbax checkpoints of the train state. They hold plain arrays, so one host writes them and any devices take them.
 
+Orbax works on a disk, and the finished folder is moved or uploaded. Its manifest has each file's checksum.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import flax.serialization
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 
+from uda_jax._buckets import failures_as_os_errors
 from uda_jax._errors import InputError, TrainingError
-from uda_jax.training._state import TrainState
+from uda_jax._files import Location, atomically, children, copy_folder, is_complete, remove_abandoned, remove_folder
 
 FORMAT_VERSION = 1
 
+Arrays = dict[str, Any]  # Nested dictionaries of NumPy arrays.
+
+_KEPT = 2
+_ITEM = "default"  # Orbax's name for a step's only item.
+_MANIFEST = "manifest.json"
+
+_log = logging.getLogger(__name__)
+
+
+class _Damaged(Exception):
+    pass
+
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        self._manager = ocp.CheckpointManager(folder, options=options, metadata={"format_version": FORMAT_VERSION})
 
-    @property
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+    def steps(self) -> list[int]:
+        """Of the complete ones, from the oldest."""
+        return sorted(int(child.name) for child in self._numbered() if is_complete(child))
 
-    def save(self, state: TrainState) -> None:
-        arguments = ocp.args.StandardSave(_as_dictionary(state))
+    def save(self, step: int, arrays: Arrays) -> None:
         try:
-            self._manager.save(int(state.step), args=arguments, force=True)
+            with failures_as_os_errors():
+                with atomically(self.folder / str(step)) as scratch, _checkpointer() as checkpointer:
+                    checkpointer.save(scratch / _ITEM, args=ocp.args.StandardSave(arrays))
+                    manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(scratch / _ITEM)}
+                    (scratch / _MANIFEST).write_text(json.dumps(manifest))
+                self._keep_only(self.steps()[-_KEPT:])
         except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA has for memory.
             raise TrainingError(
                 f"Cannot save a checkpoint in {self.folder} ({str(error)[:200]}). "
-                "The earlier ones are kept: make room on that disk, and run the same command."
+                "The earlier ones are kept: make room there, and run the same command."
             ) from error
 
-    def restore(self, initial: TrainState) -> TrainState:
-        """The newest state, on the host, or `initial` if there is no checkpoint."""
-        if self.latest_step is None:
-            return initial
+    def resume(self, shapes: Arrays) -> Arrays | None:
+        """The newest sound checkpoint, if any was saved. Newer ones, damaged or incomplete, are then removed."""
+        steps, arrays = self.steps(), None
+        while steps and arrays is None:
+            try:
+                arrays = self._read(steps[-1], shapes)
+            except _Damaged:
+                damaged = self.folder / str(steps.pop())
+                if not steps:
+                    raise InputError(
+                        f"The checkpoint {damaged} is damaged, and there is no sound one. "
+                        f"Restore it from a copy, or remove {self.folder} to start again."
+                    ) from None
+                _log.warning("The checkpoint %s is damaged. Going on from the one before it.", damaged)
+        self._keep_only(steps)
+        return arrays
+
+    def read(self, step: int) -> Arrays:
         try:
-            stored = self._manager.restore(self.latest_step, args=ocp.args.StandardRestore(_as_dictionary(initial)))
-        except Exception as error:  # Orbax and TensorStore raise a different type for each file that may be damaged.
+            return self._read(step, None)
+        except _Damaged:
             raise InputError(
-                f"Cannot read the checkpoint {self.folder / str(self.latest_step)} ({type(error).__name__}). "
-                "Move that folder out of the workdir to go on from the checkpoint before it."
-            ) from error
-        return flax.serialization.from_state_dict(initial, stored)
+                f"The checkpoint {self.folder / str(step)} is missing or damaged. Restore it from a copy."
+            ) from None
 
-    def close(self) -> None:
-        self._manager.close()
+    def _read(self, step: int, shapes: Arrays | None) -> Arrays:
+        with _verified(self.folder / str(step)) as folder, _checkpointer() as checkpointer:
+            try:
+                return checkpointer.restore(folder / _ITEM, args=ocp.args.StandardRestore(shapes))
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
+                    "Install the versions that the workdir's config.json lists."
+                ) from error
+
+    def _keep_only(self, steps: list[int]) -> None:
+        for child in self._numbered():
+            if int(child.name) not in steps:
+                remove_folder(child)
+        if isinstance(self.folder, Path):
+            remove_abandoned(self.folder)
+
+    def _numbered(self) -> list[Location]:
+        return [child for child in children(self.folder) if child.name.isdecimal()]
 
 
-def has_checkpoint(folder: Path) -> bool:
-    return folder.is_dir() and any(child.name.isdigit() for child in folder.iterdir())
+@contextlib.contextmanager
+def _verified(stored: Location) -> Iterator[Path]:
+    """The checkpoint on a disk. A failure of the network is not taken for damage."""
+    with tempfile.TemporaryDirectory(prefix="uda-jax-") as temporary:
+        folder = stored if isinstance(stored, Path) else Path(temporary)
+        try:
+            if folder != stored:
+                copy_folder(stored, folder)
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            newer = manifest["format_version"] > FORMAT_VERSION
+            sound = newer or manifest["sha256"].items() <= _checksums(folder / _ITEM).items()
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _Damaged from error
+        if newer:
+            raise InputError(f"{stored} was written by a newer uda-jax. Upgrade to open it.")
+        if not sound:
+            raise _Damaged
+        yield folder
 
 
-def is_finite(state: TrainState) -> bool:
-    return all(np.isfinite(array).all() for array in jax.tree.leaves(_as_dictionary(state)))
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            checksums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
 
 
-def _as_dictionary(state: TrainState) -> dict:
-    return jax.device_get(flax.serialization.to_state_dict(state))
+def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))

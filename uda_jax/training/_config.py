@@ -23,11 +23,12 @@ from uda_jax.training._settings import RunSettings, Settings, TrainSettings
 Values = dict[str, Any]
 
 _SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
+PATHS = frozenset({"data.root", "data.source", "data.target", "data.target_test", "model.weights", "train.start_from"})
 # These change nothing about the trained weights, or name files whose content is compared instead.
-_FREE_ON_RESUME = frozenset(
-    {"parallel", "data.root", "data.source", "data.target", "data.target_test", "model.weights"}
-    | {"data.stream", "data.skip_unreadable", "train.baseline"}
-    | {"train.log_every", "train.eval_every", "train.checkpoint_every"}
+_FREE_ON_RESUME = (
+    PATHS
+    | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
+    | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
 )
 
 _log = logging.getLogger(__name__)
@@ -87,11 +88,14 @@ def resolve(given: Values, stored: Values) -> Values:
 
 
 def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:
-    return [
-        f"{name} was {stored[name]} and is now {value}"
-        for name, value in values.items()
-        if name not in _FREE_ON_RESUME and stored.get(name, value) != value
-    ]
+    changes = []
+    for name, value in values.items():
+        was = stored.get(name, value)
+        if name not in _FREE_ON_RESUME and (value < was if name == "train.extra_steps" else value != was):
+            longer = name == "train.steps" and value > was
+            hint = f" (to extend the run, leave it and set train.extra_steps={value - was})" if longer else ""
+            changes.append(f"{name} was {was} and is now {value}{hint}")
+    return changes
 
 
 def to_settings(values: Values) -> Settings:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from ml_collections import ConfigDict
 
+from uda_jax._buckets import failures_as_os_errors
 from uda_jax.data._listing import unreadable
 from uda_jax.evaluation._contact_sheet import write_contact_sheet
 from uda_jax.evaluation._data_report import write_data_report
-from uda_jax.training import _config, _hardware
+from uda_jax.training import _config, _hardware, _hosts
 from uda_jax.training._inputs import load_inputs
 from uda_jax.training._sharding import make_layout
 from uda_jax.training._workdir import Workdir
@@ -19,9 +20,14 @@ def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show:
     """Raises, after the report, the error that unreadable images would give the run."""
     given = _config.flatten(config)
     _hardware.check_backend()
+    with failures_as_os_errors():
+        _hosts.from_leader(lambda: _prepare_and_check(given, workdir, show))
+
+
+def _prepare_and_check(given: _config.Values, workdir: str | os.PathLike[str], show: Callable[[str], object]) -> None:
     folder = Workdir(workdir)
     settings = _config.to_settings(_config.resolve(given, folder.stored_values))
-    layout = make_layout(settings.run.parallel, settings.recipe.batch_size)
+    make_layout(settings.run.parallel, settings.recipe.batch_size)  # For its check of the batch size.
     lenient = dataclasses.replace(settings, data=dataclasses.replace(settings.data, skip_unreadable=True))
     with _hardware.computing(settings):
         inputs = load_inputs(lenient, will_train=False)
@@ -31,5 +37,5 @@ def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show:
         show(f"The full tables and a contact sheet are in {checks}")
         if inputs.domains.unreadable and not settings.data.skip_unreadable:
             raise unreadable(inputs.domains.unreadable)
-        inputs.rows(settings, layout)
+        inputs.examples(settings)
     show("The data and the weights are ready: the run needs no network.")

@@ -11,13 +11,13 @@ import numpy as np
 
 from uda_jax._progress import progress_bar
 from uda_jax.data._augment import evaluation_view
-from uda_jax.data._cache import built
+from uda_jax.data._cache import built, synchronise
 from uda_jax.data._domain import Domain
 from uda_jax.data._rows import ROWS_FILE, StoredRows, rows_in, shards_of
 from uda_jax.evaluation._inference import RowMapper
 from uda_jax.models._backbones import BACKBONES
 from uda_jax.training._settings import Settings
-from uda_jax.training._sharding import Layout
+from uda_jax.training._sharding import local_layout
 
 
 def weights_fingerprint(variables: dict[str, Any]) -> str:
@@ -31,7 +31,8 @@ def weights_fingerprint(variables: dict[str, Any]) -> str:
 class FrozenFeatures:
     """Maps a domain to the backbone's pooled output `[images, width]` on its images' evaluation view."""
 
-    def __init__(self, variables: dict[str, Any], fingerprint: str, settings: Settings, layout: Layout) -> None:
+    def __init__(self, variables: dict[str, Any], fingerprint: str, settings: Settings) -> None:
+        layout = local_layout()
         data, backbone = settings.data, BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
 
         def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
@@ -44,6 +45,7 @@ class FrozenFeatures:
 
     def __call__(self, role: str, domain: Domain) -> StoredRows:
         shards = shards_of(domain.hashes, "features", self._view, self._network)
+        synchronise(shard.entry for shard in shards)
         if missing := [shard for shard in shards if not shard.entry.exists()]:
             index_of = {text: index for index, text in enumerate(domain.hashes)}
             done = len(index_of) - sum(len(shard.hashes) for shard in missing)

@@ -1,7 +1,7 @@
 """The data that training sees, on the devices or streamed from the disk, and each call's share of it."""
 
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -11,12 +11,13 @@ from uda_jax.data._rows import StoredRows
 from uda_jax.data._sampling import SOURCE, TARGET, BalancedBatches, batch_indices
 from uda_jax.data._streaming import read_ahead
 from uda_jax.methods._interface import Batch
+from uda_jax.training._examples import Examples
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
 
 _SHARE_OF_DEVICE = 0.25  # Of an accelerator's memory. The rest is for the step.
 _BYTES_ON_CPU = 500_000_000  # There, streaming costs little: the system keeps the files in whatever memory is spare.
-_BYTES_PER_CALL = 64_000_000
+_BYTES_PER_CALL = 64_000_000  # For each host.
 
 
 class TrainingData(NamedTuple):
@@ -31,12 +32,16 @@ class TrainingData(NamedTuple):
         return isinstance(self.source, StoredRows)
 
 
-def place(source: StoredRows, labels: np.ndarray, target: StoredRows, layout: Layout, *, stream: bool) -> TrainingData:
-    """Puts the inputs on every device if they fit, unless `stream` is set."""
-    limit = (layout.devices[0].memory_stats() or {}).get("bytes_limit")
-    if stream or source.nbytes + target.nbytes > (limit * _SHARE_OF_DEVICE if limit else _BYTES_ON_CPU):
-        return TrainingData(source, layout.replicate(labels), target)
-    return TrainingData(*layout.replicate((source[:], labels, target[:])))
+def fits_on_devices(examples: Examples, memory_limit: int | None) -> bool:
+    room = memory_limit * _SHARE_OF_DEVICE if memory_limit else _BYTES_ON_CPU
+    return examples.source.nbytes + examples.target.nbytes <= room
+
+
+def place(examples: Examples, layout: Layout, *, stream: bool) -> TrainingData:
+    """Puts the inputs on every device, unless they are to be streamed."""
+    if stream:
+        return TrainingData(examples.source, layout.replicate(examples.source_labels), examples.target)
+    return TrainingData(*layout.replicate((examples.source, examples.source_labels, examples.target)))
 
 
 class Share(NamedTuple):
@@ -78,17 +83,17 @@ class Feed:
     def __init__(self, data: TrainingData, settings: Settings, layout: Layout) -> None:
         self._data, self._layout = data, layout
         self._seed, self._batch_size = settings.run.seed, settings.recipe.batch_size
-        self._positions = layout.split(np.arange(self._batch_size, dtype=np.int32))
+        self._positions = layout.by_device(layout.arranged(np.arange(self._batch_size, dtype=np.int32)))
         self._balanced = BalancedBatches(np.asarray(data.source_labels)) if settings.data.balanced else None
-        self.max_steps = _steps_per_call(settings)
+        self.max_steps = _steps_per_call(settings, layout)
         if data.streamed:
-            step_bytes = 2 * self._batch_size * data.source.nbytes // len(data.source)
+            step_bytes = 2 * self._batch_size * data.source.nbytes // len(data.source) // jax.process_count()
             self.max_steps = max(1, min(self.max_steps, _BYTES_PER_CALL // step_bytes))
 
     def calls(self, stretches: Iterator[range], target_pool: ArrayLike | None) -> Generator[Call, None, None]:
         """A call for each stretch of at most `max_steps`. `target_pool` is the `Round`'s."""
         pool = np.flatnonzero(False if target_pool is None else target_pool)
-        pool = pool if len(pool) else np.arange(len(self._data.target))
+        pool = pool if len(pool) else np.arange(self._data.target.shape[0])
         yield from (read_ahead if self._data.streamed else map)(lambda steps: self._call(steps, pool), stretches)
 
     def _call(self, steps: range, pool: np.ndarray) -> Call:
@@ -98,17 +103,18 @@ class Feed:
         indices[: len(steps), SOURCE] = (
             self._balanced.indices(seed, batch_size, steps)
             if self._balanced
-            else batch_indices(seed, SOURCE, len(data.source), batch_size, steps)
+            else batch_indices(seed, SOURCE, data.source.shape[0], batch_size, steps)
         )
         schedule = data.source_labels, *self._layout.replicate((indices, np.int32(len(steps))))
-        if isinstance(data.source, StoredRows) or isinstance(data.target, StoredRows):
-            rows = self._layout.split((data.source[indices[:, SOURCE].T], data.target[indices[:, TARGET].T]))
+        if isinstance(data.source, StoredRows) and isinstance(data.target, StoredRows):
+            source, target = (self._layout.arranged(indices[:, role].T) for role in (SOURCE, TARGET))
+            rows = self._layout.by_device((data.source.selection(source), data.target.selection(target)))
             return Call(steps, Share(self._positions, rows), Common(None, *schedule))
-        return Call(steps, Share(self._positions, None), Common((data.source, data.target), *schedule))
+        return Call(steps, Share(self._positions, None), Common(cast(Any, (data.source, data.target)), *schedule))
 
 
-def _steps_per_call(settings: Settings) -> int:
+def _steps_per_call(settings: Settings, layout: Layout) -> int:
     if settings.model.freeze_backbone:
         return 100
     # On a CPU a step through a backbone takes far longer than a call does, and a progress bar should move.
-    return 1 if jax.default_backend() == "cpu" else 20
+    return 1 if layout.devices[0].platform == "cpu" else 20

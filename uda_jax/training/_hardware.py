@@ -1,4 +1,4 @@
-"""Telling the user when the hardware is not what the run needs."""
+"""Setting JAX up, and telling the user when the hardware is not what the run needs."""
 
 import contextlib
 import glob
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import jax
 
 from uda_jax._errors import InputError, TrainingError
+from uda_jax.data._cache import cache_folder, shared_folder
 from uda_jax.training._settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -17,20 +18,21 @@ _log = logging.getLogger(__name__)
 
 def check_backend() -> None:
     """Starts JAX's backend, and warns if that is the CPU on a machine with a GPU."""
-    try:
-        backend = jax.default_backend()
-    except (RuntimeError, AssertionError) as error:  # JAX asserts if it has no plug-in for the platform that is named.
-        cause = str(error).partition("\n")[0] or f"it has no backend for {os.environ.get('JAX_PLATFORMS')}"
-        raise InputError(
-            f"JAX cannot start: {cause}. Install the cuda or tpu extra for this machine, or set JAX_PLATFORMS=cpu."
-        ) from error
-    if backend == "cpu" and _has_nvidia_gpu():
+    if _backend() == "cpu" and _has_nvidia_gpu():
         remedy = (
             "Unset JAX_PLATFORMS to use it."
             if os.environ.get("JAX_PLATFORMS") == "cpu"
             else "Install the cuda extra (pip install '.[cuda]'), and check the driver and CUDA_VISIBLE_DEVICES."
         )
         _log.warning("This machine has a GPU that JAX is not using, so the run will be slow, on the CPU. %s", remedy)
+
+
+def keep_compiled_programs() -> None:
+    """Gives JAX's compilation cache a place, unless it has one, so that a restart need not compile again."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        # Code for a CPU may use instructions that another machine's lacks.
+        folder = cache_folder() if _backend() == "cpu" else shared_folder()
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
 
 
 @contextlib.contextmanager
@@ -52,10 +54,22 @@ def computing(settings: Settings) -> Iterator[None]:
         if not settings.data.stream:
             remedies.append("set data.stream=True, which keeps the data off the device")
         if not settings.model.freeze_backbone:
+            if settings.model.backbone.startswith("resnet") and not settings.model.gradient_checkpointing:
+                remedies.append("set model.gradient_checkpointing=True")
             remedies.append("set model.freeze_backbone=True")
         if settings.train.precision == "float32" and jax.default_backend() != "cpu":
             remedies.append("set train.precision=bfloat16")
         raise TrainingError(f"The device ran out of memory. To use less: {'; '.join(remedies)}.") from error
+
+
+def _backend() -> str:
+    try:
+        return jax.default_backend()
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it has no plug-in for the platform that is named.
+        cause = str(error).partition("\n")[0] or f"it has no backend for {os.environ.get('JAX_PLATFORMS')}"
+        raise InputError(
+            f"JAX cannot start: {cause}. Install the cuda or tpu extra for this machine, or set JAX_PLATFORMS=cpu."
+        ) from error
 
 
 def _has_nvidia_gpu() -> bool:

@@ -3,15 +3,18 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from uda_jax.data._cache import digest
 from uda_jax.data._datasets import locate_domains
-from uda_jax.data._domain import Domains
+from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._rows import StoredRows
 from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training._duration import announce_time_on_cpu
+from uda_jax.training._examples import Examples
 from uda_jax.training._features import FrozenFeatures, weights_fingerprint
 from uda_jax.training._settings import Settings
-from uda_jax.training._sharding import Layout
+from uda_jax.training._warm_start import WarmStart, load_warm_start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,29 +22,44 @@ class Inputs:
     domains: Domains
     backbone: dict[str, Any]
     fingerprints: dict[str, str]
+    warm_start: WarmStart | None
 
-    def rows(self, settings: Settings, layout: Layout) -> tuple[StoredRows, StoredRows, StoredRows | None]:
-        """The source, the target and its test set, as pixels or as a frozen backbone's features."""
-        source, target, test = self.domains.source, self.domains.target, self.domains.test
-        if not settings.model.freeze_backbone:
-            return source.pixels, target.pixels, test.pixels if test else None
-        features = FrozenFeatures(self.backbone, self.fingerprints["backbone_weights"], settings, layout)
-        return features("source", source), features("target", target), features("test set", test) if test else None
+    def examples(self, settings: Settings) -> Examples:
+        """Extracts a frozen backbone's features, if the cache lacks them."""
+        domains = self.domains
+        frozen, fingerprint = settings.model.freeze_backbone, self.fingerprints["backbone_weights"]
+        features = FrozenFeatures(self.backbone, fingerprint, settings) if frozen else None
+
+        def rows(role: str, domain: Domain) -> StoredRows:
+            return features(role, domain) if features else domain.pixels
+
+        index_of = {name: index for index, name in enumerate(domains.classes)}
+        labels = np.array([index_of[str(label)] for label in domains.source.labels], np.int32)
+        source, target = rows("source", domains.source), rows("target", domains.target)
+        return Examples(source, labels, target, rows("test set", domains.test) if domains.test else None, len(index_of))
 
 
 def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     """The quickest come first, so that no mistake waits for a download, or for hours of decoding."""
-    check_backbone(settings.model, settings.data.image_size)
+    warm_start = load_warm_start(settings) if settings.train.start_from else None
+    trained = warm_start.backbone if warm_start else None
+    # A backbone that the other run trained leaves nothing for `model.weights` to say.
+    model = dataclasses.replace(settings.model, weights=NO_WEIGHTS) if trained else settings.model
+    check_backbone(model, settings.data.image_size)
     prepare_domains = locate_domains(settings.data, settings.run.seed)
     if will_train:
         announce_time_on_cpu(settings)
-    backbone = initial_variables(settings.model, settings.data.image_size, settings.run.seed)
+    backbone = trained or initial_variables(model, settings.data.image_size, settings.run.seed)
+    drawn_from_seed = model.weights == NO_WEIGHTS and not trained  # Their last bits depend on the hardware.
+    fingerprints = {
+        "backbone_weights": f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone),
+        "starting_weights": weights_fingerprint(warm_start.variables) if warm_start else "none",
+    }
+    if warm_start:
+        warm_start.require_fitting_backbone(settings, fingerprints["backbone_weights"])
     domains = prepare_domains()
 
-    fingerprints: dict[str, str] = {}
     for role, domain in {"source": domains.source, "target": domains.target, "test": domains.test}.items():
         images, classes = (domain.fingerprint, digest(domain.labels)) if domain else ("none", "none")
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
-    drawn_from_seed = settings.model.weights == NO_WEIGHTS  # Their last bits depend on the hardware.
-    fingerprints["backbone_weights"] = f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone)
-    return Inputs(domains, backbone, fingerprints)
+    return Inputs(domains, backbone, fingerprints, warm_start)

@@ -1,55 +1,70 @@
-"""The host's side of training: which steps to dispatch, and when to log, score and save."""
+"""The host's side of training: which steps to dispatch, and when to log, score, save and stop.
+
+Every host runs this loop, and takes the same turns in it.
+"""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 from tqdm import tqdm
 
-from uda_jax._errors import TrainingError, first_few
+from uda_jax._errors import Preempted
 from uda_jax._progress import progress_bar
 from uda_jax.methods._interface import Round, Stage
-from uda_jax.training._checkpoints import Checkpoints, is_finite
+from uda_jax.training import _hosts
 from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._feed import Call
-from uda_jax.training._journal import Journal
+from uda_jax.training._recorder import Recorder
 from uda_jax.training._scorer import Scorer
 from uda_jax.training._state import TrainState
+from uda_jax.training._stopping import Reason, StopRequests
 from uda_jax.training._tally import Tally, merge
 from uda_jax.training._trainer import Trainer
 
 TARGET_ACCURACY = "target_accuracy"
 
 
-def rounds_of(stages: Sequence[Stage], total_steps: int) -> Iterator[tuple[Stage, list[range]]]:
-    """Each stage, with the steps of each of its rounds. In a very short run some have no steps."""
+def rounds_of(stages: Sequence[Stage], steps: int, extra_steps: int = 0) -> Iterator[tuple[Stage, list[range]]]:
+    """Each stage, with the steps of each of its rounds. In a very short run some have none. The last has the extra."""
     shares = [0.0, *itertools.accumulate(stage.share for stage in stages)]
-    edges = [round(total_steps * share / shares[-1]) for share in shares]
+    edges = [round(steps * share / shares[-1]) for share in shares]
     for stage, (start, stop) in zip(stages, itertools.pairwise(edges), strict=True):
         cuts = [start + (stop - start) * number // stage.rounds for number in range(stage.rounds + 1)]
+        cuts[-1] += extra_steps if stage is stages[-1] else 0
         yield stage, list(itertools.starmap(range, itertools.pairwise(cuts)))
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, journal: Journal, scorer: Scorer) -> None:
-        self._trainer, self._checkpoints, self._journal, self._scorer = trainer, checkpoints, journal, scorer
-        self._settings = trainer.settings.train
-        self._total = trainer.settings.recipe.steps
+    def __init__(self, trainer: Trainer, recorder: Recorder, scorer: Scorer) -> None:
+        self._trainer, self._recorder, self._scorer = trainer, recorder, scorer
+        self._settings, self._total = trainer.settings.train, trainer.settings.total_steps
+        self._requests, self._reason = StopRequests(trainer.layout, recorder.has_failed), Reason.NONE
         self._seconds, self._timed_steps = 0.0, 0
 
     def run(self, state: TrainState) -> TrainState:
-        """Trains from `state` to the last step."""
-        step = int(state.step)
-        for stage, rounds in rounds_of(self._trainer.stages, self._total):
-            if step < rounds[-1].stop:
-                state, step = self._run_stage(state, step, stage, rounds), rounds[-1].stop
+        """Trains from `state` to the last step, and returns once that is saved."""
+        step, settings = int(state.step), self._trainer.settings
+        with self._requests.collecting():
+            for stage, rounds in rounds_of(self._trainer.stages, settings.recipe.steps, settings.train.extra_steps):
+                if step < rounds[-1].stop:
+                    state, step = self._run_stage(state, step, stage, rounds), rounds[-1].stop
+            _hosts.together(self._recorder.wait)
+            if reason := self._requests.agreed():
+                self._stop(state, step, reason)
         return state
 
     def _run_stage(self, state: TrainState, step: int, stage: Stage, rounds: list[range]) -> TrainState:
         dispatcher, begin_round = self._trainer.dispatcher(stage, state), self._trainer.round_starter(stage)
-        with progress_bar(self._trainer.settings.run.method, self._total, "step", initial=step) as bar:
+        # Hosts may differ by minutes in compiling, and the first collective would not wait that long.
+        if reason := self._requests.agreed():
+            self._stop(state, step, reason)
+        method = self._trainer.settings.run.method
+        with progress_bar(method, self._total, "step", initial=step, disable=not _hosts.is_leader()) as bar:
             for number, steps in enumerate(rounds):
                 if not steps or steps.stop <= step:
                     continue
@@ -74,18 +89,20 @@ class Loop:
     ) -> TrainState:
         unlogged = None
         for interval in self._between_events(steps):
-            state, tally = self._advance(dispatch, calls, state, interval, bar.update)
-            step, unlogged = interval.stop, merge(unlogged, tally)
+            state, step, tally = self._advance(dispatch, calls, state, interval, bar.update)
+            unlogged = merge(unlogged, tally)
             if failure := tally.first_failure():
-                raise self._diverged(*failure)
+                _hosts.together(functools.partial(self._recorder.report_divergence, *failure))
             evaluate = self._due(step, self._settings.eval_every)
             if evaluate or self._due(step, self._settings.log_every) or step == steps.stop:
                 values = unlogged.means() | figures
                 self._log(state, step, values, evaluate=evaluate)
                 bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
                 unlogged = None
+            if self._reason:
+                self._stop(state, step, self._reason)
             if self._due(step, self._settings.checkpoint_every):
-                self._save(state, step)
+                self._recorder.save(step, state)
         return state
 
     def _advance(
@@ -95,21 +112,25 @@ class Loop:
         state: TrainState,
         steps: range,
         on_done: Callable[[int], object],
-    ) -> tuple[TrainState, Tally]:
-        started, call = time.perf_counter(), next(calls)
-        state, tally = dispatch(state, call)
-        while call.steps.stop < steps.stop:
-            running, call = len(call.steps), next(calls)
+    ) -> tuple[TrainState, int, Tally]:
+        """Runs `steps`, or fewer if there is a reason to stop. Also returns the step that it reached."""
+        started, step = time.perf_counter(), steps.start
+        tally: Any = None
+        running = 0
+        while step < steps.stop and not self._reason:
+            call = next(calls)
+            self._recorder.before_call(state)
             state, latest = dispatch(state, call)
             # Waiting for the call before this one keeps the bar truthful, and the devices never run out of work.
             jax.block_until_ready(tally)
             on_done(running)
-            tally = merge(tally, latest)
+            tally = latest if tally is None else merge(tally, latest)
+            step, running, self._reason = call.steps.stop, len(call.steps), self._requests.poll()
         jax.block_until_ready(tally)
-        on_done(len(call.steps))
+        on_done(running)
         self._seconds += time.perf_counter() - started
-        self._timed_steps += len(steps)
-        return state, tally
+        self._timed_steps += step - steps.start
+        return state, step, tally
 
     def _figures(self, this_round: Round) -> dict[str, float]:
         figures = {name: value.item() for name, value in this_round.figures.items()}
@@ -122,13 +143,12 @@ class Loop:
         self._seconds, self._timed_steps = 0.0, 0
         if evaluate and (accuracy := self._scorer.accuracy(state)) is not None:
             values[TARGET_ACCURACY] = accuracy
-        self._journal.write(step, values)
+        self._recorder.log(step, values)
 
-    def _save(self, state: TrainState, step: int) -> None:
-        # An update can break the weights one step before any loss shows it.
-        if not is_finite(state):
-            raise self._diverged(step, ["the weights"])
-        self._checkpoints.save(state)
+    def _stop(self, state: TrainState, step: int, reason: Reason) -> NoReturn:
+        self._recorder.save(step, state)
+        _hosts.together(self._recorder.wait)  # If a write has failed, this raises.
+        raise (KeyboardInterrupt if reason == Reason.INTERRUPTED else Preempted)(f"Saved at step {step}.")
 
     def _due(self, step: int, every: int) -> bool:
         return step == self._total or (every > 0 and step % every == 0)
@@ -146,16 +166,3 @@ class Loop:
         """Cuts `steps` into those of each call."""
         length = self._trainer.feed.max_steps
         return (steps[start : start + length] for start in range(0, len(steps), length))
-
-    def _diverged(self, step: int, names: list[str]) -> TrainingError:
-        latest = self._checkpoints.latest_step
-        kept = (
-            "No checkpoint had been saved yet."
-            if latest is None
-            else f"The last good checkpoint is kept in {self._checkpoints.folder / str(latest)}."
-        )
-        return TrainingError(
-            f"Training stopped at step {step}: {first_few(names, limit=4)} became non-finite. {kept} "
-            f"Lower train.learning_rate (now {self._trainer.settings.recipe.learning_rate}) or a term's weight, "
-            "and start again in a new workdir."
-        )

@@ -1,12 +1,10 @@
 """The start of a round: the network runs on both domains, and the host updates itself from what it finds."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding
 
 from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
@@ -17,7 +15,7 @@ from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState
 
 Predict = Callable[[dict[str, Any], jax.Array], Outputs]
-BeginRound = Callable[[TrainState, TrainingData, np.int32], TrainState]
+BeginRound = Callable[[TrainState, TrainingData, jax.Array], TrainState]
 
 
 def make_begin_round(stage: Stage, network: Network, predict: Predict, layout: Layout) -> BeginRound:
@@ -35,25 +33,26 @@ def make_begin_round(stage: Stage, network: Network, predict: Predict, layout: L
 
 def make_streamed_begin_round(stage: Stage, network: Network, predict: Predict, layout: Layout) -> BeginRound:
     """The same for inputs on the disk. Their outputs gather on the host, and go back to the devices in one piece."""
-    outputs_of, whole, split = RowMapper(predict, layout.by_rows), layout.replicated, layout.by_rows
+    outputs_of, update = RowMapper(predict, layout.by_rows), make_update_from_outputs(stage, network, layout)
 
-    @functools.partial(
-        jax.jit,
-        static_argnums=2,
-        donate_argnums=0,
-        in_shardings=(whole, Survey._make([whole, split, whole, split])),
-        out_shardings=whole,
-    )
+    def begin_round(state: TrainState, data: TrainingData, number: Any) -> TrainState:
+        source, target = (
+            layout.by_device(outputs_of.padded(state.variables, inputs)) for inputs in (data.source, data.target)
+        )
+        return update(state, Survey(number, source, data.source_labels, target), (len(data.source), len(data.target)))
+
+    return begin_round
+
+
+def make_update_from_outputs(stage: Stage, network: Network, layout: Layout) -> Any:
+    """`(state, survey with padded rows, the domains' sizes) -> state`."""
+
     def update(state: TrainState, padded: Survey, sizes: tuple[int, int]) -> TrainState:
         source = jax.tree.map(lambda rows: rows[: sizes[0]], padded.source)
         target = jax.tree.map(lambda rows: rows[: sizes[1]], padded.target)
         return _updated(stage, network, state, padded._replace(source=source, target=target))
 
-    def begin_round(state: TrainState, data: TrainingData, number: Any) -> TrainState:
-        source, target = (outputs_of.padded(state.variables, inputs) for inputs in (data.source, data.target))
-        return update(state, Survey(number, source, data.source_labels, target), (len(data.source), len(data.target)))
-
-    return begin_round
+    return jax.jit(update, static_argnums=2, donate_argnums=0, out_shardings=layout.replicated)
 
 
 def _updated(stage: Stage, network: Network, state: TrainState, survey: Survey) -> TrainState:

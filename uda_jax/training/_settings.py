@@ -25,6 +25,9 @@ class TrainSettings:
     eval_every: int = bounded(500, at_least=0)
     checkpoint_every: int = bounded(1000, at_least=0)
     baseline: bool = False
+    extra_steps: int = bounded(0, at_least=0, below=2**30)
+    start_from: str = ""
+    profile: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,3 +38,7 @@ class Settings:
     train: TrainSettings
     recipe: Recipe
     methods: tuple[tuple[str, Any], ...]  # Each method's name and settings, the host first.
+
+    @property
+    def total_steps(self) -> int:
+        return self.recipe.steps + self.train.extra_steps

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from flax.training import train_state
 
@@ -29,6 +31,11 @@ class TrainState(train_state.TrainState):
         """Replaces the collections that `variables` has."""
         merged = self.variables | variables
         return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
+
+
+def as_arrays(state: TrainState) -> dict[str, Any]:
+    """Nested dictionaries of NumPy arrays. They are copies: on a CPU, a fetched array shares the device's buffer."""
+    return jax.tree.map(np.array, jax.device_get(flax.serialization.to_state_dict(state)))
 
 
 def selected_params(params: Mapping[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:

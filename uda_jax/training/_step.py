@@ -26,7 +26,7 @@ def make_step(stage: Stage, settings: Settings, layout: Layout) -> Step:
         augment_key, dropout_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         if not settings.model.freeze_backbone:
             batch = _augmented(batch, augment_key, settings.data)
-        progress = jnp.float32(state.step) / settings.recipe.steps
+        progress = jnp.minimum(jnp.float32(state.step) / settings.recipe.steps, 1)  # Extra steps stay at the end.
         metrics = {"loss": jnp.zeros(())}
         for number, phase in enumerate(stage.phases):
             state, loss, values = _update(

@@ -1,7 +1,7 @@
 """A method's network and stages, joined with the data and the devices."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ import numpy as np
 
 from uda_jax.data._augment import evaluation_view
 from uda_jax.data._rows import StoredRows
-from uda_jax.evaluation._inference import RowMapper
-from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage
+from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
+from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage, Survey
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import host_class
 from uda_jax.models._backbones import BACKBONES
 from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._feed import Feed, TrainingData
-from uda_jax.training._rounds import make_begin_round, make_streamed_begin_round
+from uda_jax.training._rounds import make_begin_round, make_streamed_begin_round, make_update_from_outputs
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState, initial_state
@@ -31,7 +31,11 @@ class Trainer:
         host, host_settings = settings.methods[0]
         self.stages = host_class(host).stages(host_settings, settings.recipe)
 
-        build = functools.partial(BACKBONES[settings.model.backbone].build, dtype=settings.train.precision)
+        build = functools.partial(
+            BACKBONES[settings.model.backbone].build,
+            dtype=settings.train.precision,
+            gradient_checkpointing=settings.model.gradient_checkpointing,
+        )
         frozen = settings.model.freeze_backbone
         sizes = Sizes(num_classes, data.target.shape[0], settings.model.bottleneck, settings.model.discriminator)
         self._network = Network(
@@ -46,19 +50,12 @@ class Trainer:
         return Feed(self.data, self.settings, self.layout)
 
     def initial_state(self, backbone: dict[str, Any]) -> TrainState:
-        """The state at step 0, from the backbone's starting variables."""
-
-        def create(key: jax.Array, backbone: dict[str, Any]) -> TrainState:
-            size = self.settings.recipe.batch_size
-            inputs = self._view(jnp.zeros((size, *self.data.source.shape[1:]), self.data.source.dtype))
-            integers = jnp.zeros(size, jnp.int32)
-            batch = Batch(inputs, inputs, integers, integers, integers)
-            return initial_state(self._plain_network, self.stages, key, batch, backbone)
-
+        """The state at step 0, on one device, from the backbone's starting variables."""
         key = jax.random.PRNGKey(self.settings.run.seed)  # Plain integers, which any checkpoint format can hold.
-        backbone = {} if self.settings.model.freeze_backbone else backbone
-        state = jax.jit(create, out_shardings=self.layout.replicated)(key, backbone)
-        return state.replace(apply_fn=self._network.apply)
+        return jax.jit(self._create)(key, {} if self.settings.model.freeze_backbone else backbone)
+
+    def state_shapes(self) -> TrainState:
+        return jax.eval_shape(self._create, jax.random.PRNGKey(0), {})
 
     def dispatcher(self, stage: Stage, state: TrainState) -> Dispatcher:
         return Dispatcher(make_step(stage, self.settings, self.layout), state, self.feed, self.layout)
@@ -69,7 +66,7 @@ class Trainer:
             return lambda state, number: state
         make = make_streamed_begin_round if self.data.streamed else make_begin_round
         begin_round = make(stage, self._plain_network, self._predict, self.layout)
-        return lambda state, number: begin_round(state, self.data, np.int32(number))
+        return lambda state, number: begin_round(state, self.data, self.layout.replicate(np.int32(number)))
 
     def describe_round(self, stage: Stage, state: TrainState) -> Round:
         """The round that `state` is in, on the host. Its figures are named `<method>/<figure>`."""
@@ -82,6 +79,40 @@ class Trainer:
 
     def logits(self, state: TrainState, inputs: StoredRows | jax.Array) -> np.ndarray:
         return self._logits(state.variables, inputs)
+
+    def programs(self) -> Iterator[tuple[str, Any]]:
+        """What a run compiles, with a title each. It needs only the shapes of the data."""
+        layout, data = self.layout, self.data
+        state = layout.replicate(self.state_shapes())
+
+        def rows(count: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((count, *data.source.shape[1:]), data.source.dtype, sharding=layout.by_rows)
+
+        def round_start(stage: Stage) -> Any:
+            number, sizes = layout.replicate(np.int32(0)), (data.source.shape[0], data.target.shape[0])
+            if not data.streamed:
+                begin_round: Any = make_begin_round(stage, self._plain_network, self._predict, layout)
+                return begin_round.lower(state, data, number)
+            padded = (rows(-(-size // chunk) * chunk) for size in sizes)
+            source, target = (layout.by_device(jax.eval_shape(self._predict, state.variables, it)) for it in padded)
+            update = make_update_from_outputs(stage, self._plain_network, layout)
+            return update.lower(state, Survey(number, source, data.source_labels, target), sizes)
+
+        chunk = ROWS_PER_DEVICE * len(layout.devices)
+        for number, stage in enumerate(self.stages, start=1):
+            of_stage = f" of stage {number}" if len(self.stages) > 1 else ""
+            yield f"A step{of_stage}", self.dispatcher(stage, state).program
+            if stage.begin_round:
+                yield f"The start of a round{of_stage}", round_start(stage).compile()
+        yield f"Predicting {chunk} images", self._logits.on_rows.lower(state.variables, rows(chunk)).compile()
+
+    def _create(self, key: jax.Array, backbone: dict[str, Any]) -> TrainState:
+        size = self.settings.recipe.batch_size
+        inputs = self._view(jnp.zeros((size, *self.data.source.shape[1:]), self.data.source.dtype))
+        integers = jnp.zeros(size, jnp.int32)
+        batch = Batch(inputs, inputs, integers, integers, integers)
+        state = initial_state(self._plain_network, self.stages, key, batch, backbone)
+        return state.replace(apply_fn=self._network.apply)
 
     def _predict(self, variables: dict[str, Any], inputs: jax.Array) -> Outputs:
         outputs: Any = self._plain_network.apply(variables, self._view(inputs))

@@ -1,10 +1,13 @@
 """A run's folder: what it records about the run, and whether a run may go on in it."""
 
+import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +17,17 @@ from ml_collections import ConfigDict
 
 import uda_jax
 from uda_jax._errors import InputError
-from uda_jax._files import atomically, local_path
-from uda_jax.training._checkpoints import has_checkpoint
+from uda_jax._files import atomically, located
+from uda_jax.training import _lock
+from uda_jax.training._checkpoints import Checkpoints
 from uda_jax.training._config import Values, base_config, flatten
 
 FORMAT_VERSION = 1
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints")
+
+_log = logging.getLogger(__name__)
 
 
 def default_workdir(config_name: str, config: ConfigDict) -> Path:
@@ -39,25 +45,29 @@ class Workdir:
     """Opening one only reads. A run that left neither a checkpoint nor a result counts as never started."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = local_path("The workdir", folder)
+        self.folder = located("The workdir", folder)
         self.checkpoints = self.folder / "checkpoints"
+        self.check_lock: Callable[[], None] = lambda: None
+        self.result: dict[str, Any] | None = None
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"The workdir {self.folder} is a file. Choose a folder with --workdir.")
-        record = self._read("config.json")
-        if record is None and (present := [name for name in _OUTPUTS if (self.folder / name).exists()]):
-            raise self._foreign(present[0])
-        if record is not None and not {"config", "fingerprints"} <= set(record):
-            raise self._foreign("config.json")
-        self.result = self._read("result.json")
-        record = record if record and (self.result or has_checkpoint(self.checkpoints)) else {}
-        self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
-        self._fingerprints: dict[str, str] = record.get("fingerprints", {})
+        self._load()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with _lock.locked(self.folder) as self.check_lock:
+            self._load()  # Another run may have written until now.
+            yield
+
+    def is_finished(self, extra_steps: int) -> bool:
+        """A run that is being extended still has its earlier result."""
+        return self.result is not None and self.result["steps"] >= self.stored_values["train.steps"] + extra_steps
 
     def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
         return [
             f"the {name.replace('_', ' ')} differ"
             for name, fingerprint in fingerprints.items()
-            if self._fingerprints.get(name, fingerprint) != fingerprint
+            if self.fingerprints.get(name, fingerprint) != fingerprint
         ]
 
     def refuse(self, changes: list[str]) -> None:
@@ -67,25 +77,47 @@ class Workdir:
                 "Undo that to go on with it, or choose a new --workdir."
             )
 
+    def warn_of_other_surroundings(self) -> None:
+        if not self._record:
+            return
+        before, now = (_in_words(record) for record in (self._record, _surroundings()))
+        if changes := [
+            f"{name} was {was} and is now {now[name]}" for name, was in before.items() if now.get(name, was) != was
+        ]:
+            _log.warning("Resuming, though %s. The result may differ by rounding.", "; ".join(changes))
+
     def write_config(self, values: Values, fingerprints: dict[str, str]) -> None:
-        libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         record = {
             "config": traverse_util.unflatten_dict(values, sep="."),
             "fingerprints": fingerprints,
-            "versions": {"uda-jax": uda_jax.__version__, "python": platform.python_version(), **libraries},
-            "devices": [device.device_kind for device in jax.devices()],
+            **_surroundings(),
         }
         try:
             self._write("config.json", record)
         except OSError as error:
-            raise InputError(f"Cannot write to {self.folder} ({error.strerror}). Choose another --workdir.") from error
+            raise InputError(
+                f"Cannot write to {self.folder} ({error.strerror or error}). Choose another --workdir."
+            ) from error
 
     def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
-        self.result = self._write("result.json", result)
-        return self.result
+        self.result = written = self._write("result.json", result)
+        return written
+
+    def _load(self) -> None:
+        record = self._read("config.json")
+        if record is None and (present := [name for name in _OUTPUTS if (self.folder / name).exists()]):
+            raise self._foreign(present[0])
+        if record is not None and not {"config", "fingerprints"} <= set(record):
+            raise self._foreign("config.json")
+        self.result = self._read("result.json")
+        record = record if record and (self.result or Checkpoints(self.checkpoints).steps()) else {}
+        self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
+        self.fingerprints: dict[str, str] = record.get("fingerprints", {})
+        self._record = record
 
     def _write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **content}
+        self.check_lock()
         with atomically(self.folder / name) as scratch:
             scratch.write_text(json.dumps(content, indent=2) + "\n")
         return content
@@ -105,3 +137,18 @@ class Workdir:
 
     def _foreign(self, name: str) -> InputError:
         return InputError(f"{self.folder / name} is damaged, or is not from a uda-jax run. Choose a new --workdir.")
+
+
+def _surroundings() -> dict[str, Any]:
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "versions": {"uda-jax": uda_jax.__version__, "python": platform.python_version(), **libraries},
+        "devices": [device.device_kind for device in jax.devices()],
+        "hosts": jax.process_count(),
+    }
+
+
+def _in_words(record: dict[str, Any]) -> dict[str, Any]:
+    devices = record["devices"]
+    hardware = {"the hardware": f"{len(devices)} × {devices[0]}", "the number of hosts": record["hosts"]}
+    return record["versions"] | hardware

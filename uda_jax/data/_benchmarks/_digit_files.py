@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from uda_jax._errors import InputError, first_few
-from uda_jax._files import local_path
+from uda_jax._files import located
 from uda_jax.data._benchmarks import _digit_formats as formats
 from uda_jax.data._benchmarks._download import Download
+from uda_jax.data._bucket_files import file_on_disk, folder_on_disk
 from uda_jax.data._cache import built, cache_entry
 from uda_jax.data._folders import shared_start
 from uda_jax.data._stores import ARCHIVE_ENDING, Archive, file_stamp
@@ -104,14 +105,16 @@ def split_files(root: str, domain: str, split: str) -> SplitFiles:
         paths = tuple(Download(dataset.url + name, dataset.sha256[name]).fetch() for name in form.names[split])
         return SplitFiles(domain, split, paths, form.read)
 
-    top = local_path("data.root", root)
+    given = located("data.root", root)
     remedy = (
         f"Set data.root to a folder that holds the files, or a folder {domain} with them; or unset it to download them."
     )
-    if top.is_file() and ARCHIVE_ENDING.search(top.name):
-        top = _unpacked(top)
-    if not top.is_dir():
-        raise InputError(f"data.root: there is no folder or archive {top}. {remedy}")
+    if given.is_file() and ARCHIVE_ENDING.search(given.name):
+        top = _unpacked(file_on_disk(given))
+    elif given.is_dir():
+        top = folder_on_disk(given, _holds_digits)
+    else:
+        raise InputError(f"data.root: there is no folder or archive {given}. {remedy}")
     folders = [child for child in sorted(top.iterdir()) if child.is_dir() and child.name.lower().startswith(domain)]
     exact = [folder for folder in folders if folder.name.lower() == domain]
     for candidates in (_with_subfolders(exact), [top], _with_subfolders(folders)):
@@ -127,18 +130,22 @@ def split_files(root: str, domain: str, split: str) -> SplitFiles:
 
 def _unpacked(path: Path) -> Path:
     """A folder with the archive's files of digits, without the folders that wrap them all."""
-    forms = (form for dataset in DATASETS.values() for form in dataset.forms)
-    known = {_bare(name) for form in forms for names in form.names.values() for name in names}
 
     def unpack(folder: Path) -> None:
         archive = Archive(path)  # It refuses names that point outside it.
-        files = {name: name.split("/") for name in archive.names() if _bare(name.rpartition("/")[2]) in known}
+        files = {name: name.split("/") for name in archive.names() if _holds_digits(name)}
         depth = len(shared_start(parts[:-1] for parts in files.values()))
         for name, parts in files.items():
             folder.joinpath(*parts[depth:-1]).mkdir(parents=True, exist_ok=True)
             folder.joinpath(*parts[depth:]).write_bytes(archive.read(name))
 
-    return built(cache_entry("unpacked", str(path), file_stamp(path)), unpack)
+    return built(cache_entry("unpacked", str(path), file_stamp(path)), unpack, shared=False)
+
+
+def _holds_digits(path: str) -> bool:
+    forms = (form for dataset in DATASETS.values() for form in dataset.forms)
+    known = {_bare(name) for form in forms for names in form.names.values() for name in names}
+    return _bare(path.rpartition("/")[2]) in known
 
 
 def _with_subfolders(folders: list[Path]) -> list[Path]:

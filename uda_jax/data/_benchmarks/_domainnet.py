@@ -83,11 +83,16 @@ def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int)
             lists[name] = Folder(_official(name)[0].fetch().parent), name
         listings: dict[tuple[str, str], Listing] = {}
         for domain in domains:
-            store = images.pop(domain, None) or Archive(_official(f"{domain}.zip")[0].fetch()).within(domain)
+            store = images.pop(domain, None) or _downloaded(domain)
             listings |= _splits(domain, store, lists)
         return prepare([DOMAINNET.checked(listings[part], *part, settings) for part in wanted], settings)
 
     return fetch_and_prepare
+
+
+def _downloaded(domain: str) -> Store:
+    file, _ = _official(f"{domain}.zip")
+    return Archive(file.fetch(), location=str(file.shared_path)).within(domain)
 
 
 def _official(name: str) -> tuple[Download, int]:
@@ -99,7 +104,7 @@ def _official(name: str) -> tuple[Download, int]:
 
 
 def _announce(settings: DataSettings, wanted: Sequence[tuple[str, str]], names: Sequence[str]) -> None:
-    due = {name: file for name in names if not (file := _official(name))[0].path.exists()}
+    due = {name: file for name in names if not (file := _official(name))[0].is_cached}
     if not due:
         return
     download = stored = sum(size - file.bytes_received for file, size in due.values())

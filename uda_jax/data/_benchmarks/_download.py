@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from uda_jax._errors import InputError
+from uda_jax._files import Location, is_complete
 from uda_jax._progress import progress_bar
-from uda_jax.data._cache import built, cache_entry
+from uda_jax.data._cache import built, cache_entry, shared_entry
 
 # Not OSError as a whole, which a full disk raises too.
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError)
@@ -28,6 +29,15 @@ class Download(NamedTuple):
     def path(self) -> Path:
         """Where the file lies once it is complete and checked. It keeps its name."""
         return cache_entry("downloads", self.sha256) / PurePosixPath(self.url).name
+
+    @property
+    def shared_path(self) -> Location:
+        """The same in the cache that all hosts share."""
+        return shared_entry(self.path.parent) / self.path.name
+
+    @property
+    def is_cached(self) -> bool:
+        return self.path.exists() or is_complete(self.shared_path.parent)
 
     @property
     def bytes_received(self) -> int:

@@ -1,0 +1,190 @@
+"""Two real processes, each with its own home folder."""
+
+import json
+import re
+import signal
+import time
+
+import jax
+import pytest
+from etils import epath
+
+from tests.processes import logged_steps
+from tests.support import (
+    assert_same_run,
+    assert_same_run_but_for_rounding,
+    checkpoint_steps,
+    free_port,
+    read_metrics,
+)
+from uda_jax import InputError, train_and_evaluate
+from uda_jax.training import _cluster
+
+full = pytest.mark.full
+
+# Prints how many rows each read from the cache takes.
+COUNT_READS = """
+from uda_jax.data._rows import StoredRows
+read = StoredRows.__getitem__
+StoredRows.__getitem__ = lambda *given: sys.stdout.write(f"<read {len(rows := read(*given))}>") and rows
+"""
+# A run that is slow enough to be stopped half way, on any machine.
+SLOWLY = """
+import time
+from uda_jax.training._dispatch import Dispatcher
+dispatch = Dispatcher.__call__
+Dispatcher.__call__ = lambda *given: time.sleep(0.1) or dispatch(*given)
+"""
+
+
+def succeed(hosts):
+    return [host.ends_with(0) for host in hosts]
+
+
+@pytest.mark.parametrize(
+    ("method", "parallel", "stream"),
+    [
+        pytest.param(
+            method, parallel, stream, marks=[] if (method, parallel, stream) == ("scda", "jit", True) else full
+        )
+        for method in ("scda", "pfan")
+        for parallel in ("jit", "pmap")
+        for stream in (False, True)
+    ],
+)
+def test_two_hosts_with_four_devices_each_match_one_device(make_config, launch, tmp_path, method, parallel, stream):
+    config = make_config(method=method, parallel=parallel, data__stream=stream)
+    hosts = launch.two_hosts(config, tmp_path / "two", before=COUNT_READS)
+    first, second = succeed(hosts)
+    train_and_evaluate(make_config(method=method), tmp_path / "one")
+    assert_same_run_but_for_rounding(tmp_path / "two", tmp_path / "one")
+    assert "8 × cpu in 2 hosts" in first
+    assert ["Target accuracy" in output for output in (first, second)] == [True, False]
+    assert list(tmp_path.glob("home1/.cache/uda_jax/v1/pixels/*/rows.npy"))
+    if stream:  # One image of each domain for each of its own 4 devices: in 6 steps, and to compile each stage.
+        assert second.count("<read 1>") == 2 * 4 * (6 + {"scda": 1, "pfan": 2}[method])
+
+
+@full
+def test_two_hosts_share_frozen_features_and_a_workdir_through_a_bucket(make_config, launch, tmp_path, bucket):
+    config = make_config(model__freeze_backbone=True, train__baseline=True)
+    launch.one(config, tmp_path / "prepared", "data", host=2, UDA_JAX_CACHE=f"{bucket}/cache").ends_with(0)
+    outputs = succeed(launch.two_hosts(config, f"{bucket}/run", UDA_JAX_CACHE=f"{bucket}/cache"))
+    assert "Features of" not in "".join(outputs)
+    expected = train_and_evaluate(config, tmp_path / "one")
+    assert json.loads(epath.Path(bucket, "run", "result.json").read_text()) == expected
+    assert "is finished" in succeed(launch.two_hosts(config, f"{bucket}/run", UDA_JAX_CACHE=f"{bucket}/cache"))[0]
+
+
+@full
+@pytest.mark.parametrize(
+    ("workdir", "options", "message"),
+    [
+        ("run", {}, r"The workdir .*home1/run is not the one that host 0 sees.*--workdir"),
+        ("../run", {"UDA_JAX_CACHE": None}, r"The cache .*home1/.* is not the one that host 0 sees.*UDA_JAX_CACHE"),
+        ("../run", {"second": ["--config.seed=1"]}, "Hosts 0 and 1 differ in seed"),
+        ("../run", {"second": ["--config.sede=1"]}, "Unknown config key 'sede'"),
+    ],
+)
+def test_hosts_that_do_not_share_a_run_are_all_refused(make_config, launch, tmp_path, workdir, options, message):
+    for host in launch.two_hosts(make_config(), workdir, devices=1, **options):
+        assert re.search(message, host.ends_with(2))
+    assert not list(tmp_path.glob("**/run"))
+
+
+@full
+def test_a_host_waits_for_a_slow_leader_for_longer_than_any_timeout(make_config, launch, tmp_path):
+    slow_data = """
+import time
+from uda_jax.training import _cluster, _leader
+_cluster.HEARTBEAT_SECONDS, prepare = 10, _leader.Leader.prepare
+_leader.Leader.prepare = lambda self: time.sleep(40) or prepare(self)  # Gloo waits 30 seconds for a peer to connect.
+"""
+    succeed(launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=slow_data))
+
+
+@full
+@pytest.mark.parametrize(("number", "host", "exit_code"), [(signal.SIGTERM, 1, 75), (signal.SIGINT, 0, 130)])
+def test_a_signal_to_one_host_stops_both_at_one_step(make_config, launch, tmp_path, number, host, exit_code):
+    config, workdir = make_config(method="pfan", train__steps=30), tmp_path / "run"
+    hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY)
+    hosts[0].runs_until(lambda: logged_steps(workdir) >= 3)
+    hosts[host].send_signal(number)
+    (step,) = {int(re.search(r"Saved at step (\d+)", each.ends_with(exit_code))[1]) for each in hosts}
+    assert checkpoint_steps(workdir) == [step] == [read_metrics(workdir)[-1]["step"]]
+    assert step < 30
+    succeed(launch.two_hosts(config, workdir, devices=1))
+    succeed(launch.two_hosts(config, tmp_path / "unbroken", devices=1))
+    assert_same_run(workdir, tmp_path / "unbroken")
+
+
+@full
+@pytest.mark.parametrize("killed", [0, 1])
+def test_killing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp_path, killed):
+    config, workdir = make_config(train__steps=30, train__checkpoint_every=2), tmp_path / "run"
+    hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY)
+    hosts[0].runs_until(lambda: (workdir / "checkpoints" / "4").exists())
+    hosts[killed].kill()
+    started = time.monotonic()
+    assert hosts[1 - killed].wait(2 * _cluster.HEARTBEAT_SECONDS) != 0
+    print(time.monotonic() - started, hosts[1 - killed].returncode, hosts[1 - killed].output[-1500:])
+    assert "Resuming from step" in succeed(launch.two_hosts(config, workdir, devices=1))[0]
+    succeed(launch.two_hosts(config, tmp_path / "unbroken", devices=1))
+    assert_same_run(workdir, tmp_path / "unbroken")
+
+
+@full
+def test_a_run_goes_on_with_another_number_of_hosts(make_config, launch, tmp_path):
+    config, workdir = make_config(train__steps=12), tmp_path / "run"
+    alone = launch.one(config, workdir, before=SLOWLY)
+    alone.runs_until(lambda: logged_steps(workdir) >= 2)
+    alone.terminate()
+    alone.ends_with(75)
+    output, _ = succeed(launch.two_hosts(config, workdir))
+    assert "the hardware was 1 × cpu and is now 8 × cpu; the number of hosts was 1 and is now 2" in output
+    train_and_evaluate(config, tmp_path / "one")
+    assert_same_run_but_for_rounding(workdir, tmp_path / "one")
+
+
+@full
+def test_slurm_tasks_find_each_other(make_config, launch, tmp_path):
+    step = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {"SLURM_LOCALID": "0", "SLURM_STEP_NUM_NODES": "2", "JAX_COORDINATOR_PORT": str(free_port())}
+    hosts = [launch.one(make_config(), tmp_path / "run", host=host, SLURM_PROCID=str(host), **step) for host in (0, 1)]
+    assert "2 × cpu in 2 hosts" in succeed(hosts)[0]
+
+
+@pytest.mark.parametrize(
+    ("on_tpu", "environment", "joins"),
+    [
+        (False, {}, False),
+        (False, {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "OMPI_MCA_orte_hnp_uri": "x"}, False),
+        (False, {"SLURM_STEP_NUM_TASKS": "2"}, True),
+        (True, {}, True),
+        (True, {"TPU_WORKER_HOSTNAMES": "a,b"}, True),
+        (True, {"TPU_WORKER_HOSTNAMES": "localhost"}, False),
+        (True, {"TPU_SKIP_MDS_QUERY": "1"}, False),
+        (True, {"JAX_PLATFORMS": "cpu"}, False),
+    ],
+)
+def test_only_a_process_that_was_started_in_a_cluster_looks_for_one(
+    monkeypatch, no_network, on_tpu, environment, joins
+):
+    joined = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: joined.append(options))
+    monkeypatch.setattr(_cluster.cloud_tpu_init, "running_in_cloud_tpu_vm", on_tpu)
+    for name in ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    _cluster.join(None, None, None)
+    assert bool(joined) == joins
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(("host:1", 2, None), "all three"), (("host", 2, 0), "HOST:PORT"), (("host:1", 2, 2), "from 0")],
+)
+def test_flags_that_name_no_cluster_are_refused_at_once(no_network, flags, message):
+    with pytest.raises(InputError, match=message):
+        _cluster.join(*flags)

@@ -1,0 +1,94 @@
+"""Joining the other hosts before the first computation, and leaving without waiting for one that is gone."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+import jax
+from jax._src import cloud_tpu_init
+
+from uda_jax._errors import InputError, Preempted
+from uda_jax.training import _hosts
+
+HEARTBEAT_SECONDS = 60  # A host that is silent for this long is taken for dead, and JAX ends the others.
+_JOINING_SECONDS = 600
+_LEAVING_SECONDS = 10
+_FLAGS = "--coordinator_address, --num_processes and --process_id"
+# How Gloo, NCCL and the coordinator report a peer that has gone.
+_LOST_PEER = re.compile(r"gloo|ncclRemoteError|remote process exited|^UNAVAILABLE|^ABORTED", re.IGNORECASE)
+
+
+def join(address: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Joins the cluster that the flags name, or that this process was plainly started in. Otherwise asks nobody."""
+    if (address, num_processes, process_id) != (None, None, None):
+        _check_flags(address, num_processes, process_id)
+        method = "slurm" if _in_slurm_step() else "deactivate"  # Slurm still says which GPU is this task's.
+    elif _in_slurm_step():
+        method = "slurm"
+    elif _on_tpu_that_may_be_a_pod():
+        method = None
+    else:
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    try:
+        jax.distributed.initialize(
+            address,
+            num_processes,
+            process_id,
+            cluster_detection_method=method,
+            initialization_timeout=_JOINING_SECONDS,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (RuntimeError, ValueError, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Cannot join the other hosts ({cause}). Start all of them, with {_FLAGS}.") from error
+    if not _hosts.is_leader():
+        logging.getLogger("uda_jax").setLevel(logging.ERROR)
+
+
+def leave(exit_code: int) -> None:
+    """Returns if every host is leaving. If not, ends the process, which JAX would keep waiting for minutes."""
+    try:
+        _hosts.exchange(None, topic="leaving", seconds=_LEAVING_SECONDS)
+    except (TimeoutError, jax.errors.JaxRuntimeError, Preempted, KeyboardInterrupt):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(exit_code)
+
+
+@contextlib.contextmanager
+def lost_host_as_preemption() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if _hosts.count() == 1 or isinstance(error, InputError) or not _LOST_PEER.search(str(error)):
+            raise
+        raise Preempted("Another host was lost.") from error
+
+
+def _check_flags(address: str | None, num_processes: int | None, process_id: int | None) -> None:
+    if address is None or num_processes is None or process_id is None:
+        raise InputError(f"Give all three of {_FLAGS}, or none of them.")
+    if not (port := re.fullmatch(r"\S+:(\d{1,5})", address)) or not 0 < int(port[1]) < 2**16:
+        raise InputError(f"--coordinator_address is {address!r}. Set it to HOST:PORT, a free port of process 0's host.")
+    if not 0 <= process_id < num_processes:
+        raise InputError(
+            f"--process_id is {process_id} and --num_processes is {num_processes}. Number the processes from 0."
+        )
+
+
+def _in_slurm_step() -> bool:
+    """One of several tasks of `srun`. A batch script or a shell inside an allocation is none."""
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+
+
+def _on_tpu_that_may_be_a_pod() -> bool:
+    """JAX has looked for the chips on the PCI bus. Colab and Kaggle lend one host, and turn the metadata off."""
+    if not cloud_tpu_init.running_in_cloud_tpu_vm or "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
+        return False
+    if hosts := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in hosts
+    return "TPU_SKIP_MDS_QUERY" not in os.environ

@@ -1,0 +1,110 @@
+"""The part of a run that one host does for all: reading the user's files, and keeping the workdir."""
+
+import contextlib
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from uda_jax._errors import InputError, first_few
+from uda_jax.data._datasets import warn_of_skipped_images
+from uda_jax.evaluation._scores import write_predictions
+from uda_jax.training import _config, _hosts
+from uda_jax.training._checkpoints import Arrays, Checkpoints
+from uda_jax.training._inputs import load_inputs
+from uda_jax.training._loop import TARGET_ACCURACY
+from uda_jax.training._recorder import LeadersRecorder
+from uda_jax.training._state import as_arrays
+from uda_jax.training._trainer import Trainer
+from uda_jax.training._workdir import Workdir
+
+_log = logging.getLogger(__name__)
+
+
+class Leader:
+    """Its methods are called in this order, and only on the leader. What they open is closed with `stack`."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+
+    def open(self, given: _config.Values, folder: str) -> tuple[_config.Values, bool]:
+        """The run's resolved config, and whether the run is finished. One that is not is locked."""
+        self._workdir = workdir = Workdir(folder)
+        # A finished run is only read, so it may lie on a disk that cannot be written.
+        if not workdir.is_finished((workdir.stored_values | given).get("train.extra_steps", 0)):
+            self._stack.enter_context(workdir.locked())
+        self._values = _config.resolve(given, workdir.stored_values)
+        workdir.refuse(_config.changes_that_forbid_resuming(self._values, workdir.stored_values))
+        self._settings = _config.to_settings(self._values)
+        return self._values, workdir.is_finished(self._settings.train.extra_steps)
+
+    def stored_result(self) -> dict[str, Any] | None:
+        self._load(will_train=False)
+        _log.info("The run in %s is finished.", self._workdir.folder)
+        return self._workdir.result
+
+    def prepare(self) -> dict[str, Any]:
+        """Fills the cache, and describes the examples in it."""
+        self._load(will_train=True)
+        self._workdir.warn_of_other_surroundings()
+        self._announce()
+        return self.inputs.examples(self._settings).described()
+
+    def starting_state(self, trainer: Trainer) -> Arrays:
+        workdir, inputs = self._workdir, self.inputs
+        arrays = as_arrays(trainer.initial_state(inputs.backbone))
+        if stored := Checkpoints(workdir.checkpoints).resume(arrays):
+            arrays = stored
+            _log.info("Resuming from step %d.", arrays["step"])
+        elif workdir.result:
+            raise InputError(
+                f"{workdir.checkpoints} holds no checkpoint, so the finished run cannot be extended. "
+                "Restore it from a copy, or choose a new --workdir."
+            )
+        elif inputs.warm_start:
+            arrays = inputs.warm_start.applied_to(arrays, inputs.domains.classes)
+        workdir.write_config(self._values, inputs.fingerprints)
+        recorder = LeadersRecorder(workdir, self._settings, int(arrays["step"]))
+        self.recorder = self._stack.enter_context(contextlib.closing(recorder))
+        return arrays
+
+    def finish(self, logits: np.ndarray, last: float | None) -> dict[str, Any]:
+        settings, domains = self._settings, self.inputs.domains
+        self._workdir.check_lock()
+        write_predictions(self._workdir.folder / "predictions.csv", logits, domains.scored, domains.classes)
+        history = [record[TARGET_ACCURACY] for record in self.recorder.journal.records if TARGET_ACCURACY in record]
+        result = {
+            "method": settings.run.method,
+            "source": settings.data.source,
+            "target": settings.data.target,
+            "seed": settings.run.seed,
+            "steps": settings.total_steps,
+            "classes": list(domains.classes),
+            "accuracy": None if last is None else {"last": last, "selected": last, "oracle": max([last, *history])},
+        }
+        return self._workdir.write_result(result)
+
+    def _load(self, *, will_train: bool) -> None:
+        self.inputs = load_inputs(self._settings, will_train=will_train)
+        self._workdir.refuse(self._workdir.changed_inputs(self.inputs.fingerprints))
+
+    def _announce(self) -> None:
+        settings, domains = self._settings, self.inputs.domains
+        warn_of_skipped_images(domains)
+        classes, model = domains.classes, settings.model
+        names = first_few(classes, limit=4)
+        _log.info("Source: %d images in %d classes (%s).", len(domains.source.paths), len(classes), names)
+        labelled = sum(map(set(classes).__contains__, domains.scored.labels))
+        test_set = f", and a test set of {len(domains.test.paths)}" if domains.test else ""
+        _log.info(
+            "Target: %d images%s, %d of them with a label to score against.",
+            *(len(domains.target.paths), test_set, labelled),
+        )
+        _log.info(
+            "Training %s on %s %s (weights: %s) in %s, on %d × %s%s.",
+            *(settings.run.method, "frozen" if model.freeze_backbone else "all of", model.backbone),
+            *(settings.train.start_from or model.weights, settings.train.precision),
+            *(jax.device_count(), jax.devices()[0].device_kind),
+            f" in {_hosts.count()} hosts" if _hosts.count() > 1 else "",
+        )
