@@ -27,7 +27,7 @@ import jax
 import pytest
 
 from tests import processes, support
-from uda_jax.training import _sharding
+from uda_jax.training import _lock, _sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -61,7 +61,10 @@ def _isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def no_network(monkeypatch):
+def no_network(monkeypatch, request):
+    if "bucket" in request.fixturenames:  # Its emulator is reached through a socket.
+        return
+
     def refuse(*arguments, **options):
         pytest.fail("looked for a host")
 
@@ -74,6 +77,8 @@ def bucket(monkeypatch, tmp_path):
     """The address of an empty bucket, on an emulator of Cloud Storage."""
     from gcp_storage_emulator.server import create_server
 
+    # The client asks for an object and a folder at once, and hangs up on whichever is slower.
+    monkeypatch.setattr("socketserver.BaseServer.handle_error", lambda *arguments: None)
     port, name = support.free_port(), f"bucket-{uuid.uuid4().hex[:8]}"
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket=name)
     server.start()
@@ -81,6 +86,12 @@ def bucket(monkeypatch, tmp_path):
     monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / "local_cache"))
     yield f"gs://{name}"
     server.stop()
+
+
+@pytest.fixture
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(_lock, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(_lock, "EXPIRY_SECONDS", 1.5)
 
 
 @pytest.fixture

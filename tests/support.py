@@ -7,11 +7,14 @@ import json
 import socket
 import threading
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from flax import traverse_util
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
@@ -19,6 +22,7 @@ from uda_jax.configs import custom
 
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._settings import DataSettings
+from uda_jax.training._dispatch import Dispatcher
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -78,6 +82,40 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def upload(path, address):
+    """Copies a file or a folder to a bucket."""
+    for file in [path] if path.is_file() else contents(path):
+        epath.Path(address, file.relative_to(path)).write_bytes(file.read_bytes())
+    return address
+
+
+def download(address, folder):
+    fsspec.filesystem("gcs").get(f"{address}/", str(folder), recursive=True)
+    return folder
+
+
+@contextlib.contextmanager
+def when_step_begins(step, action):
+    """Calls `action` once, just before a run dispatches `step`, which counts from 0."""
+    dispatch, pending = Dispatcher.__call__, [action]
+
+    def act_and_dispatch(self, state, call):
+        if step in call.steps and pending:
+            pending.pop()()
+        return dispatch(self, state, call)
+
+    with mock.patch.object(Dispatcher, "__call__", act_and_dispatch):
+        yield
+    assert not pending
+
+
+@contextlib.contextmanager
+def interrupt_at(step):
+    """Ends a run before `step`, with no chance to save."""
+    with when_step_begins(step, mock.Mock(side_effect=KeyboardInterrupt)), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def small_cnn_weights(seed):

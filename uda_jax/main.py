@@ -182,9 +182,16 @@ class _Formatter(logging.Formatter):
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
+def _unless_an_abandoned_write(unraisable: Any) -> None:
+    """After one of a checkpoint's writes has failed, and been reported, each of the others would print a traceback."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def _show_log() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Or each of the hub's retries prints four lines.
     logging.getLogger("absl").setLevel(logging.ERROR)  # tfds warns of each folder in which it looks in vain.
+    sys.unraisablehook = _unless_an_abandoned_write
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("uda_jax")

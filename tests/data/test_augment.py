@@ -47,7 +47,10 @@ def test_flipping_mirrors_half_of_the_images_left_to_right(flip, share):
     assert mirrored.mean() == pytest.approx(share, abs=0.08)
 
 
-def test_a_warp_equals_scipys_affine_transform():
+@pytest.mark.parametrize("as_on_a_tpu", [False, True])
+def test_a_warp_equals_scipys_affine_transform(as_on_a_tpu, monkeypatch, full_precision):
+    if as_on_a_tpu:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, tpu, default: tpu(*arguments))
     matrix, shift = map(np.asarray, random_warp(KEYS[0], 2.0))
     offset = 15.5 - matrix @ [15.5, 15.5] + 32 * shift
     planes = [affine_transform(p, matrix, offset, order=1, mode="grid-constant") for p in PIXELS.transpose(2, 0, 1) / 1]

@@ -22,6 +22,7 @@ from tests.support import (
     read_metrics,
     read_predictions,
     serving,
+    upload,
 )
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.data._benchmarks import _digits
@@ -116,6 +117,12 @@ def test_an_archive_equals_its_folder(root, tmp_path):
     archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, root.name)
     for domain in DATASETS:
         np.testing.assert_array_equal(split_files(archive, domain, "test").read()[0], examples(domain, "test")[0])
+
+
+def test_a_copy_in_a_bucket_equals_that_on_a_disk(root, bucket):
+    for domain in DATASETS:
+        found = split_files(upload(root, f"{bucket}/digits"), domain, "test").read()
+        np.testing.assert_array_equal(found[0], examples(domain, "test")[0])
 
 
 @pytest.fixture

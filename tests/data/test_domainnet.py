@@ -10,6 +10,7 @@ import types
 from unittest import mock
 
 import pytest
+from etils import epath
 from tensorflow_datasets.image_classification.domainnet import domainnet as tfds_domainnet
 
 from tests.support import assert_same_images_and_labels, load_domains, read_predictions, serving, write_class_folders
@@ -157,6 +158,18 @@ def test_any_copy_equals_the_download(site, files, tmp_path, copy):
     for role, domain in expected.by_role.items():
         assert_same_images_and_labels(domains.by_role[role], domain)
     assert [path.endswith(".txt") for path, _ in site.requests] == [True] * (4 if copy == "no lists" else 0)
+
+
+def test_a_copy_or_a_cache_in_a_bucket_spares_another_machine_the_download(site, files, tmp_path, bucket, monkeypatch):
+    monkeypatch.setenv("UDA_JAX_CACHE", f"{bucket}/cache")
+    expected = domainnet()
+    site.requests.clear()
+    for name, content in files.items():
+        epath.Path(bucket, "copy", posixpath.basename(name)).write_bytes(content)
+    for machine, root in enumerate(["", f"{bucket}/copy"]):
+        monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / str(machine)))
+        assert_same_images_and_labels(domainnet(root=root).test, expected.test)
+    assert not site.requests
 
 
 def test_a_listed_file_that_a_copy_lacks_is_reported_with_its_line(site, tmp_path):

@@ -8,7 +8,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from tensorboardX.record_writer import RecordWriter
 
-from tests.support import CLASSES, assert_same_images_and_labels, load_domains, write_class_folders
+from tests.support import CLASSES, assert_same_images_and_labels, load_domains, upload, write_class_folders
 from uda_jax import InputError
 
 pytestmark = pytest.mark.usefixtures("no_network")
@@ -66,6 +66,14 @@ def test_a_tfds_dataset_is_prepared_in_the_cache_and_matches_by_name(folders, tm
     assert_labels_are_the_colours(domains.target)
     assert list(domains.test.labels) == [None] * 5
     assert not (tmp_path / "tensorflow_datasets").exists()
+
+
+def test_a_prepared_tfds_dataset_is_read_from_a_bucket(folders, tmp_path, bucket):
+    builder = PlainColours(data_dir=tmp_path / "mine", file_format="array_record")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    domains = load_domains("tfds:plain_colours", folders[1], root=upload(tmp_path / "mine", f"{bucket}/tfds"))
+    assert_labels_are_the_colours(domains.source)
+    assert not list(tmp_path.glob("*cache/*/tfds"))
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "tfrecord"])

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import time
 
 import jax
 import pytest
@@ -119,15 +118,16 @@ def test_a_signal_to_one_host_stops_both_at_one_step(make_config, launch, tmp_pa
 
 
 @full
-@pytest.mark.parametrize("killed", [0, 1])
-def test_killing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp_path, killed):
+@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "gone silent"])
+def test_losing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp_path, lost, number):
     config, workdir = make_config(train__steps=30, train__checkpoint_every=2), tmp_path / "run"
-    hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY)
+    impatiently = "from uda_jax.training import _cluster; _cluster.HEARTBEAT_SECONDS = 15"
+    hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY + impatiently)
     hosts[0].runs_until(lambda: (workdir / "checkpoints" / "4").exists())
-    hosts[killed].kill()
-    started = time.monotonic()
-    assert hosts[1 - killed].wait(2 * _cluster.HEARTBEAT_SECONDS) != 0
-    print(time.monotonic() - started, hosts[1 - killed].returncode, hosts[1 - killed].output[-1500:])
+    hosts[lost].send_signal(number)
+    assert hosts[1 - lost].wait(60) in (75, -signal.SIGABRT)  # The second is JAX's own way to end a process.
+    launch.close()
     assert "Resuming from step" in succeed(launch.two_hosts(config, workdir, devices=1))[0]
     succeed(launch.two_hosts(config, tmp_path / "unbroken", devices=1))
     assert_same_run(workdir, tmp_path / "unbroken")

@@ -1,0 +1,102 @@
+"""What can be shown about TPUs and GPUs without one."""
+
+import importlib.util
+import re
+
+import jax
+import pytest
+
+from tests.support import assert_same_run_but_for_rounding
+from uda_jax import train_and_evaluate
+from uda_jax.methods._registry import METHODS
+from uda_jax.training import _config
+from uda_jax.training._compile_check import imagined_trainer, transfers
+from uda_jax.training._dispatch import make_program
+from uda_jax.training._step import make_step
+
+full = pytest.mark.full
+
+
+def trainer_for(config, devices):
+    settings = _config.to_settings(_config.resolve(_config.flatten(config), {}))
+    return imagined_trainer(settings, devices, 2**34)
+
+
+@pytest.mark.parametrize("method", [name if name == "scda" else pytest.param(name, marks=full) for name in METHODS])
+def test_a_step_lowers_for_tpu_and_cuda_with_no_call_to_the_host(make_config, eight_devices, method):
+    trainer = trainer_for(make_config(method=method, train__precision="bfloat16", data__warp=1.0), eight_devices)
+    state = trainer.layout.replicate(trainer.state_shapes())
+    (call,) = trainer.feed.calls(iter([range(1)]), None)
+    for stage in trainer.stages:
+        program = make_program(make_step(stage, trainer.settings, trainer.layout), 20, trainer.layout)
+        for platform in ("tpu", "cuda"):
+            text = jax.export.export(program, platforms=[platform])(state, call.share, call.common).mlir_module()
+            assert "stablehlo.convolution" in text
+            assert not re.search(r"custom_call @\w*callback|stablehlo\.(infeed|outfeed|send|recv)", text)
+
+
+@pytest.mark.parametrize(
+    ("method", "stream", "parallel"),
+    [
+        ("scda", False, "jit"),
+        *(
+            pytest.param("pfan", stream, parallel, marks=full)
+            for stream in (False, True)
+            for parallel in ("jit", "pmap")
+        ),
+    ],
+)
+def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_devices, method, stream, parallel):
+    config = make_config(method=method, data__stream=stream, parallel=parallel, data__image_size=21)
+    for name, compiled in trainer_for(config, eight_devices).programs():
+        moved = transfers(compiled)
+        assert moved, name
+        for kind, shapes, _ in moved:
+            # The stored side is 24. Only gradients, which are summed, have a kernel's four axes.
+            assert not any({21, 24} & set(shape) and shape[-1] == 3 for shape in shapes), (name, kind, shapes)
+            assert kind == "all-reduce" or all(len(shape) < 4 for shape in shapes), (name, kind, shapes)
+
+
+def test_the_compile_command_needs_no_data_and_reports_the_costs(make_config, launch, tmp_path):
+    config = make_config(data__source="nowhere", data__target="nowhere")
+    output = launch.one(config, tmp_path / "run", "compile", "--devices=cpu-4").ends_with(0)
+    assert re.search(r"A step, on each device:\n  memory: .*\n  GFLOP: .*\n(.*\n)*  all-reduce: \d+, with", output)
+    assert not (tmp_path / "run").exists()
+
+
+@full
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the TPU's compiler: pip install '.[tpu]'")
+@pytest.mark.parametrize("name", ["scda_domainnet", "pfan_office31"])
+@pytest.mark.parametrize("devices", ["v5litepod-8", "v5litepod-32"])
+def test_the_tpu_compiler_accepts_the_papers_steps(launch, tmp_path, name, devices):
+    flags = "compile", f"--config={name}", f"--devices={devices}", "--config.train.batch_size=128"
+    assert "Every program fits" in launch.one({}, tmp_path / "run", *flags).ends_with(0)
+
+
+@full
+def test_gradient_checkpointing_repeats_work_and_changes_no_result(make_config, tmp_path):
+    resnet = {"model__backbone": "resnet18", "model__weights": "none", "data__image_size": 64, "train__steps": 1}
+    operations = []
+    for on in (False, True):
+        config = make_config(model__gradient_checkpointing=on, **resnet)
+        train_and_evaluate(config, tmp_path / str(on))
+        trainer = trainer_for(config, jax.devices()[:1])
+        state, (call,) = trainer.state_shapes(), trainer.feed.calls(iter([range(1)]), None)
+        program = make_program(make_step(trainer.stages[0], trainer.settings, trainer.layout), 1, trainer.layout)
+        operations.append(program.lower(state, call.share, call.common).cost_analysis()["flops"])
+    assert 1.15 < operations[1] / operations[0] < 1.4
+    assert_same_run_but_for_rounding(tmp_path / "True", tmp_path / "False")
+
+
+def test_the_profiler_leaves_a_trace(make_config, tmp_path):
+    train_and_evaluate(make_config(train__profile=True), tmp_path / "run")
+    (trace,) = tmp_path.glob("run/plugins/profile/*/*.xplane.pb")
+    assert b"jit_run" in trace.read_bytes()
+
+
+@full
+def test_a_second_command_compiles_nothing_again(make_config, launch, tmp_path):
+    environment = {"JAX_COMPILATION_CACHE_DIR": None, "JAX_LOG_COMPILES": "1"}
+    first, second = (launch.one(make_config(), tmp_path / name, **environment).ends_with(0) for name in "ab")
+    assert ["Persistent compilation cache hit for 'jit_run'" in output for output in (first, second)] == [False, True]
+    assert list(tmp_path.glob("cache/compiled/jit_run-*"))
