@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses._rows import global_mean, global_rows, log_probabilities, masked_rows, one_per_row, unsharded
+from uda_jax.losses._rows import (
+    check_above_zero,
+    check_same_shape,
+    global_mean,
+    global_rows,
+    log_probabilities,
+    masked_rows,
+    one_per_row,
+    unsharded,
+)
 
 # PDD holds at most this many [row, row, class] entries at once: 16 MB an array in float32.
 _BLOCK_ENTRIES = 2**22
@@ -41,8 +50,7 @@ def js_divergence(
     """
     del axis_name
     logits_p, logits_q = jnp.asarray(logits_p), jnp.asarray(logits_q)
-    if logits_q.shape != logits_p.shape:
-        raise ValueError(f"logits_q must have the shape of logits_p, {logits_p.shape}, but has {logits_q.shape}.")
+    check_same_shape("logits_q", logits_q, "logits_p", logits_p)
     logits_p, mask = masked_rows("logits_p", logits_p, "mask", mask, any_rank=True)
     logits_q, _ = masked_rows("logits_q", logits_q, "mask", mask, any_rank=True)
     return jnp.where(mask, _js(log_probabilities(logits_p), log_probabilities(logits_q)), 0)
@@ -100,8 +108,7 @@ def prediction_distribution_discrepancy(
             f"target_logits must have the {source_logits.shape[1]} classes of source_logits, "
             f"but has shape {target_logits.shape}."
         )
-    if isinstance(temperature, int | float) and not temperature > 0:
-        raise ValueError(f"temperature must be above 0, but is {temperature}.")
+    check_above_zero("temperature", temperature)
     source_logits, source_labels, source_mask, target_logits, target_mask = map(
         unsharded, (source_logits, source_labels, source_mask, target_logits, target_mask)
     )

@@ -8,7 +8,23 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 # Its exponential is 0 in every float type, and unlike -inf it can be multiplied by 0.
-_LOG_ZERO = -1e4
+LOG_ZERO = -1e4
+
+
+def check_above_zero(name: str, value: Any) -> None:
+    """Checks a plain number. An array may be traced, and passes."""
+    if isinstance(value, int | float) and not value > 0:
+        raise ValueError(f"{name} must be above 0, but is {value}.")
+
+
+def check_same_shape(name: str, values: ArrayLike, other_name: str, other: jax.Array) -> None:
+    if jnp.shape(values) != other.shape:
+        raise ValueError(f"{name} must have the shape of {other_name}, {other.shape}, but has {jnp.shape(values)}.")
+
+
+def check_same_rows(name: str, values: ArrayLike, other_name: str, other: jax.Array) -> None:
+    if jnp.shape(values)[:1] != other.shape[:1]:
+        raise ValueError(f"{name} must have the {len(other)} rows of {other_name}, but has shape {jnp.shape(values)}.")
 
 
 def one_per_row(name: str, values: ArrayLike, matrix_name: str, matrix: jax.Array) -> jax.Array:
@@ -45,9 +61,49 @@ def masked_rows(
     return jnp.where(mask[..., None], rows, 0), mask
 
 
+def masked_domains(
+    kind: str, source: ArrayLike, target: ArrayLike, source_mask: ArrayLike | None, target_mask: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """`masked_rows` for the arguments `source_<kind>` and `target_<kind>`, which must be equally wide."""
+    axes = "rows, classes" if kind == "logits" else "rows, width"
+    source, source_mask = masked_rows(f"source_{kind}", source, "source_mask", source_mask, axes=axes)
+    target, target_mask = masked_rows(f"target_{kind}", target, "target_mask", target_mask, axes=axes)
+    if target.shape[1] != source.shape[1]:
+        raise ValueError(
+            f"target_{kind} must have the {source.shape[1]} columns of source_{kind}, but has shape {target.shape}."
+        )
+    return source, target, source_mask, target_mask
+
+
+def masked_weights(
+    name: str, weights: ArrayLike | None, matrix_name: str, matrix: jax.Array, mask: jax.Array
+) -> jax.Array:
+    """One weight for each row of `matrix`: 1 by default, and 0 for padding."""
+    if weights is None:
+        return mask.astype(matrix.dtype)
+    return jnp.where(mask, one_per_row(name, weights, matrix_name, matrix).astype(matrix.dtype), 0)
+
+
 def log_probabilities(logits: jax.Array) -> jax.Array:
     """A log-softmax that stays finite when a class is ruled out with a logit of -inf."""
-    return jnp.maximum(jax.nn.log_softmax(logits), _LOG_ZERO)
+    return jnp.maximum(jax.nn.log_softmax(logits), LOG_ZERO)
+
+
+def unbounded_log_probabilities(logits: jax.Array) -> jax.Array:
+    """A log-softmax in which only -inf is replaced, so that a cross-entropy keeps its slope however wrong a row is."""
+    log_p = jax.nn.log_softmax(logits)
+    return jnp.where(jnp.isneginf(log_p), LOG_ZERO, log_p)
+
+
+def row_entropies(logits: jax.Array) -> jax.Array:
+    """The entropy of each row's softmax."""
+    log_p = log_probabilities(logits)
+    return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+
+def at_labels(rows: jax.Array, labels: jax.Array) -> jax.Array:
+    """`rows[i, labels[i]]` for each `i`. Unlike indexing, it takes any label in padding, and explicit mesh axes."""
+    return jnp.sum(jnp.where(labels[:, None] == jnp.arange(rows.shape[1]), rows, 0), axis=-1)
 
 
 def global_rows(rows: jax.Array, axis_name: Hashable | None) -> jax.Array:
@@ -63,6 +119,34 @@ def global_mean(total: jax.Array, count: jax.Array, axis_name: Hashable | None) 
     """`total / count`, each summed over the devices; 0 when nothing was counted."""
     total, count = global_sum((total, count), axis_name)
     return total / jnp.maximum(count, 1)
+
+
+def mean_of_rows(values: jax.Array, mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """The mean of `values`, `[rows]` or `[rows, width]`, over the real rows of every device; 0 if there is none."""
+    real = mask if values.ndim == 1 else mask[:, None]
+    return global_mean(jnp.sum(jnp.where(real, values, 0), axis=0), jnp.sum(mask), axis_name)
+
+
+def any_row(mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """Whether any device has a real row."""
+    return global_sum(jnp.sum(mask), axis_name) > 0
+
+
+def centred(rows: jax.Array, mask: jax.Array) -> jax.Array:
+    """The real rows less their mean, and 0 for padding."""
+    for _ in range(2):  # The second pass removes the first one's rounding error, all that is left of identical rows.
+        rows = jnp.where(mask[:, None], rows - mean_of_rows(rows, mask, None), 0)
+    return rows
+
+
+def whole_batch(*arrays: jax.Array, axis_name: Hashable | None) -> list[jax.Array]:
+    """All rows of each array, on every device. Pass a loss that is computed from them through `replicated`."""
+    return [global_rows(unsharded(rows), axis_name) for rows in arrays]
+
+
+def replicated(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
+    """Lets `shard_map` know that a value which every device has computed for itself is the same on all."""
+    return value if axis_name is None else jax.lax.pmean(value, axis_name)
 
 
 def unsharded(rows: jax.Array) -> jax.Array:
