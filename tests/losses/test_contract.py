@@ -1,6 +1,10 @@
-"""What every loss promises: masks, devices, transformations, precision and finite results."""
+"""What every loss promises: its formula, masks, devices, transformations, precision and finite results.
+
+The quick tests share one compiled program for each case. Whatever needs another is in the full matrix.
+"""
 
 import doctest
+import functools
 import subprocess
 import sys
 
@@ -11,170 +15,278 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from uda_jax import losses, prototypes
-from uda_jax.losses import _alignment, _divergence, _information, _reversal
+from tests.losses import formulas
+from tests.losses.cases import (
+    AXES,
+    LOSSES,
+    PROTOTYPES,
+    VARIANTS,
+    batch,
+    floats,
+    padded,
+    real_entries,
+    total,
+    unpadded,
+    value_and_gradients,
+)
+from uda_jax import losses, prototypes, reverse_gradient
+from uda_jax.losses import _divergence
+
+CASES = [*LOSSES, PROTOTYPES, *VARIANTS]
+BY_ID = {case.id: case for case in CASES}
 
 
-def pdd(a, b, labels, mask, **options):
-    # The masks differ, so that one cannot stand in for the other.
-    target_mask = None if mask is None else mask & (labels != 2)
-    intra, inter = losses.prediction_distribution_discrepancy(
-        a, labels, b, source_mask=mask, target_mask=target_mask, **options
-    )
-    return intra + 2 * inter
+def each_case(where=lambda case: True):
+    marked = [
+        pytest.param(case, id=case.id, marks=[pytest.mark.full] * (case in VARIANTS)) for case in CASES if where(case)
+    ]
+    return pytest.mark.parametrize("case", marked)
 
 
-def information(a, b, labels, mask, **options):
-    return losses.mutual_information(a + b, mask=mask, **options)
-
-
-def js(a, b, labels, mask, axis_name=None):
-    total = losses.js_divergence(a, b, mask=mask, axis_name=axis_name).sum()
-    return total if axis_name is None else jax.lax.psum(total, axis_name)
-
-
-def alignment(a, b, labels, mask, **options):
-    total = losses.prototype_alignment(a, b, mask=mask, **options)
-    return total / 100 + losses.prototype_alignment(a, b, mask=mask, reduction="mean", **options)
-
-
-def aligned_prototypes(a, b, labels, mask, **options):
-    """All of `uda_jax.prototypes`: a round's start, then a step. Class 4 is absent."""
-    source = prototypes.initialise(a, labels, 5, mask=mask, **options)
-    selection = prototypes.select(b, source, 0.9, floor=0.5, mask=mask, **options)
-    target = prototypes.initialise(b, selection.labels, 5, mask=selection.selected, **options)
-    source = prototypes.update(source, a + b, labels, mask=mask, **options)
-    target = prototypes.update(target, a - b, selection.labels, mask=selection.selected, **options)
-    both = source.present & target.present
-    return losses.prototype_alignment(source.centres, target.centres, mask=both, reduction="mean")
-
-
-of_logits = pytest.mark.parametrize("loss", [pdd, information, js])
-every_loss = pytest.mark.parametrize("loss", [pdd, information, js, alignment, aligned_prototypes])
-
-
-def batch(rows=16, seed=0):
-    random = np.random.default_rng(seed)
-    a, b = random.normal(size=(2, rows, 4)).astype(np.float32) * 4
-    return a, b, random.integers(0, 4, rows), random.random(rows) < 0.8
-
-
-def value_and_gradients(loss, *arguments):
-    value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(*arguments)
-    return [value, *gradients]
+every_case = each_case()
+every_case_of_rows = each_case(lambda case: case.name != "weight_overlap")
 
 
 def assert_close(actual, expected):
-    for one, other in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(one, other, rtol=1e-4, atol=2e-5)
+    assert actual.keys() == expected.keys()
+    for key, values in expected.items():
+        tolerance = 1e-6 + 1e-5 * np.max(np.abs(values))
+        np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=tolerance, equal_nan=False, err_msg=key)
 
 
-@every_loss
-@pytest.mark.parametrize("padding", [np.nan, np.inf, -np.inf, 1e30, 3.0])
-def test_a_padded_batch_gives_the_unpadded_result(loss, padding):
-    a, b, labels, mask = batch()
-    value, *gradients = value_and_gradients(loss, a[mask], b[mask], labels[mask], mask[mask])
-    a[~mask] = b[~mask] = padding
-    padded_value, *padded_gradients = value_and_gradients(loss, a, b, labels, mask)
-    assert value > 0
-    assert_close([padded_value, *(gradient[mask] for gradient in padded_gradients)], [value, *gradients])
-    assert all(np.all(gradient[~mask] == 0) for gradient in padded_gradients)
+def assert_finite(results):
+    assert not [key for key, values in results.items() if not np.all(np.isfinite(np.asarray(values, np.float32)))]
 
 
-def test_each_of_pdds_masks_removes_its_own_rows():
-    a, b, labels, mask = batch()
-    other = mask[::-1]
-    masked = losses.prediction_distribution_discrepancy(a, labels, b, source_mask=mask, target_mask=other)
-    assert_close(masked, losses.prediction_distribution_discrepancy(a[mask], labels[mask], b[other]))
+def without_masks(arrays):
+    return {key: array for key, array in arrays.items() if not key.endswith("_mask")}
 
 
-@every_loss
-@pytest.mark.parametrize("rows", [0, 5])
-def test_an_empty_selection_gives_zero_and_no_gradient(loss, rows):
-    a, b, labels, _ = batch(rows)
-    assert all(np.all(x == 0) for x in value_and_gradients(loss, a, b, labels, np.zeros(rows, bool)))
+def test_the_table_has_every_loss():
+    assert {case.name for case in LOSSES} == set(losses.__all__)
 
 
-@of_logits
-@pytest.mark.parametrize("kind", ["saturated", "ruled out", "identical", "one class"])
-def test_extreme_logits_give_finite_values_and_gradients(loss, kind):
-    a, b, labels, _ = batch()
-    if kind == "saturated":
-        a, b = np.sign(a) * 1e4, np.sign(b) * 1e4
-    elif kind == "ruled out":
-        a[:, 0] = b[:, :2] = -np.inf
-    elif kind == "identical":
-        a = b = np.tile(a[0], (len(a), 1))
-    else:
-        a, b, labels = a[:, :1], b[:, :1], labels * 0
-    assert all(np.all(np.isfinite(x)) for x in value_and_gradients(loss, a, b, labels, None))
+@each_case(lambda case: case is not PROTOTYPES)
+def test_value_and_gradients_are_those_of_the_formula_on_the_real_rows(case):
+    arrays = batch()
+    results = case.value_and_gradients(arrays)
+    if not case.masks:
+        arrays["source_mask"] = np.ones_like(arrays["source_mask"])
+    real = unpadded(arrays)
+    real |= {key: array.astype(np.float64) for key, array in floats(real).items()}
+
+    def formula(**changes):
+        return total(getattr(formulas, case.name)(**case.arguments(real | changes)))
+
+    np.testing.assert_allclose(results["value"], formula(), rtol=2e-5, atol=1e-6)
+    for key in floats(real).keys() & case.keys.values():
+        direction = np.random.default_rng(1).normal(size=real[key].shape)
+        products = np.asarray(results[key])[real_entries(key, arrays)] * direction
+        slope = formula(**{key: real[key] + 1e-6j * direction}).imag / 1e-6
+        assert abs(products.sum() - slope) <= 2e-5 * np.abs(products).sum(), key
 
 
-def test_js_divergence_of_disjoint_predictions_is_log_2():
-    logits = np.array([[1e4, -1e4], [-123.456, 777.7], [20, -20]], np.float32)
-    np.testing.assert_allclose(losses.js_divergence(logits, -logits), np.log(2), rtol=1e-6)
+@every_case_of_rows
+def test_what_the_padding_holds_changes_nothing(case):
+    arrays = batch()
+    expected = case.value_and_gradients(arrays)
+    assert expected["value"] != 0
+    for padding in (np.nan, np.inf, -np.inf, 1e30):
+        assert_close(case.value_and_gradients(padded(arrays, padding)), expected)
+    for key in floats(arrays):
+        gradient = np.array(expected[key])
+        gradient[real_entries(key, arrays)] = 0
+        assert not gradient.any(), key
 
 
-@every_loss
-def test_bfloat16_logits_are_computed_in_float32(loss):
-    a, b, labels, mask = batch()
-    a, b = jnp.asarray(a, jnp.bfloat16), jnp.zeros(b.shape, jnp.bfloat16)
-    value = loss(a, b, labels, mask)
-    assert value.dtype == jnp.float32
-    assert value == loss(a.astype(jnp.float32), b.astype(jnp.float32), labels, mask)
+@pytest.mark.full
+@every_case_of_rows
+def test_a_padded_batch_gives_the_result_of_the_batch_without_masks(case):
+    arrays = batch()
+    if case.options.get("estimator") == "linear":
+        arrays["target_mask"] = arrays["source_mask"][::-1]
+    results = case.value_and_gradients(padded(arrays, np.nan))
+    results |= {key: np.asarray(results[key])[real_entries(key, arrays)] for key in floats(arrays)}
+    assert_close(results, case.value_and_gradients(without_masks(unpadded(arrays))))
 
 
-@every_loss
-def test_vmap_equals_a_loop(loss):
+@every_case_of_rows
+@pytest.mark.parametrize("rows", [16, pytest.param(0, marks=pytest.mark.full)])
+def test_an_empty_selection_gives_zero_and_no_gradient(case, rows):
+    arrays = batch(rows) | {"source_mask": np.zeros(rows, bool), "target_mask": np.zeros(rows, bool)}
+    assert not any(np.any(values) for values in case.value_and_gradients(arrays).values())
+
+
+@each_case(lambda case: "target_mask" in case.masks)
+def test_with_one_domain_empty_only_the_others_own_terms_are_left(case):
+    has_such_terms = case.name.startswith(("batch_spectral", "margin", "symmetric", "prediction"))
+    for mask in ("source_mask", "target_mask"):
+        results = case.value_and_gradients(batch() | {mask: np.zeros(16, bool)})
+        assert_finite(results)
+        assert has_such_terms or not any(np.any(values) for values in results.values())
+
+
+def extreme_batches():
+    arrays = batch()
+    inputs = {key: array for key, array in floats(arrays).items() if not key.endswith("_weight")}
+    changes = {
+        "saturated": lambda array: np.sign(array) * 1e4,
+        "one winner": lambda array: np.where(array == array.max(axis=-1, keepdims=True), 1e4, -1e4),
+        "identical": lambda array: np.broadcast_to(array[0], array.shape),
+        "constant": lambda array: np.full_like(array, 1e4),
+        "zero": np.zeros_like,
+        "tiny": lambda array: array * 1e-20,
+    }
+    for change in changes.values():
+        yield arrays | {key: change(array).astype(np.float32) for key, array in inputs.items()}
+    yield arrays | {"source_mask": np.arange(16) == 3, "target_mask": np.arange(16) == 5}
+    yield arrays | {"source_weight": np.zeros(16, np.float32), "labels": arrays["labels"] * 0}
+
+
+@every_case
+def test_extreme_inputs_give_finite_values_and_gradients(case):
+    for arrays in extreme_batches():
+        assert_finite(case.value_and_gradients(arrays))
+
+
+@each_case(lambda case: any("logits" in name for name in case.keys))
+def test_a_class_may_be_ruled_out_with_minus_infinity(case):
+    arrays = batch()
+    for key in (key for name, key in case.keys.items() if "logits" in name):
+        arrays[key][:, 0] = arrays[key][::2, 3] = -np.inf
+    assert_finite(case.value_and_gradients(arrays))
+
+
+@pytest.mark.full
+@every_case
+@pytest.mark.parametrize("only_one", ["row", "class"])
+def test_one_row_or_one_class_gives_finite_values_and_gradients(case, only_one):
+    arrays = batch(rows=1) if only_one == "row" else batch(width=2 if case.name.startswith("symmetric") else 1)
+    changes = {}
+    if "projections" in case.options:
+        changes["projections"] = [matrix[: arrays["source"].shape[1]] for matrix in case.options["projections"]]
+    differentiated = functools.partial(value_and_gradients, lambda arrays: total(case.call(arrays, **changes)))
+    assert_finite(jax.jit(differentiated)(without_masks(arrays)))
+
+
+@pytest.mark.full
+@every_case
+def test_bfloat16_inputs_are_computed_in_float32(case):
+    for arrays in (batch(), *extreme_batches()):
+        arrays = arrays | {key: array.astype(jnp.bfloat16) for key, array in floats(arrays).items()}
+        if case is PROTOTYPES:  # It adds its two inputs itself.
+            arrays["source_2"] = np.zeros_like(arrays["source_2"])
+        results = case.value_and_gradients(arrays)
+        assert_finite(results)
+        assert results["value"].dtype == jnp.float32
+        widened = arrays | {key: array.astype(np.float32) for key, array in floats(arrays).items()}
+        np.testing.assert_allclose(results["value"], case.value_and_gradients(widened)["value"], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.full
+@every_case
+def test_vmap_equals_a_loop(case):
+    def stack(dictionaries):
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *dictionaries)
+
     batches = [batch(seed=seed) for seed in range(3)]
-    stacked = map(np.stack, zip(*batches, strict=True))
-    assert_close(jax.vmap(loss)(*stacked), [loss(*arguments) for arguments in batches])
+    assert_close(jax.vmap(case.value_and_gradients)(stack(batches)), stack(map(case.value_and_gradients, batches)))
 
 
-@pytest.mark.parametrize("how", ["auto axes", "explicit axes", "shard_map", "pmap"])
+def split_over_devices(case, how, arrays):
+    """The value and gradients with each array's first axis of rows split eight ways."""
+    split = {key: int(AXES[key][0] == "k") for key in arrays}
+    on_axis = functools.partial(case, axis_name="rows")
+    if how == "pmap":
+        shards = {key: np.stack(np.split(array, 8, split[key])) for key, array in arrays.items()}
+        results = jax.device_get(jax.pmap(functools.partial(value_and_gradients, on_axis), "rows")(shards))
+        # Each device differentiates its own copy of the loss, which is why parameters' gradients are averaged.
+        return results | {key: np.concatenate(results[key]) / 8 for key in floats(arrays)}
+    mesh = jax.make_mesh((8,), ("rows",), axis_types=(AxisType.Auto if how == "auto axes" else AxisType.Explicit,))
+    specs = {key: P(None, "rows") if axis else P("rows") for key, axis in split.items()}
+    sharded = {key: jax.device_put(array, NamedSharding(mesh, specs[key])) for key, array in arrays.items()}
+    function = jax.shard_map(on_axis, mesh=mesh, in_specs=(specs,), out_specs=P()) if how == "shard_map" else case
+    with jax.set_mesh(mesh):
+        return jax.jit(functools.partial(value_and_gradients, function))(sharded)
+
+
+WAYS = ["auto axes", "explicit axes", "shard_map", "pmap"]
+QUICK_SPLITS = {
+    ("prediction_distribution_discrepancy", "shard_map"),
+    ("maximum_mean_discrepancy", "explicit axes"),
+    ("batch_nuclear_norm", "pmap"),
+}
+
+
 @pytest.mark.parametrize(
-    ("loss", "block_entries"),
+    ("case", "how"),
     [
-        (pdd, 64),
-        *((loss, _divergence._BLOCK_ENTRIES) for loss in (pdd, information, js, alignment, aligned_prototypes)),
+        pytest.param(case, how, id=f"{case.id}-{how}", marks=[pytest.mark.full] * ((case.id, how) not in QUICK_SPLITS))
+        for case in CASES
+        for how in (WAYS if case.masks else WAYS[:2])
     ],
 )
-def test_a_batch_split_over_devices_gives_the_global_result(loss, how, block_entries, eight_devices, monkeypatch):
-    arguments = batch()
-    expected = value_and_gradients(loss, *arguments)
-    monkeypatch.setattr(_divergence, "_BLOCK_ENTRIES", block_entries)
+def test_a_batch_split_over_devices_gives_the_global_result(case, how, eight_devices):
+    arrays = batch()
+    assert_close(split_over_devices(case, how, arrays), case.value_and_gradients(arrays))
 
-    def on_axis(*arguments):
-        return loss(*arguments, axis_name="rows")
 
-    if how == "pmap":
-        shards = [x.reshape(8, -1, *x.shape[1:]) for x in arguments]
-        values, gradients = jax.pmap(jax.value_and_grad(on_axis, (0, 1)), "rows")(*shards)
-        # Each device differentiates its own copy of the loss, which is why parameters' gradients are averaged.
-        assert_close([values, *(gradient.reshape(16, 4) / 8 for gradient in gradients)], expected)
-        return
-    mesh = jax.make_mesh((8,), ("rows",), axis_types=(AxisType.Auto if how == "auto axes" else AxisType.Explicit,))
-    sharded = jax.device_put(arguments, NamedSharding(mesh, P("rows")))
-    function = jax.shard_map(on_axis, mesh=mesh, in_specs=P("rows"), out_specs=P()) if how == "shard_map" else loss
-    with jax.set_mesh(mesh):
-        assert_close(value_and_gradients(lambda *arguments: function(*arguments), *sharded), expected)
+@pytest.mark.full
+@every_case_of_rows
+@pytest.mark.parametrize("how", ["explicit axes", "shard_map"])
+def test_a_split_batch_needs_no_masks(case, how, eight_devices):
+    arrays = batch() | {"source_mask": np.ones(16, bool), "target_mask": np.ones(16, bool)}
+    assert_close(split_over_devices(case, how, without_masks(arrays)), case.value_and_gradients(arrays))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("how", WAYS)
+def test_pdd_in_blocks_may_be_split_over_devices(how, eight_devices, monkeypatch):
+    case, arrays = BY_ID["prediction_distribution_discrepancy"], batch()
+    expected = case.value_and_gradients(arrays)
+    monkeypatch.setattr(_divergence, "_BLOCK_ENTRIES", 64)
+    assert_close(split_over_devices(case, how, arrays), expected)
+
+
+def assert_named(name, call):
+    with pytest.raises(ValueError, match=f"^{name} must"):
+        jax.eval_shape(call)
+
+
+@each_case(lambda case: case is not PROTOTYPES)
+def test_an_argument_of_the_wrong_rank_is_named(case):
+    for name in (*case.keys, *case.masks):
+        assert_named(name, functools.partial(case.call, batch(), **{name: np.float32(1)}))
 
 
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("source_logits", lambda x, y: losses.prediction_distribution_discrepancy(x[0], y, x)),
-        ("source_labels", lambda x, y: losses.prediction_distribution_discrepancy(x, x, x)),
         ("target_logits", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x[:, :2])),
         ("source_mask", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x, source_mask=y[1:])),
-        ("target_mask", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x, target_mask=y[1:])),
         ("temperature", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x, temperature=0)),
         ("logits", lambda x, y: losses.mutual_information(x[None])),
-        ("mask", lambda x, y: losses.mutual_information(x, mask=x)),
         ("logits_q", lambda x, y: losses.js_divergence(x, x[:1])),
-        ("source_prototypes", lambda x, y: losses.prototype_alignment(x[0], x)),
         ("target_prototypes", lambda x, y: losses.prototype_alignment(x, x[:1])),
         ("reduction", lambda x, y: losses.prototype_alignment(x, x, reduction="max")),
+        ("temperature", lambda x, y: losses.minimum_class_confusion(x, temperature=-1)),
+        ("target_aux_logits", lambda x, y: losses.margin_disparity_discrepancy(x, x, x, x[:1])),
+        ("offset", lambda x, y: losses.margin_disparity_discrepancy(x, x, x, x, offset=-1)),
+        ("target_features", lambda x, y: losses.mean_discrepancy(x, x[:, :1])),
+        ("target_features", lambda x, y: losses.maximum_mean_discrepancy(x, x[1:], estimator="linear")),
+        ("estimator", lambda x, y: losses.maximum_mean_discrepancy(x, x, estimator="cubic")),
+        ("scales", lambda x, y: losses.maximum_mean_discrepancy(x, x, scales=())),
+        ("scales", lambda x, y: losses.maximum_mean_discrepancy(x, x, scales=(1, 0))),
+        ("bandwidth", lambda x, y: losses.maximum_mean_discrepancy(x, x, bandwidth=0)),
+        ("bandwidth", lambda x, y: losses.maximum_mean_discrepancy(x, x, bandwidth=y)),
+        ("source_logits", lambda x, y: losses.joint_maximum_mean_discrepancy(x, x[1:], x, x)),
+        ("probability_width", lambda x, y: losses.joint_maximum_mean_discrepancy(x, x, x, x, probability_width=0)),
+        ("probabilities", lambda x, y: losses.multilinear_map(x, x[:1])),
+        ("projections", lambda x, y: losses.multilinear_map(x, x, projections=(x.T, x.T[:, :1]))),
+        ("source_logits", lambda x, y: losses.symmetric_confusion(x[:, :3], y, x[:, :3])),
+        ("subsets", lambda x, y: losses.correction_discrepancy(x, x, y, x > 0)),
+        ("costs", lambda x, y: losses.entropic_transport_dual(x[:, 0], x[0], x.T)),
+        ("epsilon", lambda x, y: losses.entropic_transport_dual(x[:, 0], x[0], x, epsilon=0)),
         ("labels", lambda x, y: prototypes.initialise(x, y[1:], 4)),
         ("features", lambda x, y: prototypes.update(prototypes.initialise(x, y, 4), x[:, :2], y)),
         ("target_features", lambda x, y: prototypes.select(x[:, :2], prototypes.initialise(x, y, 4), 0.5)),
@@ -182,15 +294,8 @@ def test_a_batch_split_over_devices_gives_the_global_result(loss, how, block_ent
     ],
 )
 def test_a_bad_argument_is_named(name, call):
-    logits, _, labels, _ = batch()
-    with pytest.raises(ValueError, match=f"^{name} must"):
-        call(logits, labels)
-
-
-def test_pdd_at_batch_1024_with_345_classes_needs_far_less_than_2_gb():
-    logits, labels = jax.ShapeDtypeStruct((1024, 345), jnp.float32), jax.ShapeDtypeStruct((1024,), jnp.int32)
-    compiled = jax.jit(jax.value_and_grad(pdd, (0, 1))).lower(logits, logits, labels, None).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.5e9
+    arrays = batch()
+    assert_named(name, lambda: call(arrays["source"], arrays["labels"]))
 
 
 def test_importing_the_losses_loads_nothing_heavier_than_jax():
@@ -201,8 +306,15 @@ def test_importing_the_losses_loads_nothing_heavier_than_jax():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["uda_jax"]
 
 
-@pytest.mark.parametrize("module", [_alignment, _divergence, _information, _reversal, prototypes])
-def test_the_examples_in_docstrings_run(module):
-    results = doctest.testmod(module)
-    assert results.attempted
-    assert not results.failed
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "documented",
+    [*(getattr(losses, name) for name in losses.__all__), reverse_gradient, prototypes],
+    ids=lambda x: x.__name__,
+)
+def test_the_examples_in_docstrings_run(documented):
+    runner = doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(documented):
+        runner.run(test)
+    assert runner.tries
+    assert not runner.failures

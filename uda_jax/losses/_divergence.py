@@ -13,6 +13,7 @@ from uda_jax.losses._rows import (
     global_mean,
     global_rows,
     log_probabilities,
+    masked_domains,
     masked_rows,
     one_per_row,
     unsharded,
@@ -49,9 +50,8 @@ def js_divergence(
         Lin, "Divergence Measures Based on the Shannon Entropy", IEEE Transactions on Information Theory, 1991.
     """
     del axis_name
-    logits_p, logits_q = jnp.asarray(logits_p), jnp.asarray(logits_q)
-    check_same_shape("logits_q", logits_q, "logits_p", logits_p)
     logits_p, mask = masked_rows("logits_p", logits_p, "mask", mask, any_rank=True)
+    check_same_shape("logits_q", logits_q, "logits_p", logits_p)
     logits_q, _ = masked_rows("logits_q", logits_q, "mask", mask, any_rank=True)
     return jnp.where(mask, _js(log_probabilities(logits_p), log_probabilities(logits_q)), 0)
 
@@ -100,14 +100,10 @@ def prediction_distribution_discrepancy(
     Reference:
         Li et al., "Semantic Concentration for Domain Adaptation", ICCV 2021.
     """
-    source_logits, source_mask = masked_rows("source_logits", source_logits, "source_mask", source_mask)
-    target_logits, target_mask = masked_rows("target_logits", target_logits, "target_mask", target_mask)
+    source_logits, target_logits, source_mask, target_mask = masked_domains(
+        "logits", source_logits, target_logits, source_mask, target_mask
+    )
     source_labels = one_per_row("source_labels", source_labels, "source_logits", source_logits)
-    if target_logits.shape[1] != source_logits.shape[1]:
-        raise ValueError(
-            f"target_logits must have the {source_logits.shape[1]} classes of source_logits, "
-            f"but has shape {target_logits.shape}."
-        )
     check_above_zero("temperature", temperature)
     source_logits, source_labels, source_mask, target_logits, target_mask = map(
         unsharded, (source_logits, source_labels, source_mask, target_logits, target_mask)

@@ -18,13 +18,15 @@ def check_above_zero(name: str, value: Any) -> None:
 
 
 def check_same_shape(name: str, values: ArrayLike, other_name: str, other: jax.Array) -> None:
-    if jnp.shape(values) != other.shape:
-        raise ValueError(f"{name} must have the shape of {other_name}, {other.shape}, but has {jnp.shape(values)}.")
+    shape = jnp.asarray(values).shape
+    if shape != other.shape:
+        raise ValueError(f"{name} must have the shape of {other_name}, {other.shape}, but has {shape}.")
 
 
 def check_same_rows(name: str, values: ArrayLike, other_name: str, other: jax.Array) -> None:
-    if jnp.shape(values)[:1] != other.shape[:1]:
-        raise ValueError(f"{name} must have the {len(other)} rows of {other_name}, but has shape {jnp.shape(values)}.")
+    shape = jnp.asarray(values).shape
+    if shape[:1] != other.shape[:1]:
+        raise ValueError(f"{name} must have the {len(other)} rows of {other_name}, but has shape {shape}.")
 
 
 def one_per_row(name: str, values: ArrayLike, matrix_name: str, matrix: jax.Array) -> jax.Array:
