@@ -14,16 +14,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-VARIANTS = {
-    "source_only": ["--config.method=source_only"],
-    "scda": ["--config.method=scda"],
+ABLATIONS = {
     "no_pdd": ["--config.method=scda", "--config.scda.pdd_weight=0"],
     "no_inter": ["--config.method=scda", "--config.scda.inter=False"],
     "no_intra": ["--config.method=scda", "--config.scda.intra=False"],
     "no_mi": ["--config.method=scda", "--config.scda.mi_weight=0"],
-    "dann": ["--config.method=dann"],
-    "mstn": ["--config.method=mstn"],
-    "pfan": ["--config.method=pfan"],
     "pfan_random": ["--config.method=pfan", "--config.pfan.selection=random"],
     "pfan_full": ["--config.method=pfan", "--config.pfan.selection=all"],
     "pfan_no_apa": ["--config.method=pfan", "--config.pfan.alignment_weight=0"],
@@ -37,7 +32,8 @@ OFFICE31 = ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:
 def last_accuracy(root: Path, flags: list[str], seed: int, task: str, variant: str) -> float:
     source, target = task.split(":")
     workdir = root / f"{variant}-{source}-{target}-seed{seed}"
-    command = [sys.executable, "-m", "uda_jax.main", f"--workdir={workdir}", *flags, *VARIANTS[variant]]
+    command = [sys.executable, "-m", "uda_jax.main", f"--workdir={workdir}", *flags]
+    command += ABLATIONS.get(variant, [f"--config.method={variant}"])
     command += [f"--config.data.source={source}", f"--config.data.target={target}", f"--config.seed={seed}"]
     run = subprocess.run([*command, "--config.train.baseline=False"], capture_output=True, text=True)
     if run.returncode:
@@ -54,7 +50,7 @@ def mean_and_spread(by_seed: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--workdir", type=Path, required=True)
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["source_only", "scda"])
+    parser.add_argument("--variants", nargs="+", default=["source_only", "scda"], help=f"methods, or {[*ABLATIONS]}")
     parser.add_argument("--tasks", nargs="+", default=OFFICE31, metavar="SOURCE:TARGET")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="how many runs go at once")

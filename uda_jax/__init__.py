@@ -1,7 +1,7 @@
 """Unsupervised domain adaptation for image classifiers, in JAX and Flax.
 
-The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.prototypes` and `uda_jax.configs`. Every
-module whose name starts with an underscore is private.
+The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.prototypes`, `uda_jax.methods` and
+`uda_jax.configs`. Every module whose name starts with an underscore is private.
 """
 
 import importlib

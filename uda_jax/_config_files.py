@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import runpy
+import sys
 import traceback
 from pathlib import Path
 
@@ -19,13 +20,18 @@ _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number, suc
 def load_config(name: str, overrides: dict[str, str]) -> ConfigDict:
     """The config in the file `name`, or the shipped one of that name, with `overrides` applied."""
     path = _locate(name)
+    folder = str(path.resolve().parent)
+    sys.path.append(folder)  # So that it can import a method from a file beside it. Last, so that it hides no package.
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
     except Exception as error:  # The file is the user's own program.
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else path
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename == str(path) or os.path.dirname(frame.filename) == folder]
+        place = f"{own[-1].filename}, line {own[-1].lineno}" if own else path
         raise InputError(f"The config file failed ({place}): {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
     if not isinstance(config, ConfigDict):
         raise InputError(f"{path} must define get_config(), which returns a changed uda_jax.configs.base_config().")
 

@@ -1,9 +1,14 @@
 """What the hosts with a domain discriminator share."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from uda_jax import losses
 from uda_jax.losses._reversal import reverse_gradient
 from uda_jax.methods._interface import Record
 from uda_jax.models._layers import batch_norm, linear
@@ -14,26 +19,41 @@ def ramp(progress: jax.Array) -> jax.Array:
     return jnp.tanh(5 * progress)
 
 
+def held_constant(layer: nn.Module) -> Callable[[jax.Array], Any]:
+    """A layer that has been called, as a function whose gradient reaches its input and not its weights."""
+    return functools.partial(layer.apply, jax.lax.stop_gradient(layer.variables))
+
+
 class Discriminator(nn.Module):
     """Two hidden layers that learn to tell the domains apart. Behind a reversal, the features learn to prevent that."""
 
     width: int
-    dropout: bool = False  # In place of batch norm, as the older papers have it.
+    between: Literal["batch_norm", "dropout", "nothing"] = "batch_norm"
+    outputs: int = 1
 
     @nn.compact
-    def __call__(self, record: Record, reversal: jax.Array | float, target_mask: jax.Array | None = None) -> jax.Array:
-        """The mean of the two domains' cross-entropies, which is log 2 at chance, and 0 with no target row."""
-        source, target = record.source.features, record.target.features
-        in_target = jnp.ones(len(target), bool) if target_mask is None else target_mask
-        hidden = reverse_gradient(jnp.concatenate([source, target]), reversal)
-        counted = jnp.concatenate([jnp.ones(len(source), bool), in_target])[:, None]
+    def __call__(self, hidden: jax.Array, counted: jax.Array | None = None) -> jax.Array:
+        """`[rows, outputs]`: the logits of being from the source. Batch norm looks only at the `counted` rows."""
         for number in (1, 2):
             hidden = linear(self.width, name=f"dense{number}")(hidden)
-            if self.dropout:
-                hidden = nn.Dropout(0.5, deterministic=False)(nn.relu(hidden))
-            else:
-                hidden = nn.relu(batch_norm(True, name=f"norm{number}")(hidden, mask=counted))
-        is_source = linear(1, name="output")(hidden)[:, 0]
-        on_source, on_target = nn.softplus(-is_source[: len(source)]), nn.softplus(is_source[len(source) :])
-        mean_on_target = jnp.sum(on_target * in_target) / jnp.maximum(jnp.sum(in_target), 1)
-        return jnp.any(in_target) * (jnp.mean(on_source) + mean_on_target) / 2
+            if self.between == "batch_norm":
+                mask = None if counted is None else counted[:, None]
+                hidden = batch_norm(True, name=f"norm{number}")(hidden, mask=mask)
+            hidden = nn.Dropout(0.5, deterministic=self.between != "dropout")(nn.relu(hidden))
+        return linear(self.outputs, name="output")(hidden)
+
+    def scores(self, source: jax.Array, target: jax.Array, target_mask: jax.Array | None = None) -> list[jax.Array]:
+        """Those of each domain, from one pass."""
+        counted = None if target_mask is None else jnp.concatenate([jnp.ones(len(source), bool), target_mask])
+        return jnp.split(self(jnp.concatenate([source, target]), counted), [len(source)])
+
+    def loss(self, record: Record, reversal: jax.Array | float, target_mask: jax.Array | None = None) -> jax.Array:
+        """DANN's term, on the features."""
+        source, target = reverse_gradient((record.source.features, record.target.features), reversal)
+        return losses.domain_cross_entropy(*self.scores(source, target, target_mask), target_mask=target_mask)
+
+
+# One for each place on the inputs' second axis, with weights of its own.
+Discriminators = nn.vmap(
+    Discriminator, variable_axes={"params": 0}, split_rngs={"params": True, "dropout": True}, in_axes=1, out_axes=1
+)

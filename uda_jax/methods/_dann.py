@@ -4,9 +4,8 @@ import dataclasses
 
 from uda_jax._fields import bounded
 from uda_jax.methods._adversarial import Discriminator, ramp
-from uda_jax.methods._interface import Phase, Record, Stage, Term
-from uda_jax.methods._recipe import Recipe
-from uda_jax.methods._source_only import SourceOnly
+from uda_jax.methods._classifier import Classifier
+from uda_jax.methods._interface import Record, Term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,18 +14,16 @@ class DannSettings:
     dropout: bool = False  # In the discriminator, in place of batch norm.
 
 
-class Dann(SourceOnly):
+class Dann(Classifier):
     Settings = DannSettings
-
-    @classmethod
-    def stages(cls, settings: DannSettings, recipe: Recipe) -> tuple[Stage, ...]:
-        return (Stage((Phase(cls.loss, recipe.optimisers()),)),)
 
     def setup(self) -> None:
         super().setup()
-        self.discriminator = Discriminator(self.sizes.discriminator, self.settings.dropout)
+        self.discriminator = Discriminator(
+            self.sizes.discriminator, "dropout" if self.settings.dropout else "batch_norm"
+        )
 
     def loss(self, record: Record) -> dict[str, Term]:
         # The ramp scales the features' gradient alone: the discriminator always learns at full weight.
-        domain = self.discriminator(record, reversal=ramp(record.progress))
+        domain = self.discriminator.loss(record, reversal=ramp(record.progress))
         return super().loss(record) | {"domain": Term(domain, self.settings.domain_weight)}

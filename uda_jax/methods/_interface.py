@@ -1,7 +1,7 @@
 """What a method is: a host, which owns the classifier and the plan of training, or a regulariser, which adds terms.
 
 Both are Flax modules, bound under the method's name, so their parameters, state and random keys are keyed by it. They
-always see the global batch, and know nothing of devices. docs/architecture.md shows how other methods fit.
+always see the global batch, and know nothing of devices.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ import jax
 from jax.typing import ArrayLike
 
 from uda_jax.methods._recipe import Optimiser, Recipe
-from uda_jax.models._layers import Encoding
+from uda_jax.models._layers import Backbone, Encoding
 
 # The Flax collection for what a method carries from step to step without training it, such as prototypes.
 STATE = "state"
@@ -44,17 +44,32 @@ class Outputs(NamedTuple):
     features: jax.Array
     logits: jax.Array
     maps: jax.Array | None = None
+    extras: Any = None  # The host's own: any pytree with a row for each image, such as the logits of its other heads.
 
 
 class Record(NamedTuple):
-    """The forward pass from which the host and every regulariser compute their terms."""
+    """The forward pass from which the host and every regulariser compute their terms.
+
+    Attributes:
+        source: The source batch's `features` `[rows, width]`, `logits` `[rows, classes]`, and the backbone's last
+            `maps` `[rows, height, width, channels]`, which a frozen backbone lacks.
+        target: The same for the target batch.
+        source_labels: `[rows]`.
+        target_index: `[rows]`, each target image's position in its domain.
+        head: Maps source features to logits, with no dropout.
+        target_head: The same for target features. Most hosts have one head for both.
+        progress: The share of the run's steps that are done.
+    """
 
     source: Outputs
-    target: Outputs  # Has no rows in a phase that does not use the target.
+    target: Outputs  # Either has no rows in a phase that does not use its domain.
     source_labels: jax.Array
     target_index: jax.Array
-    head: Callable[[jax.Array], jax.Array]  # Features to logits.
-    progress: jax.Array  # The share of the run's steps that are done.
+    head: Callable[[jax.Array], jax.Array]
+    target_head: Callable[[jax.Array], jax.Array]
+    progress: jax.Array
+    backbone: dict[str, Any]  # Its variables, or nothing if it is frozen.
+    encode_source: Callable[[dict[str, Any]], Encoding]  # The source batch through other such variables, as in scoring.
 
 
 class Term(NamedTuple):
@@ -74,6 +89,7 @@ class Survey(NamedTuple):
     source: Outputs
     source_labels: jax.Array
     target: Outputs
+    backbone: dict[str, Any] | None = None  # Its variables, as in `Record`.
 
 
 class Round(NamedTuple):
@@ -90,6 +106,7 @@ class Phase:
 
     loss: Callable[[Any, Record], dict[str, Term]]  # Called with the bound host.
     optimisers: tuple[Optimiser, ...]
+    uses_source: bool = True
     uses_target: bool = True
     regularised: bool = True  # Whether the regularisers' terms join this loss.
 
@@ -106,25 +123,34 @@ class Stage:
     describe_round: Callable[[Any], Round] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
 class Method(nn.Module):
     """What hosts and regularisers have in common."""
 
     settings: Any  # An instance of `Settings`.
     sizes: Sizes
 
-    Settings: ClassVar[type]  # A frozen dataclass, which becomes this method's section of the config.
+    Settings: ClassVar[type] = NoSettings  # A frozen dataclass, which becomes this method's section of the config.
     needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.
+    recipe: ClassVar[Recipe] = Recipe()  # A regulariser's counts only on the plain classifier.
 
 
 class Host(Method):
     """Owns the network above the backbone, the recipe, the cross-entropy and the stages."""
 
-    recipe: ClassVar[Recipe] = Recipe()
     provides: ClassVar[frozenset[str]] = frozenset({"features", "logits", "head"})
 
     @classmethod
     def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
-        raise NotImplementedError
+        return (Stage((Phase(cls.loss, recipe.optimisers()),)),)
+
+    def encode(self, backbone: Backbone, images: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
+        """Unlike the other functions, this sees only one device's share of the batch."""
+        return backbone(images, train=train)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
         raise NotImplementedError
@@ -132,9 +158,15 @@ class Host(Method):
     def head(self, features: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    def target_head(self, features: jax.Array) -> jax.Array:
+        return self.head(features)
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        raise NotImplementedError
+
 
 class Regulariser(Method):
-    """Adds terms to a host's loss."""
+    """Adds terms to a host's loss. It is a Flax module, so it may have layers, which train with the host's."""
 
     def __call__(self, record: Record) -> dict[str, Term]:
         raise NotImplementedError

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from uda_jax import losses, prototypes
 from uda_jax._fields import bounded
 from uda_jax.methods._adversarial import Discriminator, ramp
-from uda_jax.methods._interface import STATE, Phase, Record, Stage, Term
+from uda_jax.methods._classifier import Classifier
+from uda_jax.methods._interface import STATE, Record, Term
 from uda_jax.methods._recipe import Recipe
-from uda_jax.methods._source_only import SourceOnly
 from uda_jax.models._layers import Bottleneck, linear
 
 
@@ -22,25 +22,21 @@ class MstnSettings:
     decay_absent: bool = False  # The authors' code lets a class that is absent from the batch shrink towards zero.
 
 
-class Mstn(SourceOnly):
+class Mstn(Classifier):
     Settings = MstnSettings
     recipe = Recipe(steps=10_000, batch_size=128, rate_decay=10.0, nesterov=False, weight_decay=5e-4)
-
-    @classmethod
-    def stages(cls, settings: MstnSettings, recipe: Recipe) -> tuple[Stage, ...]:
-        return (Stage((Phase(cls.loss, recipe.optimisers()),)),)
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=True)
         self.classifier = linear(self.sizes.num_classes)
-        self.discriminator = Discriminator(self.sizes.discriminator, dropout=True)
+        self.discriminator = Discriminator(self.sizes.discriminator, "dropout")
 
     def loss(self, record: Record) -> dict[str, Term]:
         source = self._moving_centres("source", record.source.features, record.source_labels)
         target = self._moving_centres("target", record.target.features, jnp.argmax(record.target.logits, axis=-1))
         alignment, weight = losses.prototype_alignment(source, target, reduction="mean"), ramp(record.progress)
         return super().loss(record) | {
-            "domain": Term(self.discriminator(record, reversal=weight), self.settings.domain_weight),
+            "domain": Term(self.discriminator.loss(record, reversal=weight), self.settings.domain_weight),
             "alignment": Term(alignment, self.settings.alignment_weight * weight),
         }
 

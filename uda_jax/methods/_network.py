@@ -1,11 +1,12 @@
 """The backbone, the host and the regularisers as one Flax module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from uda_jax.methods._interface import Batch, Host, Outputs, Phase, Record, Sizes, Term
 from uda_jax.methods._registry import METHODS
@@ -23,14 +24,18 @@ class Network(nn.Module):
             setattr(self, name, METHODS[name](settings, self.sizes))
 
     def __call__(self, inputs: jax.Array) -> Outputs:
-        """Predicts, with batch norm's running statistics."""
-        return self._host().predict(self._encode(inputs, train=False), train=False)
+        """Predicts, with batch norm's running statistics, as for target images."""
+        is_target = jnp.ones(len(inputs), bool)
+        return self._host().predict(
+            self._encode(inputs, is_target, train=False)._replace(is_target=is_target), train=False
+        )
 
     def terms(self, phase: Phase, batch: Batch, progress: jax.Array) -> dict[str, Term]:
         """The terms of one phase's loss, named `<method>/<term>`."""
         host_name, *regularisers = (name for name, _ in self.methods)
         regularisers = regularisers if phase.regularised else []
-        record = self._record(batch, progress, uses_target=phase.uses_target or bool(regularisers))
+        used = [phase.uses_source or bool(regularisers), phase.uses_target or bool(regularisers)]
+        record = self._record(batch, progress, np.flatnonzero(used).tolist())
         by_method = {host_name: phase.loss(self._host(), record)}
         by_method |= {name: getattr(self, name)(record) for name in regularisers}
         return {f"{method}/{name}": term for method, terms in by_method.items() for name, term in terms.items()}
@@ -38,24 +43,47 @@ class Network(nn.Module):
     def on_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self._host(), *arguments)
 
-    def _record(self, batch: Batch, progress: jax.Array, *, uses_target: bool) -> Record:
+    def _record(self, batch: Batch, progress: jax.Array, domains: list[int]) -> Record:
+        """`domains` has 0 for the source and 1 for the target."""
+
+        def is_target(rows: jax.Array) -> jax.Array:
+            return jnp.tile(jnp.array(domains, bool), len(rows))
+
+        def rows_of(domain: int) -> Outputs:
+            own = slice(domains.index(domain), None, len(domains)) if domain in domains else slice(0)
+            return jax.tree.map(lambda rows: rows[own], outputs)
+
+        def encode_source(variables: dict[str, Any]) -> Encoding:
+            if self.backbone is None:
+                return self.gather(Encoding(batch.source, None))
+            return self.gather(self.backbone.apply(variables, batch.source, train=False))
+
         # Both domains take one pass, so that batch norm sees both. They are interleaved, because joining them end to
         # end would move images between devices.
-        domains = jnp.stack([batch.source, batch.target] if uses_target else [batch.source], axis=1)
-        encoding = self.gather(self._encode(jax.lax.collapse(domains, 0, 2), train=True))
-        outputs = self._host().predict(encoding, train=True)
-        source_rows, target_rows = (slice(0, None, 2), slice(1, None, 2)) if uses_target else (slice(None), slice(0))
+        inputs = jax.lax.collapse(jnp.stack([(batch.source, batch.target)[each] for each in domains], axis=1), 0, 2)
+        encoding = self.gather(self._encode(inputs, is_target(batch.source), train=True))
+        host = self._host()
+        outputs = host.predict(encoding._replace(is_target=is_target(batch.source_labels)), train=True)
         return Record(
-            source=jax.tree.map(lambda rows: rows[source_rows], outputs),
-            target=jax.tree.map(lambda rows: rows[target_rows], outputs),
+            source=rows_of(0),
+            target=rows_of(1),
             source_labels=batch.source_labels,
             target_index=batch.target_index,
-            head=self._host().head,
+            head=host.head,
+            target_head=host.target_head,
             progress=progress,
+            backbone=backbone_variables(self.variables),
+            encode_source=encode_source,
         )
 
-    def _encode(self, inputs: jax.Array, *, train: bool) -> Encoding:
-        return Encoding(inputs, None) if self.backbone is None else self.backbone(inputs, train=train)
+    def _encode(self, inputs: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
+        if self.backbone is None:
+            return Encoding(inputs, None)
+        return self._host().encode(self.backbone, inputs, is_target, train=train)
 
     def _host(self) -> Host:
         return getattr(self, self.methods[0][0])
+
+
+def backbone_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: held["backbone"] for name, held in variables.items() if "backbone" in held}

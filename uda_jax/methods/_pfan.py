@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from uda_jax import losses, prototypes
 from uda_jax._fields import bounded, one_of
 from uda_jax.methods._adversarial import Discriminator, ramp
+from uda_jax.methods._classifier import Classifier
 from uda_jax.methods._interface import STATE, Phase, Record, Round, Stage, Survey, Term
 from uda_jax.methods._recipe import Recipe
-from uda_jax.methods._source_only import SourceOnly
 from uda_jax.models._layers import Bottleneck, linear
 
 
@@ -29,13 +29,13 @@ class PfanSettings:
     literal: bool = False
 
 
-class Pfan(SourceOnly):
+class Pfan(Classifier):
     Settings = PfanSettings
     recipe = Recipe(steps=10_000, batch_size=128, rate_decay=10.0, nesterov=False, weight_decay=5e-4)
 
     @classmethod
     def stages(cls, settings: PfanSettings, recipe: Recipe) -> tuple[Stage, ...]:
-        on_source = Phase(SourceOnly.loss, recipe.optimisers(), uses_target=False, regularised=False)
+        on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
         return (
             Stage((on_source,), share=settings.pretraining),
             Stage(
@@ -50,7 +50,7 @@ class Pfan(SourceOnly):
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self.settings.literal)
         self.classifier = linear(self.sizes.num_classes)
-        self.discriminator = Discriminator(self.sizes.discriminator, dropout=True)
+        self.discriminator = Discriminator(self.sizes.discriminator, "dropout")
 
     def head(self, features: jax.Array) -> jax.Array:
         return self.classifier(features) / self.settings.temperature  # Eq. 10.
@@ -96,9 +96,9 @@ class Pfan(SourceOnly):
         )
         weight = ramp(jnp.maximum(record.progress - settings.pretraining, 0) / (1 - settings.pretraining))
         if settings.literal:  # Eq. 11 adds the two domains' means, and Eq. 12 weighs it for the discriminator too.
-            domain = Term(2 * self.discriminator(record, 1.0, selected), settings.domain_weight * weight)
+            domain = Term(2 * self.discriminator.loss(record, 1.0, selected), settings.domain_weight * weight)
         else:
-            domain = Term(self.discriminator(record, weight), settings.domain_weight)
+            domain = Term(self.discriminator.loss(record, weight), settings.domain_weight)
         return super().loss(record) | {
             "domain": domain,
             "alignment": Term(alignment, settings.alignment_weight * weight),

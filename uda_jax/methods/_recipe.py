@@ -21,7 +21,7 @@ class Optimiser:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The defaults are those of the SCDA authors' code and of Transfer-Learning-Library."""
+    """A method's defaults for the config's `train.` keys of the same names. These are the SCDA authors'."""
 
     steps: int = bounded(20_000, at_least=1, below=2**31)
     batch_size: int = bounded(32, at_least=2, at_most=2**16)  # Batch norm needs two rows.
@@ -43,13 +43,18 @@ class Recipe:
 
         return Optimiser(name, selects, direction, rate)
 
-    def optimisers(self) -> tuple[Optimiser, ...]:
-        """Trains everything, the backbone at its lower rate."""
+    def optimisers(self, selects: Callable[[str], bool] = lambda path: True, name: str = "") -> tuple[Optimiser, ...]:
+        """Trains what `selects`, the backbone at its lower rate. Each such group needs a `name` of its own."""
         return (
-            self.sgd("backbone", in_backbone, self.backbone_rate),
-            self.sgd("new_layers", lambda path: not in_backbone(path)),
+            self.sgd(f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate),
+            self.sgd(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path)),
         )
 
 
 def in_backbone(path: str) -> bool:
     return path.startswith("backbone/")
+
+
+def in_encoder(path: str) -> bool:
+    """The papers' G: all that lies below the features."""
+    return in_backbone(path) or path.split("/")[1] == "bottleneck"

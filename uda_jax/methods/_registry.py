@@ -1,14 +1,66 @@
 """The methods by name, and which of them compose."""
 
+from collections.abc import Sequence
+
 from uda_jax._errors import InputError, unknown
+from uda_jax.methods._adda import Adda
+from uda_jax.methods._att import Att
+from uda_jax.methods._bnm import Bnm
+from uda_jax.methods._bsp import Bsp
+from uda_jax.methods._cat import Cat
+from uda_jax.methods._cdan import Cdan
+from uda_jax.methods._coral import Coral
+from uda_jax.methods._dan import Dan
 from uda_jax.methods._dann import Dann
+from uda_jax.methods._dcan import Dcan
+from uda_jax.methods._ddc import Ddc
+from uda_jax.methods._gvb import Gvb
 from uda_jax.methods._interface import Host, Method
+from uda_jax.methods._jan import Jan
+from uda_jax.methods._mada import Mada
+from uda_jax.methods._mcc import Mcc
+from uda_jax.methods._mcd import Mcd
+from uda_jax.methods._mdd import Mdd
 from uda_jax.methods._mstn import Mstn
 from uda_jax.methods._pfan import Pfan
+from uda_jax.methods._recipe import Recipe
+from uda_jax.methods._rtn import Rtn
 from uda_jax.methods._scda import Scda
 from uda_jax.methods._source_only import SourceOnly
+from uda_jax.methods._symnets import Symnets
+from uda_jax.methods._tada import Tada
 
-METHODS: dict[str, type[Method]] = {"source_only": SourceOnly, "scda": Scda, "pfan": Pfan, "dann": Dann, "mstn": Mstn}
+METHODS: dict[str, type[Method]] = {
+    "source_only": SourceOnly,
+    "scda": Scda,
+    "pfan": Pfan,
+    "adda": Adda,
+    "att": Att,
+    "bnm": Bnm,
+    "bsp": Bsp,
+    "cat": Cat,
+    "cdan": Cdan,
+    "coral": Coral,
+    "dan": Dan,
+    "dann": Dann,
+    "dcan": Dcan,
+    "ddc": Ddc,
+    "gvb": Gvb,
+    "jan": Jan,
+    "mada": Mada,
+    "mcc": Mcc,
+    "mcd": Mcd,
+    "mdd": Mdd,
+    "mstn": Mstn,
+    "rtn": Rtn,
+    "symnets": Symnets,
+    "tada": Tada,
+}
+# The papers' tables have these too.
+LEFT_OUT = {
+    "etd": "its authors' code lacks the strength of the entropic regulariser, and their settings for Office-31",
+    "mimtfl": "we found neither its code nor its formulas",
+}
 
 # The host of a lone regulariser, and what "before adaptation" means.
 BASELINE = "source_only"
@@ -18,6 +70,8 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
     """The names in a method such as `mdd+scda`: its one host, then its regularisers in alphabetical order."""
     names = [name.strip().lower() for name in method.split("+")]
     for name in names:
+        if name in LEFT_OUT and name not in METHODS:
+            raise InputError(f"{name} is not implemented: {LEFT_OUT[name]}. Choose another method.")
         if name not in METHODS:
             raise unknown("method", name, METHODS)
         if names.count(name) > 1:
@@ -37,6 +91,12 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
                 f"Run {name} alone, or with another method."
             )
     return parts
+
+
+def recipe_of(parts: Sequence[str]) -> Recipe:
+    """The host's. On the plain classifier it is that of a regulariser, if just one of them has its own."""
+    own = {METHODS[name].recipe for name in parts[1:]} - {Recipe()}
+    return own.pop() if parts[0] == BASELINE and len(own) == 1 else METHODS[parts[0]].recipe
 
 
 def host_class(name: str) -> type[Host]:

@@ -37,7 +37,7 @@ class Scda(Regulariser):
             intra, inter = losses.prediction_distribution_discrepancy(
                 record.head(reverse_gradient(record.source.features, scale)),
                 record.source_labels,
-                record.head(reverse_gradient(record.target.features, scale)),
+                record.target_head(reverse_gradient(record.target.features, scale)),
                 temperature=settings.temperature,
                 threshold=settings.threshold,
             )

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uda_jax.models._layers import Backbone, Encoding, linear
+from uda_jax.models._layers import NO_ATTENTION, Attention, Backbone, Encoding, linear
 
 # By position in `features`: channels, size, stride, padding, and whether pooling follows.
 _CONVOLUTIONS = {
@@ -20,18 +20,18 @@ _POOLED_SIDE = 6
 
 class AlexNet(Backbone):
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         maps = images
         for position, (channels, size, stride, padding, pools) in _CONVOLUTIONS.items():
             convolution = nn.Conv(
                 channels, (size, size), stride, padding, dtype=self.dtype, name=f"features.{position}"
             )
-            maps = nn.relu(convolution(maps))
+            maps = nn.relu(attention.in_block(f"features.{position}", channels)(convolution(maps)))
             if pools:
                 maps = nn.max_pool(maps, (3, 3), strides=(2, 2))
         # PyTorch flattens with the channels first.
         windows = _averaging_windows(maps.shape[1]).astype(maps.dtype)
-        hidden = jnp.einsum("byxc,iy,jx->bcij", maps, windows, windows).reshape(len(maps), -1)
+        hidden = jnp.einsum("byxc,iy,jx->bcij", attention.before_pooling(maps), windows, windows).reshape(len(maps), -1)
         for position in (1, 4):
             dense = linear(4096, dtype=self.dtype, name=f"classifier.{position}")
             hidden = nn.relu(dense(self.dropout(hidden, 0.5) if train else hidden))

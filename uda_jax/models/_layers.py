@@ -1,5 +1,6 @@
 """What backbones and heads are built from, and what a backbone returns."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -12,6 +13,21 @@ class Encoding(NamedTuple):
 
     pooled: jax.Array  # [batch, width], in float32.
     maps: jax.Array | None  # [batch, height, width, channels]. A frozen backbone's cache holds none.
+    is_target: jax.Array | None = None  # [batch]. Filled in above the backbone. Outside training, all rows are.
+
+
+MapsToMaps = Callable[[jax.Array], jax.Array]
+
+
+class Attention(NamedTuple):
+    """The places at which a method may rescale a backbone's maps. Each image must be treated by itself."""
+
+    # From a block's name and channels to a pure function, which acts before the block's shortcut and activation.
+    in_block: Callable[[str, int], MapsToMaps] = lambda name, channels: lambda maps: maps
+    before_pooling: MapsToMaps = lambda maps: maps  # `Encoding.maps` is what this is given.
+
+
+NO_ATTENTION = Attention()
 
 
 class Backbone(nn.Module):
@@ -21,7 +37,7 @@ class Backbone(nn.Module):
     axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
     gradient_checkpointing: bool = False  # Whether its blocks, if it has any, run again in the backward pass.
 
-    def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         raise NotImplementedError
 
     def dropout(self, rows: jax.Array, rate: float) -> jax.Array:

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from uda_jax.models._layers import Backbone, Encoding, batch_norm, linear
+from uda_jax.models._layers import NO_ATTENTION, Attention, Backbone, Encoding, batch_norm, linear
 
 _LUMA = (0.299, 0.587, 0.114)
 _SIZE = 5
@@ -18,16 +18,18 @@ class LeNet(Backbone):
     normalised: bool = True  # Whether each layer has batch norm, which the papers' LeNet lacks.
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
-        def activate(hidden: jax.Array, number: int) -> jax.Array:
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
+        def normalise(hidden: jax.Array, number: int) -> jax.Array:
             if self.normalised:
                 hidden = batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=f"bn{number}")(hidden)
-            return nn.relu(hidden)
+            return hidden
 
         maps = jnp.sum(images * jnp.array(_LUMA, ndmin=4), axis=-1, keepdims=True)
         for number, channels in enumerate((20, 50), start=1):
-            maps = activate(_max_pool(_Convolution(channels, self.dtype, name=f"conv{number}")(maps)), number)
-        hidden = activate(linear(500, dtype=self.dtype, name="fc1")(maps.reshape(len(maps), -1)), 3)
+            maps = normalise(_max_pool(_Convolution(channels, self.dtype, name=f"conv{number}")(maps)), number)
+            maps = nn.relu(attention.in_block(f"conv{number}", channels)(maps))
+        flat = attention.before_pooling(maps).reshape(len(maps), -1)
+        hidden = nn.relu(normalise(linear(500, dtype=self.dtype, name="fc1")(flat), 3))
         return Encoding(hidden.astype(jnp.float32), maps)
 
 

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from uda_jax.models._layers import Backbone, Encoding, batch_norm
+from uda_jax.models._layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps, batch_norm
 
 
 def _convolution(channels: int, size: int, stride: int, dtype: Any, name: str) -> nn.Conv:
@@ -30,6 +30,7 @@ def _convolution(channels: int, size: int, stride: int, dtype: Any, name: str) -
 class _Block(nn.Module):
     layers: tuple[tuple[int, int, int], ...]  # Each convolution's channels, size and stride.
     norm: Callable[[str], nn.Module]
+    gate: MapsToMaps
     dtype: Any
 
     @nn.compact
@@ -43,7 +44,7 @@ class _Block(nn.Module):
         if stride > 1 or inputs.shape[-1] != maps.shape[-1]:
             inputs = _convolution(maps.shape[-1], 1, stride, self.dtype, "downsample.0")(inputs)
             inputs = self.norm("downsample.1")(inputs)
-        return nn.relu(inputs + maps)
+        return nn.relu(inputs + self.gate(maps))
 
 
 class ResNet(Backbone):
@@ -53,7 +54,7 @@ class ResNet(Backbone):
     bottleneck_blocks: bool = False
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> Encoding:
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         def norm(name: str) -> nn.Module:
             return batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=name)
 
@@ -69,5 +70,6 @@ class ResNet(Backbone):
                     if self.bottleneck_blocks
                     else ((width, 3, stride), (width, 3, 1))
                 )
-                maps = block(layers, norm, self.dtype, name=f"layer{level + 1}.{index}")(maps)
-        return Encoding(jnp.mean(maps, axis=(1, 2), dtype=jnp.float32), maps)
+                name = f"layer{level + 1}.{index}"
+                maps = block(layers, norm, attention.in_block(name, layers[-1][0]), self.dtype, name=name)(maps)
+        return Encoding(jnp.mean(attention.before_pooling(maps), axis=(1, 2), dtype=jnp.float32), maps)

@@ -5,7 +5,7 @@ import logging
 import numbers
 import os
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from uda_jax._errors import InputError, unknown
 from uda_jax._fields import check
 from uda_jax.data._settings import DataSettings
 from uda_jax.methods._recipe import Recipe
-from uda_jax.methods._registry import BASELINE, METHODS, compose, host_class
+from uda_jax.methods._registry import BASELINE, METHODS, compose, recipe_of
 from uda_jax.models._backbones import BACKBONES, ModelSettings, spelt_out
 from uda_jax.training._settings import RunSettings, Settings, TrainSettings
 
@@ -44,7 +44,7 @@ def base_config() -> ConfigDict:
 
     A key whose default follows from the host's recipe, the backbone or the hardware holds a typed placeholder.
     """
-    following = _following_defaults(BASELINE, ModelSettings.backbone, precision="")
+    following = _following_defaults((BASELINE,), ModelSettings.backbone, precision="")
     values = {
         name: config_dict.placeholder(key.kind) if name in following else key.field.default
         for name, key in _keys(METHODS).items()
@@ -77,7 +77,7 @@ def resolve(given: Values, stored: Values) -> Values:
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
     precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    following = _following_defaults(parts[0], values["model.backbone"], precision)
+    following = _following_defaults(parts, values["model.backbone"], precision)
     values |= following | stored | given
     values["model.weights"] = spelt_out(values["model.weights"], values["model.backbone"])
     values["method"] = "+".join(parts[1:] if parts[0] == BASELINE and len(parts) > 1 else parts)
@@ -117,8 +117,8 @@ def _keys(methods: Iterable[str]) -> dict[str, _Key]:
     }
 
 
-def _following_defaults(host: str, backbone: str, precision: str) -> Values:
-    recipe = {f"train.{name}": value for name, value in dataclasses.asdict(host_class(host).recipe).items()}
+def _following_defaults(parts: Sequence[str], backbone: str, precision: str) -> Values:
+    recipe = {f"train.{name}": value for name, value in dataclasses.asdict(recipe_of(parts)).items()}
     return recipe | {"model.weights": BACKBONES[backbone].weights, "train.precision": precision}
 
 

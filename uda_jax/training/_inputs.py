@@ -9,6 +9,7 @@ from uda_jax.data._cache import digest
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._rows import StoredRows
+from uda_jax.methods._own import own_fingerprints
 from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training._duration import announce_time_on_cpu
 from uda_jax.training._examples import Examples
@@ -54,6 +55,7 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     fingerprints = {
         "backbone_weights": f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone),
         "starting_weights": weights_fingerprint(warm_start.variables) if warm_start else "none",
+        **own_fingerprints(name for name, _ in settings.methods),
     }
     if warm_start:
         warm_start.require_fitting_backbone(settings, fingerprints["backbone_weights"])

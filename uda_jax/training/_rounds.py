@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.methods._interface import STATE, Outputs, Stage, Survey
-from uda_jax.methods._network import Network
+from uda_jax.methods._network import Network, backbone_variables
 from uda_jax.training._feed import TrainingData
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState
@@ -59,7 +59,7 @@ def _updated(stage: Stage, network: Network, state: TrainState, survey: Survey) 
     _, mutated = network.apply(
         state.variables,
         stage.begin_round,
-        survey,
+        survey._replace(backbone=backbone_variables(state.variables)),
         method=Network.on_host,
         mutable=["params", "batch_stats", STATE],
         rngs={"selection": jax.random.fold_in(state.key, state.step)},

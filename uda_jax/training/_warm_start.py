@@ -10,7 +10,8 @@ import numpy as np
 from flax import traverse_util
 
 from uda_jax._errors import InputError, first_few
-from uda_jax.methods._registry import compose
+from uda_jax.methods._network import backbone_variables
+from uda_jax.methods._registry import BASELINE
 from uda_jax.models._backbones import variable_shapes
 from uda_jax.training._checkpoints import Arrays, Checkpoints
 from uda_jax.training._settings import Settings
@@ -30,7 +31,7 @@ class WarmStart:
     @property
     def backbone(self) -> dict[str, Any] | None:
         """Its variables, unless it was frozen."""
-        return {name: held["backbone"] for name, held in self.variables.items() if "backbone" in held} or None
+        return backbone_variables(self.variables) or None
 
     def require_fitting_backbone(self, settings: Settings, fingerprint: str) -> None:
         """`fingerprint` is of the backbone's weights in this run."""
@@ -75,6 +76,7 @@ def load_warm_start(settings: Settings) -> WarmStart:
         arrays = Checkpoints(origin.checkpoints).read(origin.result["steps"])
     except InputError as error:
         raise InputError(f"train.start_from: {error}") from error
-    hosts = {compose(stored["method"], frozen_backbone=stored["model.freeze_backbone"])[0]: settings.methods[0][0]}
+    # By its name alone, since it may be a method of the user's that this run has not registered.
+    hosts = {BASELINE if BASELINE in arrays["params"] else stored["method"].partition("+")[0]: settings.methods[0][0]}
     variables = {name: {hosts.get(part, part): it for part, it in arrays[name].items()} for name in _COLLECTIONS}
     return WarmStart(variables, origin.result["classes"], origin.fingerprints["backbone_weights"])

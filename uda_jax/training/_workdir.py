@@ -65,7 +65,7 @@ class Workdir:
 
     def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
         return [
-            f"the {name.replace('_', ' ')} differ"
+            f"the {name.replace('_', ' ', 2)} differ"
             for name, fingerprint in fingerprints.items()
             if self.fingerprints.get(name, fingerprint) != fingerprint
         ]

@@ -1,0 +1,40 @@
+"""MADA: Pei et al., "Multi-Adversarial Domain Adaptation", AAAI 2018."""
+
+import dataclasses
+
+import jax
+
+from uda_jax import losses
+from uda_jax._fields import bounded
+from uda_jax.losses._reversal import reverse_gradient
+from uda_jax.methods._adversarial import Discriminators, ramp
+from uda_jax.methods._classifier import Classifier
+from uda_jax.methods._interface import Outputs, Record, Term
+from uda_jax.methods._recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class MadaSettings:
+    domain_weight: float = bounded(0.3, at_least=0)  # Of each class's discriminator.
+    reversal: float = bounded(0.06, at_least=0)
+    width: int = bounded(128, at_least=1, at_most=2**14)
+    detach: bool = False  # Whether the probabilities are kept from the reversed gradient.
+
+
+class Mada(Classifier):
+    Settings = MadaSettings
+    recipe = Recipe(rate_decay=6.0)
+
+    def setup(self) -> None:
+        super().setup()
+        self.discriminators = Discriminators(self.settings.width, "dropout")
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        def scores(outputs: Outputs) -> jax.Array:
+            probabilities = jax.nn.softmax(jax.lax.stop_gradient(outputs.logits) if settings.detach else outputs.logits)
+            by_class = probabilities[:, :, None] * outputs.features[:, None]
+            return self.discriminators(reverse_gradient(by_class, settings.reversal * ramp(record.progress)))
+
+        settings: MadaSettings = self.settings
+        mean = losses.domain_cross_entropy(scores(record.source), scores(record.target))
+        return super().loss(record) | {"domain": Term(mean, settings.domain_weight * self.sizes.num_classes)}
