@@ -32,7 +32,6 @@ PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
     "dcan": (89.5, None, None),
     "dcan+scda": (90.3, None, None),
     "pfan": (None, 80.4, 95.0),
-    "pfan+scda": (None, None, None),
     "dann": (82.2, 74.3, 77.1),
     "mstn": (None, 79.1, 92.9),
     "ddc": (None, 70.6, None),

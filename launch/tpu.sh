@@ -267,7 +267,11 @@ delete_tpu() {
 
 take_snapshot() {
   mkdir -p "$record" "$scratch/own_config"
-  [[ -z "$own_config" ]] || cp -- "$own_config" "$scratch/own_config/"
+  local file
+  # With the Python files beside it, from which it may import a method.
+  for file in ${own_config:+"$own_config" "$(dirname -- "$own_config")"/*.py}; do
+    [[ ! -f "$file" ]] || cp -f -- "$file" "$scratch/own_config/"
+  done
   # Only what the install needs, since a checkout often holds datasets too.
   COPYFILE_DISABLE=1 tar -czhf "$record/uda-jax-code.tar.gz" --exclude=__pycache__ \
     -C "$repository" setup.cfg pyproject.toml README.md LICENSE uda_jax configs -C "$scratch" own_config

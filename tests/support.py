@@ -142,6 +142,11 @@ def tiny_config(source, target, **changes):
         "model__bottleneck": 16,
         "model__discriminator": 16,
         "pfan__rounds": 2,
+        "att__rounds": 2,
+        "att__threshold": 0.3,
+        "mada__width": 8,
+        "tada__width": 8,
+        "mcd__encoder_steps": 2,
         "scda__threshold": 0.4,  # Low enough for an untrained network to have pairs across the domains.
     }
     config.update_from_flattened_dict({key.replace("__", "."): value for key, value in (defaults | changes).items()})

@@ -130,6 +130,7 @@ def test_the_progress_is_shown_whichever_worker_prints_it(world):
 
 def test_an_own_config_reaches_the_workers_and_data_does_not(world):
     world.write("home/my config.py", "my settings")
+    world.write("home/my_methods.py", "")
     for name in [".venv/lib/big", "runs/first/big", "data/big", "photos/big", "uda_jax/__pycache__/big"]:
         world.write(world.checkout / name, "")
     world.write("program", 'cat "$4"; echo')
@@ -137,7 +138,7 @@ def test_an_own_config_reaches_the_workers_and_data_does_not(world):
     assert result.stdout.endswith("my settings\n"), result.stderr
     assert "--config.a=photos/big names a path on this machine" in result.stderr
     with tarfile.open(world.root / "tpu/1/uda-jax-code.tar.gz") as code:
-        assert "own_config/my config.py" in code.getnames()
+        assert {"own_config/my config.py", "own_config/my_methods.py"} <= set(code.getnames())
         assert not [name for name in code.getnames() if name.endswith("big")]
 
 

@@ -23,7 +23,6 @@ AXES = {
     "target_score": "t",
     "target_weight": "t",
     "target_mask": "t",
-    "costs": "st",
 }
 
 
@@ -36,7 +35,6 @@ def batch(rows=16, width=6, seed=0):
         arrays[f"{domain}_score"] = random.normal(size=rows)
         arrays[f"{domain}_weight"] = random.random(rows) / 10  # They add up to less than 1.
     arrays["target"][::3, 0] += 8  # Confident rows of a class that the source has, for PDD.
-    arrays["costs"] = random.random((rows, rows)) * 2
     arrays = {key: array.astype(np.float32) for key, array in arrays.items()}
     arrays["source_mask"], arrays["target_mask"] = random.permutation(rows) >= 4, random.permutation(rows) >= 2
     arrays["labels"] = random.integers(0, max(1, width // 2), rows)
@@ -139,7 +137,6 @@ LOSSES = [
         source_weights="source_weight",
         target_weights="target_weight",
     ),
-    Case(losses.entropic_transport_dual, "source_score target_score costs", epsilon=0.5),
     Case(losses.entropy, "source", weights="source_weight"),
     Case(losses.joint_maximum_mean_discrepancy, "source source_2 target target_2"),
     Case(losses.js_divergence, "source source_2"),

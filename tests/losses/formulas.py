@@ -208,12 +208,6 @@ def discriminative_clustering(vectors, labels, margin=30.0):
     return total / len(vectors) ** 2
 
 
-def entropic_transport_dual(source_potentials, target_potentials, costs, epsilon=1.0):
-    pairs = itertools.product(enumerate(source_potentials), enumerate(target_potentials))
-    penalty = np.mean([np.exp((u + v - costs[i, j]) / epsilon) for (i, u), (j, v) in pairs])
-    return np.mean(source_potentials) + np.mean(target_potentials) - epsilon * penalty
-
-
 def prototype_alignment(source_prototypes, target_prototypes, reduction="sum"):
     total = sum(distance(a, b) for a, b in zip(source_prototypes, target_prototypes, strict=True))
     return total if reduction == "sum" else total / source_prototypes.size

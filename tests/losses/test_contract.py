@@ -285,8 +285,6 @@ def test_an_argument_of_the_wrong_rank_is_named(case):
         ("projections", lambda x, y: losses.multilinear_map(x, x, projections=(x.T, x.T[:, :1]))),
         ("source_logits", lambda x, y: losses.symmetric_confusion(x[:, :3], y, x[:, :3])),
         ("subsets", lambda x, y: losses.correction_discrepancy(x, x, y, x > 0)),
-        ("costs", lambda x, y: losses.entropic_transport_dual(x[:, 0], x[0], x.T)),
-        ("epsilon", lambda x, y: losses.entropic_transport_dual(x[:, 0], x[0], x, epsilon=0)),
         ("labels", lambda x, y: prototypes.initialise(x, y[1:], 4)),
         ("features", lambda x, y: prototypes.update(prototypes.initialise(x, y, 4), x[:, :2], y)),
         ("target_features", lambda x, y: prototypes.select(x[:, :2], prototypes.initialise(x, y, 4), 0.5)),

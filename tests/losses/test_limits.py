@@ -39,12 +39,6 @@ def test_mdds_offset_bounds_the_cost_of_agreeing_on_the_target(gap, offset, valu
     np.testing.assert_allclose(mdd_on_the_target(gap, offset), (value, slope), rtol=1e-4)
 
 
-def test_the_transport_dual_follows_the_tangent_beyond_the_cap():
-    dual = jax.jit(jax.value_and_grad(lambda u: losses.entropic_transport_dual(u[None], np.zeros(1), np.zeros((1, 1)))))
-    for u in (15.0, 16.0, 1e4):
-        np.testing.assert_allclose(dual(u), (u - np.exp(15) * (u - 14), 1 - np.exp(15)), rtol=1e-5)
-
-
 @pytest.mark.parametrize("name", ["maximum_mean_discrepancy", "correlation_alignment", "discriminative_clustering"])
 def test_features_far_from_the_origin_lose_no_precision(name):
     arrays = batch()

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
 from uda_jax.methods._interface import Batch
 from uda_jax.training import _config
@@ -17,13 +18,18 @@ LABELS = np.arange(24, dtype=np.int32) % 3
 class Bench:
     """24 rows a domain in 3 classes, as one batch. With no bottleneck, the features are these rows themselves."""
 
-    def __init__(self, method, at_step=50, **changes):
+    def __init__(self, method, at_step=50, *, images=False, **changes):
         given = {"method": method, "model.freeze_backbone": True, "model.bottleneck": 0, "model.discriminator": 8}
         given |= {"train.steps": 100, "train.batch_size": 24, "train.weight_decay": 0.0}
+        if images:
+            given |= {"model.freeze_backbone": False, "model.backbone": "small_cnn", "data.image_size": 8}
+            given |= {"data.crop": "none"}
         given |= {key.replace("__", "."): value for key, value in changes.items()}
         self.settings = _config.to_settings(_config.resolve(given, {}))
         noise = np.random.default_rng(0).normal(size=(2, 24, 5)) * [[[0.5]], [[1.0]]]
         self.source, self.target = (2 * np.eye(5)[LABELS] + noise + [[[0]], [[0.3]]]).astype(np.float32)
+        if images:
+            self.source, self.target = np.random.default_rng(0).integers(0, 256, (2, 24, 8, 8, 3), np.uint8)
         layout = Layout(jax.devices()[:1])
         self.trainer = Trainer(
             self.settings, TrainingData(*layout.replicate((self.source, LABELS, self.target))), 3, layout
@@ -43,6 +49,20 @@ class Bench:
             self.state, Batch(self.source[rows], self.target[rows], index, LABELS[rows], index)
         )
         return {name.split("/")[-1]: float(value) for name, value in metrics.items()}
+
+    def terms(self, phase, params):
+        """Those of the whole batch, for `params` by path. Dropout is the same in every call."""
+        index, scale = np.arange(24), np.float32(255 if self.source.dtype == np.uint8 else 1)
+        terms, _ = self.state.apply_fn(
+            self.state.variables | {"params": traverse_util.unflatten_dict(params, sep="/")},
+            phase,
+            Batch(self.source / scale, self.target / scale, index, LABELS, index),
+            self.state.step / 100,
+            method="terms",
+            mutable=True,
+            rngs={"dropout": jax.random.key(0)},
+        )
+        return {name.split("/")[-1]: term for name, term in terms.items()}
 
     @property
     def kept(self):

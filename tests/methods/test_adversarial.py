@@ -15,10 +15,10 @@ SOURCE, TARGET = np.random.default_rng(0).normal(size=(2, 12, 5)).astype(np.floa
 
 
 def domain_loss(params, source, target, reversal=1.0, mask=None):
-    record = Record(Outputs(source, None), Outputs(target, None), None, None, None, None)
+    record = Record(Outputs(source, None), Outputs(target, None), *[None] * 7)
     if params is None:
-        return Discriminator(8).init(jax.random.key(0), record, reversal)["params"]
-    return Discriminator(8).apply({"params": params}, record, reversal, mask, mutable="batch_stats")[0]
+        return Discriminator(8).init(jax.random.key(0), record, reversal, method="loss")["params"]
+    return Discriminator(8).apply({"params": params}, record, reversal, mask, method="loss", mutable="batch_stats")[0]
 
 
 @pytest.fixture(scope="module")

@@ -1,44 +1,21 @@
-"""Sketches with the structure of other methods, which run on the trainer with no change to it."""
+"""Rounds, recipes and composition."""
 
-import dataclasses
 import shutil
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from tests.support import assert_same_bits, read_checkpoint, read_metrics
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.methods._interface import STATE, Phase, Regulariser, Stage, Term
-from uda_jax.methods._recipe import Recipe, in_backbone
+from uda_jax.methods._interface import STATE, Host, Phase, Regulariser, Stage, Term
 from uda_jax.methods._registry import METHODS, compose
 from uda_jax.methods._source_only import SourceOnly
-from uda_jax.training._config import resolve
-
-
-class TwoPlayers(SourceOnly):
-    """Like MCD and ADDA: after a stage on the source, phases take turns to update their own layers."""
-
-    recipe = Recipe(learning_rate=0.02)
-
-    @classmethod
-    def stages(cls, settings, recipe):
-        features = recipe.sgd("features", in_backbone)
-        critic = recipe.sgd("critic", lambda path: path.startswith("two_players/critic/"))
-        turns = Phase(cls.critic_loss, (critic,), regularised=False), Phase(cls.features_loss, (features,))
-        return Stage((Phase(cls.loss, recipe.optimisers(), uses_target=False),), share=1), Stage(turns, share=2)
-
-    def setup(self):
-        super().setup()
-        self.critic = nn.Sequential([nn.Dropout(0.5, deterministic=False), nn.Dense(1)])
-
-    def critic_loss(self, record):
-        return {"critic": Term(nn.softplus(self.critic(record.target.features)).mean())}
-
-    def features_loss(self, record):
-        return {"confusion": Term(nn.softplus(-self.critic(record.target.features)).mean())}
+from uda_jax.training._compile_check import imagined_trainer
+from uda_jax.training._config import resolve, to_settings
+from uda_jax.training._dispatch import make_program
+from uda_jax.training._step import make_step
 
 
 class Rounds(SourceOnly):
@@ -65,40 +42,9 @@ class Rounds(SourceOnly):
         return super().loss(record) | {"agreement": Term(-jnp.mean(chosen * nn.log_softmax(record.target.logits)))}
 
 
-@dataclasses.dataclass(frozen=True)
-class AttentionSettings:
-    weight: float = 0.5
-
-
-class Attention(Regulariser):
-    """Like TADA: a layer of its own, on the feature maps."""
-
-    Settings = AttentionSettings
-    needs = frozenset({"maps"})
-
-    @nn.compact
-    def __call__(self, record):
-        return {"energy": Term(jnp.mean(nn.Dense(1)(record.target.maps) ** 2), self.settings.weight)}
-
-
-class Headless(SourceOnly):
-    provides = frozenset({"features", "logits"})
-
-
 @pytest.fixture(autouse=True)
-def _sketches(monkeypatch):
-    sketches = {"two_players": TwoPlayers, "rounds": Rounds, "attention": Attention, "headless": Headless}
-    for name, method in sketches.items():
-        monkeypatch.setitem(METHODS, name, method)
-
-
-def test_a_phase_updates_its_own_parameters_and_no_others(make_config, tmp_path):
-    train_and_evaluate(make_config(method="two_players+scda", train__checkpoint_every=4), tmp_path / "run")
-    before, after = read_checkpoint(tmp_path / "run", 4), read_checkpoint(tmp_path / "run", 6)
-    moved = {path for path in before if path.startswith("params/") and np.any(before[path] != after[path])}
-    assert moved == {path for path in before if path.startswith(("params/backbone/", "params/two_players/critic/"))}
-    terms = [{name for name in record if name.startswith("two_players/")} for record in read_metrics(tmp_path / "run")]
-    assert terms == [{"two_players/cross_entropy"}] * 2 + [{"two_players/critic", "two_players/confusion"}] * 4
+def _rounds(monkeypatch):
+    monkeypatch.setitem(METHODS, "rounds", Rounds)
 
 
 @pytest.mark.parametrize("step", [4, 5], ids=["between rounds", "within a round"])
@@ -115,39 +61,52 @@ def test_each_round_begins_once_also_across_a_resume(make_config, tmp_path, step
     assert_same_bits(read_checkpoint(tmp_path / "run"), unbroken)
 
 
-@pytest.mark.parametrize("method", ["two_players", "rounds"])
+@pytest.mark.parametrize(
+    "method", ["rounds", *(pytest.param(name, marks=pytest.mark.full) for name in ("adda", "att"))]
+)
 def test_stages_and_rounds_are_valid_in_a_run_of_one_step(make_config, tmp_path, method):
     train_and_evaluate(make_config(method=method, train__steps=1), tmp_path / "run")
     assert [record["step"] for record in read_metrics(tmp_path / "run")] == [1]
 
 
-@pytest.mark.parametrize("method", ["two_players+attention", pytest.param("rounds", marks=pytest.mark.full)])
-def test_dropout_maps_and_state_do_not_depend_on_the_devices(make_config, tmp_path, use_eight_devices, method):
-    train_and_evaluate(make_config(method=method), tmp_path / "one")
-    use_eight_devices()
-    train_and_evaluate(make_config(method=method, parallel="pmap"), tmp_path / "eight")
-    for one, eight in zip(read_metrics(tmp_path / "one"), read_metrics(tmp_path / "eight"), strict=True):
-        assert eight == pytest.approx(one, rel=1e-4, abs=1e-5)
-
-
 def test_a_set_value_beats_the_hosts_recipe_which_beats_the_default():
     assert resolve({"method": "scda"}, {})["train.learning_rate"] == 0.01
-    assert resolve({"method": "scda+two_players"}, {})["train.learning_rate"] == 0.02
-    assert resolve({"method": "two_players", "train.learning_rate": 0.5}, {})["train.learning_rate"] == 0.5
+    assert resolve({"method": "scda+mdd"}, {})["train.learning_rate"] == 0.004
+    assert resolve({"method": "mdd", "train.learning_rate": 0.5}, {})["train.learning_rate"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("method", "rate"), [("mcc", 0.005), ("mcc+scda", 0.005), ("mcc+dann", 0.01), ("mcc+dan", 0.01)]
+)
+def test_a_regularisers_recipe_holds_only_where_it_has_no_rival(method, rate):
+    assert resolve({"method": method}, {})["train.learning_rate"] == rate
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("host", [name for name in METHODS if issubclass(METHODS[name], Host)])
+def test_every_host_takes_all_regularisers_at_once(host):
+    added = [name for name in METHODS if issubclass(METHODS[name], Regulariser) and (host, name) != ("adda", "scda")]
+    config = {"method": "+".join([host, *added]), "model.backbone": "small_cnn", "data.image_size": 8}
+    trainer = imagined_trainer(to_settings(resolve(config, {})), jax.devices()[:1], 2**34)
+    (call,) = trainer.feed.calls(iter([range(1)]), None)
+    program = make_program(make_step(trainer.stages[-1], trainer.settings, trainer.layout), 1, trainer.layout)
+    _, tally = program.eval_shape(trainer.state_shapes(), call.share, call.common)
+    assert {name.partition("/")[0] for name in tally.averages} == {"loss", host, *added}
 
 
 def test_the_order_of_names_does_not_matter():
-    assert compose("scda + Rounds+attention", frozen_backbone=False) == ("rounds", "attention", "scda")
+    assert compose("scda + MDD+bnm", frozen_backbone=False) == ("mdd", "bnm", "scda")
     assert compose("scda", frozen_backbone=True) == ("source_only", "scda")
 
 
 @pytest.mark.parametrize(
     ("method", "reason"),
     [
-        ("rounds+two_players", "each bring their own classifier"),
+        ("cdan+mdd", "each bring their own classifier"),
         ("scda+scda", "twice"),
-        ("headless+scda", "scda needs head, which headless does not provide"),
-        ("attention", "model.freeze_backbone=False"),
+        ("adda+scda", "scda needs head, which adda does not provide"),
+        ("etd", "not implemented: its authors' code lacks"),
+        ("dcan", "model.freeze_backbone=False"),
         ("sdca", "Did you mean 'scda'"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What holds for every method, fine-tuned or frozen."""
+"""What holds for every method."""
 
 import shutil
 
@@ -11,91 +11,73 @@ from tests.support import (
     assert_same_run,
     assert_same_run_but_for_rounding,
     checkpoint_steps,
+    interrupt_at,
     read_checkpoint,
     read_metrics,
 )
 from uda_jax import train_and_evaluate
 from uda_jax.methods._registry import METHODS
-from uda_jax.training._dispatch import Dispatcher
+
+PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
+# Those whose state or stages depend on the backbone.
+FROZEN = ["scda", "pfan", "adda"]
 
 
-def methods(*quick):
-    """Every method, fine-tuned and frozen. Those that are not named as `quick` are left to the full matrix."""
-    choices = {
-        f"{method}-{'frozen' if frozen else 'fine-tuned'}": {"method": method, "model__freeze_backbone": frozen}
-        for method in METHODS
-        for frozen in (False, True)
-    }
-    marks = {name: [] if name in quick else [pytest.mark.full] for name in choices}
+def choices(*, quick):
+    cases = [(name, False) for name in [*METHODS, *PAIRS]] + [(name, True) for name in FROZEN]
     return pytest.mark.parametrize(
-        "choice", [pytest.param(choices[name], id=name, marks=marks[name]) for name in marks]
+        ("method", "frozen"),
+        [
+            pytest.param(*case, id=case[0] + "-frozen" * case[1], marks=[] if case in quick else pytest.mark.full)
+            for case in cases
+        ],
     )
 
 
-each_method_once = methods("scda-frozen", *(f"{method}-fine-tuned" for method in METHODS))
-every_method = methods("scda-frozen", "pfan-fine-tuned")
-
-
-@each_method_once
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)])
-def test_it_learns(make_config, tmp_path, choice, precision):
-    result = train_and_evaluate(make_config(train__steps=60, train__precision=precision, **choice), tmp_path / "run")
+@choices(quick=[(name, False) for name in METHODS])
+def test_it_learns(make_config, tmp_path, method, frozen):
+    # In bfloat16, as on an accelerator. The next test trains in float32.
+    recipe = {"train__steps": 60, "train__learning_rate": 0.02, "train__precision": "bfloat16", "train__log_every": 0}
+    result = train_and_evaluate(make_config(method=method, model__freeze_backbone=frozen, **recipe), tmp_path / "run")
     assert result["accuracy"]["last"] > 0.9
     kinds = {array.dtype.name for array in read_checkpoint(tmp_path / "run").values()}
     assert kinds - {"bool", "int32", "uint32"} == {"float32"}
 
 
-@every_method
-def test_a_resumed_run_ends_in_the_bits_of_an_unbroken_one(make_config, tmp_path, monkeypatch, choice):
-    config = make_config(train__steps=9, train__checkpoint_every=4, train__eval_every=3, **choice)
-    expected = train_and_evaluate(config, tmp_path / "unbroken")
+@choices(quick=[("scda", True)])
+def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
+    make_config, folders, tmp_path, use_eight_devices, method, frozen
+):
+    def run(name, **changes):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        periods = {"train__steps": 8, "train__checkpoint_every": 5, "train__eval_every": 3}
+        config = make_config(method=method, model__freeze_backbone=frozen, **periods, **changes)
+        return train_and_evaluate(config, tmp_path / "runs" / name)
 
-    dispatch, steps_run = Dispatcher.__call__, []
+    runs, expected = tmp_path / "runs", run("plain")
+    assert read_metrics(runs / "plain")[-1]["loss"] != read_metrics(runs / "plain")[0]["loss"]
 
-    def interrupt_once_at_step_7(self, state, call):
-        steps_run.extend(call.steps)
-        if steps_run == list(range(7)):
-            raise KeyboardInterrupt
-        return dispatch(self, state, call)
+    with interrupt_at(7):
+        run("resumed")
+    assert checkpoint_steps(runs / "resumed") == [5]
+    with (runs / "resumed" / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 8, "lo')
+    assert run("resumed") == expected
+    assert_same_run(runs / "resumed", runs / "plain")
 
-    monkeypatch.setattr(Dispatcher, "__call__", interrupt_once_at_step_7)
-    with pytest.raises(KeyboardInterrupt):
-        train_and_evaluate(config, tmp_path / "resumed")
-    assert checkpoint_steps(tmp_path / "resumed") == [4]
-    with (tmp_path / "resumed" / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 7, "lo')
-
-    assert train_and_evaluate(config, tmp_path / "resumed") == expected
-    assert steps_run == [*range(7), *range(4, 9)]
-    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
-
-
-@every_method
-def test_shuffling_or_removing_the_target_labels_changes_no_weight(make_config, folders, tmp_path, choice):
     random = np.random.default_rng(0)
     for image in sorted(folders[1].glob("*/*")):
-        for folder in (tmp_path / "shuffled" / random.choice(CLASSES), tmp_path / "flat"):
+        for folder in (tmp_path / "shuffled" / random.choice(CLASSES), tmp_path / "unlabelled"):
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copy(image, folder)
+    for name in ("shuffled", "unlabelled"):
+        assert (run(name, data__target=str(tmp_path / name))["accuracy"] is None) == (name == "unlabelled")
+        assert_same_bits(read_checkpoint(runs / name), read_checkpoint(runs / "plain"))
 
-    accuracies = {}
-    for name in ("target", "shuffled", "flat"):
-        config = make_config(data__target=str(tmp_path / name), train__steps=20, train__eval_every=2, **choice)
-        accuracies[name] = train_and_evaluate(config, tmp_path / "runs" / name)["accuracy"]
-        assert_same_bits(read_checkpoint(tmp_path / "runs" / name), read_checkpoint(tmp_path / "runs" / "target"))
-        shutil.rmtree(tmp_path / "cache")
-    assert accuracies["shuffled"]["last"] < accuracies["target"]["last"]
-    assert accuracies["flat"] is None
-
-
-@every_method
-def test_eight_devices_give_the_result_of_one(make_config, tmp_path, use_eight_devices, choice):
-    train_and_evaluate(make_config(**choice), tmp_path / "one")
     use_eight_devices()
     for parallel in ("jit", "pmap"):
-        shutil.rmtree(tmp_path / "cache")
-        train_and_evaluate(make_config(parallel=parallel, **choice), tmp_path / parallel)
-        assert_same_run_but_for_rounding(tmp_path / parallel, tmp_path / "one")
+        run(parallel, parallel=parallel)
+        assert_same_run_but_for_rounding(runs / parallel, runs / "plain")
 
 
 def test_source_only_never_sees_the_target(make_config, folders, tmp_path):

@@ -18,7 +18,6 @@ from uda_jax.losses._mmd import joint_maximum_mean_discrepancy, maximum_mean_dis
 from uda_jax.losses._moments import correlation_alignment, mean_discrepancy
 from uda_jax.losses._spectral import batch_nuclear_norm, batch_spectral_penalty
 from uda_jax.losses._symmetric import symmetric_classification, symmetric_confusion
-from uda_jax.losses._transport import entropic_transport_dual
 
 __all__ = [
     "batch_nuclear_norm",
@@ -30,7 +29,6 @@ __all__ = [
     "correlation_alignment",
     "discriminative_clustering",
     "domain_cross_entropy",
-    "entropic_transport_dual",
     "entropy",
     "joint_maximum_mean_discrepancy",
     "js_divergence",

@@ -18,6 +18,7 @@ class McdSettings:
     weight: float = bounded(1.0, at_least=0)
     balance_weight: float = bounded(0.01, at_least=0)
     encoder_steps: int = bounded(4, at_least=1, at_most=16)
+    layers: int = bounded(1, at_least=0, at_most=8)  # Hidden ones in each head, above the bottleneck.
 
 
 class Mcd(Host):
@@ -34,7 +35,7 @@ class Mcd(Host):
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck)
-        widths = (self.sizes.discriminator,) * 2
+        widths = (self.sizes.discriminator,) * self.settings.layers
         self.heads = [HiddenHead(widths, self.sizes.num_classes, normalised=True) for _ in range(2)]
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
