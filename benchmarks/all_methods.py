@@ -56,7 +56,7 @@ _OFFICE = "--config=scda_office31 --config.train.batch_size=32 --config.data.roo
 BENCHMARKS = {
     "frozen": f"{_OFFICE} --config.model.weights=timm/resnet50.a1_in1k --config.model.freeze_backbone=True"
     " --config.train.steps=3000",
-    "digits": "--config=pfan_digits --config.data.root={data}",
+    "digits": "--config=pfan_digits --config.data.root={data} --config.train.steps=1500",
     "fine-tuned": f"{_OFFICE} --config.model.backbone=resnet18 --config.data.image_size=96 --config.data.crop=center"
     " --config.train.steps=200 --config.train.batch_size=16 --config.train.learning_rate=0.03"
     " --config.train.rate_decay=20",
@@ -133,6 +133,8 @@ def main() -> None:
     # JAX keeps every program that it has compiled, so a worker is replaced now and then.
     with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=12) as pool:
         pool.starmap(train, [(run, workdir_of(root, run), arguments.data, flags) for run in missing], chunksize=1)
+        pool.close()
+        pool.join()
 
     tasks = ["→".join(name[0].upper() for name in task.split(":")) for task in OFFICE31]
     titles = [

@@ -158,6 +158,7 @@ def test_settings_that_do_not_fit_a_benchmark_are_explained(stand_in):
 
 
 @needs_office31
+@pytest.mark.full
 def test_the_real_office31_has_its_published_counts(caplog):
     domains = office31(OFFICE31, "amazon,dslr")
     assert [len(domain.paths) for domain in domains.by_role.values()] == [2817, 498, 795]

@@ -148,6 +148,7 @@ def test_only_mnist_with_usps_is_sampled_and_the_seed_picks_the_sample(root, sma
     assert first.labels == tuple(path[-1] for path in first.paths)
 
 
+@pytest.mark.full
 def test_a_run_scores_the_test_split_and_no_target_label_changes_a_weight(root, tmp_path, small_samples):
     config = pfan_digits.get_config()
     config.update_from_flattened_dict({"data.root": str(root), "train.steps": 6, "train.batch_size": 8})

@@ -52,7 +52,7 @@ def test_cdan_takes_the_randomised_map_only_for_many_classes_and_never_trains_it
 
 @full
 def test_dcans_gates_start_as_no_change_and_then_tell_the_domains_apart():
-    dcan, plain = (Bench(method, images=True, train__learning_rate=0.1) for method in ("dcan", "source_only"))
+    dcan, plain = (Bench(method, images=True, train__learning_rate=0.5) for method in ("dcan", "source_only"))
 
     def pooled(bench, is_target):
         network, images = bench.trainer._plain_network, bench.source / 255
@@ -61,9 +61,9 @@ def test_dcans_gates_start_as_no_change_and_then_tell_the_domains_apart():
 
     plain.state = plain.state.replace(params=plain.state.params | {"backbone": dcan.state.params["backbone"]})
     assert_allclose(pooled(dcan, True), pooled(plain, True), atol=1e-6)
-    for _ in range(3):
+    for _ in range(10):
         dcan.step()
-    assert np.abs(pooled(dcan, True) - pooled(dcan, False)).max() > 1e-6
+    assert np.abs(pooled(dcan, True) - pooled(dcan, False)).max() > 1e-4
 
 
 @full

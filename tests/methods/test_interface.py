@@ -48,6 +48,7 @@ def _rounds(monkeypatch):
 
 
 @pytest.mark.parametrize("step", [4, 5], ids=["between rounds", "within a round"])
+@pytest.mark.full
 def test_each_round_begins_once_also_across_a_resume(make_config, tmp_path, step):
     config = make_config(method="rounds", train__checkpoint_every=step)
     train_and_evaluate(config, tmp_path / "run")

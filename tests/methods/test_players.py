@@ -8,6 +8,7 @@ import pytest
 from flax import traverse_util
 
 from tests.methods.support import Bench
+from uda_jax import losses
 from uda_jax.training._state import selected_params
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -27,6 +28,11 @@ GAMES = {
     "dcan+scda": [
         (0, "pdd_inter", "correct_logits", "pdd_inter", RAISES),
         (0, "pdd_inter", "correct_features", "pdd_inter", LOWERS),
+    ],
+    "dcan": [
+        (0, "distortion", "correct_features", "distortion", LOWERS),
+        (0, "distortion", "bottleneck", "distortion", LEAVES),
+        (0, "distortion", "classifier", "distortion", LEAVES),
     ],
     "dann": reversal("domain"),
     "mstn": reversal("domain"),
@@ -61,9 +67,11 @@ GAMES = {
 @pytest.mark.parametrize(
     "method", [name if name == "mdd" else pytest.param(name, marks=pytest.mark.full) for name in GAMES]
 )
-def test_each_player_moves_the_term_its_own_way(method):
+def test_each_player_moves_the_term_its_own_way(method, monkeypatch):
+    # A weighted mean is not differentiated through its divisor, so its value need not follow its gradient.
+    monkeypatch.setattr(losses, "certainty", lambda logits: np.ones(len(logits)))
     thresholds = {f"{name}__threshold": 0.0 for name in ("cat", "scda") if name in method}
-    bench = Bench(method, 75, images=method in ("tada", "dcan+scda"), model__bottleneck=6, **thresholds)
+    bench = Bench(method, 75, images=method in ("tada", "dcan", "dcan+scda"), model__bottleneck=6, **thresholds)
     if bench.stage.begin_round:
         bench.begin_round()
     start = traverse_util.flatten_dict(bench.state.params, sep="/")

@@ -57,6 +57,7 @@ def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_d
             assert kind == "all-reduce" or all(len(shape) < 4 for shape in shapes), (name, kind, shapes)
 
 
+@pytest.mark.full
 def test_the_compile_command_needs_no_data_and_reports_the_costs(make_config, launch, tmp_path):
     config = make_config(data__source="nowhere", data__target="nowhere")
     output = launch.one(config, tmp_path / "run", "compile", "--devices=cpu-4").ends_with(0)
@@ -88,6 +89,7 @@ def test_gradient_checkpointing_repeats_work_and_changes_no_result(make_config, 
     assert_same_run_but_for_rounding(tmp_path / "True", tmp_path / "False")
 
 
+@pytest.mark.full
 def test_the_profiler_leaves_a_trace(make_config, tmp_path):
     train_and_evaluate(make_config(train__profile=True), tmp_path / "run")
     (trace,) = tmp_path.glob("run/plugins/profile/*/*.xplane.pb")

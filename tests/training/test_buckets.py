@@ -21,6 +21,7 @@ from uda_jax.main import main
 from uda_jax.training import _lock
 
 
+@pytest.mark.full
 def test_a_run_with_everything_in_a_bucket_resumes_on_an_empty_disk(
     make_config, folders, tmp_path, bucket, monkeypatch
 ):
@@ -83,6 +84,7 @@ def test_a_benchmarks_root_may_be_in_a_bucket(folders, tmp_path, bucket, packed)
     assert_same_images_and_labels(found.target, load_domains(*folders).target)
 
 
+@pytest.mark.full
 def test_the_data_command_writes_its_report_to_a_bucket(folders, bucket):
     flags = [f"--config.data.source={folders[0]}", f"--config.data.target={folders[1]}", f"--workdir={bucket}/run"]
     assert main(["data", "--config=custom", "--config.model.backbone=small_cnn", *flags]) == 0

@@ -68,6 +68,7 @@ def test_the_contact_sheet_shows_the_networks_input(flags, folders, tmp_path):
     assert (training != evaluation).any()
 
 
+@pytest.mark.full
 def test_after_it_a_run_asks_the_hub_for_nothing_and_prepares_nothing(flags, tmp_path):
     weights, requests = safetensors.numpy.save(small_cnn_weights(0)), []
 

@@ -36,6 +36,7 @@ def as_on_an_accelerator(monkeypatch):
         *(pytest.param(*rest, marks=pytest.mark.full) for rest in [("scda", "pmap"), ("pfan", "jit")]),
     ],
 )
+@pytest.mark.full
 def test_nothing_compiles_once_each_kind_of_work_has_run(
     make_config, tmp_path, monkeypatch, dispatchers, use_eight_devices, as_on_an_accelerator, method, parallel
 ):

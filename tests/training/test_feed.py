@@ -56,6 +56,7 @@ def test_a_streamed_run_equals_a_resident_one_and_either_resumes_as_the_other(ma
 
 
 @pytest.mark.parametrize("parallel", ["pmap", pytest.param("jit", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_data_that_does_not_fit_streams_and_each_device_gets_only_its_rows(
     make_config, tmp_path, calls, monkeypatch, use_eight_devices, parallel
 ):

@@ -36,6 +36,7 @@ def test_an_extended_run_equals_one_that_had_the_extra_steps_from_the_start(make
         train_and_evaluate(make_config(method=method), tmp_path / "run")
 
 
+@pytest.mark.full
 def test_in_extra_steps_the_ramps_stay_at_their_ends(make_config, tmp_path):
     train_and_evaluate(make_config(train__extra_steps=3), tmp_path / "run")
     for line in read_metrics(tmp_path / "run"):
@@ -54,6 +55,7 @@ def test_a_run_whose_checkpoints_are_gone_is_not_trained_again_in_silence(make_c
     assert contents(tmp_path / "run") == before
 
 
+@pytest.mark.full
 def test_another_method_starts_from_a_runs_weights(make_config, tmp_path):
     train_and_evaluate(make_config(), tmp_path / "first")
     start = {"train__start_from": str(tmp_path / "first"), "seed": 1, **STILL}
@@ -79,6 +81,7 @@ def test_other_classes_or_a_frozen_run_take_only_the_backbone(make_config, tmp_p
         assert_same_weights(*(weights(tmp_path / name, "params/backbone") for name in ("first", "second")))
 
 
+@pytest.mark.full
 def test_weights_that_do_not_fit_are_refused(make_config, tmp_path):
     frozen = {"model__freeze_backbone": True, "train__start_from": str(tmp_path / "first")}
     with pytest.raises(InputError, match=r"train.start_from: .*first holds no finished run"):

@@ -62,6 +62,7 @@ def test_on_a_cpu_the_time_follows_from_the_networks_operations(monkeypatch, cap
 
 
 @needs_office31
+@pytest.mark.full
 def test_office31_gives_the_same_predictions_in_every_form(make_config, tmp_path):
     domains, classes = ("dslr", "webcam"), sorted(path.name for path in (OFFICE31 / "dslr" / "images").iterdir())
     for domain in domains:

@@ -169,6 +169,7 @@ def test_a_second_run_on_a_live_workdir_is_refused_and_disturbs_nothing(make_con
 
 
 @pytest.mark.usefixtures("quick_leases")
+@pytest.mark.full
 def test_a_lock_that_outlives_its_run_blocks_nothing(make_config, tmp_path):
     (tmp_path / "run").mkdir()
     with _lock.filelock.FileLock(tmp_path / "run" / ".lock"):  # As a network file system may keep it.

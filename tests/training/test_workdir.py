@@ -94,6 +94,7 @@ def test_what_would_change_the_result_is_refused_by_name(make_config, folders, t
     assert_refused("method was scda and is now source_only", method="source_only")
     safetensors.numpy.save_file(small_cnn_weights(seed=1), weights)
     assert_refused("run: the backbone weights differ")
+    safetensors.numpy.save_file(small_cnn_weights(seed=0), weights)
     next(folders[1].glob("red/*")).unlink()
     assert_refused("run: the target images differ")
     image = next(folders[0].glob("red/*"))
@@ -137,6 +138,7 @@ def test_the_baseline_is_the_source_only_run_of_the_same_data_and_seed(make_conf
     assert json.loads((tmp_path / "run" / "result.json").read_text()) == result
 
 
+@pytest.mark.full
 def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_changes(make_config, tmp_path, monkeypatch):
     extractions, view = [], _features.evaluation_view
     monkeypatch.setattr(_features, "evaluation_view", lambda *arguments: extractions.append(1) or view(*arguments))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from uda_jax import losses
 from uda_jax._fields import bounded
+from uda_jax.methods._adversarial import held_constant
 from uda_jax.methods._classifier import Classifier
 from uda_jax.methods._interface import Outputs, Phase, Record, Stage, Term
 from uda_jax.methods._recipe import Recipe
@@ -25,6 +26,7 @@ class DcanSettings:
     entropy_weight: float = bounded(0.1, at_least=0)  # β.
     subset: float = bounded(0.8, at_least=0)  # Over the number of classes, a source image's chance to be in a subset.
     correction_rate: float = bounded(0.001, at_least=0)  # As a share of the learning rate.
+    detach: bool = True  # Whether the distortion trains the corrections alone. If not, it also pulls classes together.
     freeze_norm: bool = False  # The backbone's batch norm, as the authors do.
 
 
@@ -93,22 +95,29 @@ class Dcan(Classifier):
         features = self.correct_features(plain.features)
         logits = self.target_head(features)
         chosen = jnp.where(is_target, features, plain.features), jnp.where(is_target, logits, plain.logits)
-        return Outputs(*chosen, encoding.maps, extras=(features, logits))
+        return Outputs(*chosen, encoding.maps)
 
     def target_head(self, features: jax.Array) -> jax.Array:
         return self.correct_logits(self.head(features))
 
     def loss(self, record: Record) -> dict[str, Term]:
-        source, target, labels, settings = record.source, record.target, record.source_labels, self.settings
+        source, target, settings = record.source, record.target, self.settings
         mmd = functools.partial(losses.maximum_mean_discrepancy, estimator="linear")
         alignment = mmd(source.features, target.features)
         alignment += mmd(nn.softmax(source.logits), nn.softmax(target.logits), **_ONE_KERNEL)
-        classes = self.sizes.num_classes
-        subsets = jax.random.bernoulli(self.make_rng("dropout"), settings.subset / classes, (classes, len(labels)))
-        distortion = losses.correction_discrepancy(source.features, source.extras[0], labels, subsets)
-        distortion += losses.correction_discrepancy(source.logits, source.extras[1], labels, subsets, **_ONE_KERNEL)
         return super().loss(record) | {
             "alignment": Term(alignment, settings.alignment_weight),
-            "distortion": Term(distortion, settings.alignment_weight),
+            "distortion": Term(self._distortion(record), settings.alignment_weight),
             "entropy": Term(losses.entropy(target.logits), settings.entropy_weight),
         }
+
+    def _distortion(self, record: Record) -> jax.Array:
+        """The distance from each source class to a random subset of the corrected source, in both layers."""
+        features, labels, classes = record.source.features, record.source_labels, self.sizes.num_classes
+        head = held_constant(self.classifier) if self.settings.detach else self.head
+        features = jax.lax.stop_gradient(features) if self.settings.detach else features
+        corrected = self.correct_features(features)
+        subsets = jax.random.bernoulli(self.make_rng("dropout"), self.settings.subset / classes, (classes, len(labels)))
+        logits = head(features), self.correct_logits(head(corrected))
+        in_features = losses.correction_discrepancy(features, corrected, labels, subsets)
+        return in_features + losses.correction_discrepancy(*logits, labels, subsets, **_ONE_KERNEL)

@@ -3,14 +3,16 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from uda_jax import losses
 from uda_jax._fields import bounded
 from uda_jax.losses._reversal import reverse_gradient
 from uda_jax.methods._adversarial import Discriminators, ramp
 from uda_jax.methods._classifier import Classifier
-from uda_jax.methods._interface import Outputs, Record, Term
+from uda_jax.methods._interface import Record, Term
 from uda_jax.methods._recipe import Recipe
+from uda_jax.models._layers import Bottleneck, linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,15 +28,15 @@ class Mada(Classifier):
     recipe = Recipe(rate_decay=6.0)
 
     def setup(self) -> None:
-        super().setup()
+        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=True)
+        self.classifier = linear(self.sizes.num_classes)
         self.discriminators = Discriminators(self.settings.width, "dropout")
 
     def loss(self, record: Record) -> dict[str, Term]:
-        def scores(outputs: Outputs) -> jax.Array:
-            probabilities = jax.nn.softmax(jax.lax.stop_gradient(outputs.logits) if settings.detach else outputs.logits)
-            by_class = probabilities[:, :, None] * outputs.features[:, None]
-            return self.discriminators(reverse_gradient(by_class, settings.reversal * ramp(record.progress)))
-
-        settings: MadaSettings = self.settings
-        mean = losses.domain_cross_entropy(scores(record.source), scores(record.target))
+        settings, both = self.settings, (record.source, record.target)
+        features, logits = (jnp.concatenate([getattr(each, name) for each in both]) for name in ("features", "logits"))
+        probabilities = jax.nn.softmax(jax.lax.stop_gradient(logits) if settings.detach else logits)
+        by_class = probabilities[:, :, None] * features[:, None]
+        scores = self.discriminators(reverse_gradient(by_class, settings.reversal * ramp(record.progress)))
+        mean = losses.domain_cross_entropy(*jnp.split(scores, 2))
         return super().loss(record) | {"domain": Term(mean, settings.domain_weight * self.sizes.num_classes)}

@@ -15,7 +15,7 @@ from uda_jax.models._layers import Bottleneck, Encoding
 
 @dataclasses.dataclass(frozen=True)
 class McdSettings:
-    weight: float = bounded(1.0, at_least=0)
+    weight: float = bounded(10.0, at_least=0)
     balance_weight: float = bounded(0.01, at_least=0)
     encoder_steps: int = bounded(4, at_least=1, at_most=16)
     layers: int = bounded(1, at_least=0, at_most=8)  # Hidden ones in each head, above the bottleneck.
