@@ -76,6 +76,7 @@ def test_a_run_that_diverges_exits_with_1(flags, tmp_path, capsys):
     assert re.search(r"Error: Training stopped at step \d.*non-finite", capsys.readouterr().err)
 
 
+@pytest.mark.full
 def test_unreachable_weights_give_a_short_error(flags, tmp_path):
     class Refusing(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):

@@ -96,6 +96,7 @@ def test_with_an_empty_selection_the_literal_form_trains_on_the_source_alone():
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(bench.state))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("literal", [False, True])
 def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config, tmp_path, monkeypatch, literal):
     drawn, dispatch = set(), _dispatch.Dispatcher.__call__
@@ -115,7 +116,8 @@ def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config,
     assert drawn == (selected if literal else set(range(39)))
 
 
-@pytest.mark.parametrize("literal", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.full
+@pytest.mark.parametrize("literal", [False, True])
 def test_every_round_is_logged_and_a_run_resumed_within_one_equals_an_unbroken_one(make_config, tmp_path, literal):
     schedule = {"train__steps": 20, "train__log_every": 7, "train__checkpoint_every": 14, "pfan__pretraining": 0.2}
     config = make_config(method="pfan", pfan__rounds=2, pfan__literal=literal, **schedule)

@@ -64,9 +64,8 @@ GAMES = {
 }
 
 
-@pytest.mark.parametrize(
-    "method", [name if name == "mdd" else pytest.param(name, marks=pytest.mark.full) for name in GAMES]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("method", GAMES)
 def test_each_player_moves_the_term_its_own_way(method, monkeypatch):
     # A weighted mean is not differentiated through its divisor, so its value need not follow its gradient.
     monkeypatch.setattr(losses, "certainty", lambda logits: np.ones(len(logits)))

@@ -73,6 +73,7 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
     assert not [event for event in events[warmed_up : events.index(calls[-1])] if isinstance(event, str)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("parallel", ["jit", "pmap"])
 def test_many_steps_a_call_equal_one_at_a_time(
     make_config, tmp_path, use_eight_devices, as_on_an_accelerator, parallel
@@ -90,6 +91,7 @@ def test_many_steps_a_call_equal_one_at_a_time(
         np.testing.assert_allclose(array, expected[path], rtol=1e-3, atol=1e-4, err_msg=path)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("parallel", ["jit", "pmap"])
 def test_devices_share_the_backbones_work_and_exchange_no_images(
     make_config, tmp_path, dispatchers, use_eight_devices, parallel
@@ -106,6 +108,7 @@ def test_devices_share_the_backbones_work_and_exchange_no_images(
     assert eight.memory_analysis().alias_size_in_bytes > 0  # The state is donated.
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_other_devices(make_config, tmp_path, use_eight_devices):
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "run")
     expected = read_metrics(tmp_path / "run")

@@ -80,12 +80,14 @@ def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
         assert_same_run_but_for_rounding(runs / parallel, runs / "plain")
 
 
+@pytest.mark.full
 def test_source_only_never_sees_the_target(make_config, folders, tmp_path):
     train_and_evaluate(make_config(method="source_only"), tmp_path / "first")
     train_and_evaluate(make_config(method="source_only", data__target=str(folders[0])), tmp_path / "second")
     assert_same_bits(read_checkpoint(tmp_path / "first"), read_checkpoint(tmp_path / "second"))
 
 
+@pytest.mark.full
 def test_the_seed_changes_the_result(make_config, tmp_path):
     for seed in (0, 1):
         train_and_evaluate(make_config(seed=seed), tmp_path / str(seed))

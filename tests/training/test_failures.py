@@ -56,6 +56,7 @@ def test_broken_weights_are_not_saved_though_the_loss_is_still_finite(make_confi
     assert checkpoint_steps(tmp_path / "run") == [3]
 
 
+@pytest.mark.full
 def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         # The runtime's own error, from an allocation that no machine can meet.

@@ -103,7 +103,8 @@ def test_balanced_sampling_evens_out_the_sources_classes(make_config, folders, t
     assert np.bincount(labels[:45]).tolist() == [3 * count for count in expected]
 
 
-@pytest.mark.parametrize("stream", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("stream", [True, False])
 def test_two_source_images_and_one_target_image_train(tmp_path, stream):
     source = write_class_folders(tmp_path / "source", per_class=1, seed=0, classes=["a", "b"])
     target = write_class_folders(tmp_path / "target", per_class=1, seed=1, classes=["x"])

@@ -21,7 +21,8 @@ def assert_same_weights(first, second):
         np.testing.assert_allclose(first[path], second[path], atol=1e-20, err_msg=path)
 
 
-@pytest.mark.parametrize("method", ["scda", pytest.param("pfan", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["scda", "pfan"])
 def test_an_extended_run_equals_one_that_had_the_extra_steps_from_the_start(make_config, tmp_path, method):
     train_and_evaluate(make_config(method=method), tmp_path / "run")
     before = read_metrics(tmp_path / "run")
@@ -46,6 +47,7 @@ def test_in_extra_steps_the_ramps_stay_at_their_ends(make_config, tmp_path):
         assert line["loss"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_run_whose_checkpoints_are_gone_is_not_trained_again_in_silence(make_config, tmp_path):
     train_and_evaluate(make_config(), tmp_path / "run")
     shutil.rmtree(tmp_path / "run" / "checkpoints")

@@ -19,6 +19,7 @@ from uda_jax import InputError, train_and_evaluate
 from uda_jax.training import _config, _duration
 
 
+@pytest.mark.full
 def test_a_test_set_is_scored_and_never_trained_on(make_config, tmp_path):
     test = write_class_folders(tmp_path / "test", per_class=2, seed=2)
     train_and_evaluate(make_config(), tmp_path / "without")

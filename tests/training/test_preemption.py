@@ -26,7 +26,10 @@ from uda_jax import InputError, Preempted, TrainingError, train_and_evaluate
 from uda_jax.training import _checkpoints, _journal, _lock
 
 
-@pytest.mark.parametrize(("number", "error"), [(signal.SIGTERM, Preempted), (signal.SIGINT, KeyboardInterrupt)])
+@pytest.mark.parametrize(
+    ("number", "error"),
+    [(signal.SIGTERM, Preempted), pytest.param(signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.full)],
+)
 def test_a_signal_saves_the_step_under_way(make_config, tmp_path, number, error):
     config, handler = make_config(), signal.getsignal(number)
     with when_step_begins(2, lambda: signal.raise_signal(number)), pytest.raises(error, match="Saved at step 3"):
@@ -69,6 +72,7 @@ def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_on
     assert not list(workdir.rglob(".*"))
 
 
+@pytest.mark.full
 def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, monkeypatch):
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "plain")
     save, later_steps = _checkpoints.Checkpoints.save, []
@@ -86,7 +90,13 @@ def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, m
     assert_same_bits(read_checkpoint(tmp_path / "run", 3), read_checkpoint(tmp_path / "plain", 3))
 
 
-@pytest.mark.parametrize("damage", ["a flipped bit", "a missing file", "an empty manifest"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "a flipped bit",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("a missing file", "an empty manifest")),
+    ],
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_config, tmp_path, caplog, damage):
     config, workdir = make_config(train__checkpoint_every=2), tmp_path / "run"
     train_and_evaluate(config, tmp_path / "unbroken")
@@ -104,6 +114,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(make_config, tmp_path,
     assert_same_run(workdir, tmp_path / "unbroken")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("manifest", "message"), [("", "no sound one"), ('{"format_version": 99}', "newer uda-jax")])
 def test_checkpoints_that_cannot_be_used_are_left_as_they_are(make_config, tmp_path, manifest, message):
     config, workdir = make_config(train__checkpoint_every=2), tmp_path / "run"
@@ -145,6 +156,7 @@ def test_a_log_that_cannot_be_written_stops_the_run_with_the_path(make_config, t
         train_and_evaluate(make_config(), tmp_path / "run")
 
 
+@pytest.mark.full
 def test_other_versions_and_devices_give_a_warning(make_config, tmp_path, caplog):
     with interrupt_at(4):
         train_and_evaluate(make_config(train__checkpoint_every=2), tmp_path / "run")
@@ -156,6 +168,7 @@ def test_other_versions_and_devices_give_a_warning(make_config, tmp_path, caplog
     assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("quick_leases")
 def test_a_second_run_on_a_live_workdir_is_refused_and_disturbs_nothing(make_config, tmp_path):
     def start_another():

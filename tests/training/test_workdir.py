@@ -102,6 +102,7 @@ def test_what_would_change_the_result_is_refused_by_name(make_config, folders, t
     assert_refused("run: the source classes differ")
 
 
+@pytest.mark.full
 def test_resuming_keeps_the_stored_defaults_and_says_so(make_config, tmp_path, caplog):
     train_and_evaluate(make_config(train__learning_rate=0.03, train__checkpoint_every=3), tmp_path / "run")
     expected = read_metrics(tmp_path / "run")
@@ -129,6 +130,7 @@ def test_files_that_are_not_ours_are_never_overwritten(make_config, tmp_path, na
     assert contents(tmp_path / "run") == {tmp_path / "run" / name: text.encode()}
 
 
+@pytest.mark.full
 def test_the_baseline_is_the_source_only_run_of_the_same_data_and_seed(make_config, tmp_path):
     train_and_evaluate(make_config(seed=3, train__learning_rate=0.03), tmp_path / "run")
     result = train_and_evaluate(make_config(seed=3, train__baseline=True), tmp_path / "run")
