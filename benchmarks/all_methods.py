@@ -92,12 +92,21 @@ def train(run: Run, workdir: Path, data: str, flags: list[str]) -> None:
 
     source, target = run.task.split(":")
     settings = {"method": run.method, "data.source": source, "data.target": target, "seed": run.seed}
-    settings |= {"train.eval_every": 0, "train.checkpoint_every": 0}
+    settings |= {"train.eval_every": 0, "train.checkpoint_every": 0, "train.report": False}
     command = [flag.format(data=data) for flag in BENCHMARKS[run.benchmark].split()]
     command += [f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in settings.items()), *flags]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as log:
         failed = uda_jax(command)
     print(f"{workdir}: {log.getvalue().splitlines()[-1] if failed else last_accuracy(workdir)}", file=sys.stderr)
+
+
+def train_missing(root: Path, runs: list[Run], data: str, flags: list[str], jobs: int) -> None:
+    missing = [run for run in runs if last_accuracy(workdir_of(root, run)) is None]
+    # JAX keeps every program that it has compiled, so a worker is replaced now and then.
+    with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=12) as pool:
+        pool.starmap(train, [(run, workdir_of(root, run), data, flags) for run in missing], chunksize=1)
+        pool.close()
+        pool.join()
 
 
 def cell(root: Path, benchmark: str, tasks: list[str], method: str, seeds: list[int]) -> str:
@@ -129,12 +138,7 @@ def main() -> None:
         for task in TASKS[benchmark]
         if applies(method, benchmark) and task in (arguments.tasks or [task])
     ]
-    missing = [run for run in runs if last_accuracy(workdir_of(root, run)) is None]
-    # JAX keeps every program that it has compiled, so a worker is replaced now and then.
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=12) as pool:
-        pool.starmap(train, [(run, workdir_of(root, run), arguments.data, flags) for run in missing], chunksize=1)
-        pool.close()
-        pool.join()
+    train_missing(root, runs, arguments.data, flags, arguments.jobs)
 
     tasks = ["→".join(name[0].upper() for name in task.split(":")) for task in OFFICE31]
     titles = [

@@ -20,6 +20,7 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 from uda_jax.configs import custom
 
+from uda_jax._spreadsheets import from_cell
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._settings import DataSettings
 from uda_jax.training._dispatch import Dispatcher
@@ -28,6 +29,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 OFFICE31 = SHARED_DATA / "office31"
 CLASSES = ("blue", "green", "red")
+AWKWARD_CLASSES = ("<script>", "=cmd", "$\\x$ & 猫")
 
 needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
 needs_digits = pytest.mark.skipif(
@@ -139,6 +141,7 @@ def tiny_config(source, target, **changes):
         "train__steps": 6,
         "train__batch_size": 8,
         "train__log_every": 1,
+        "train__report": False,
         "model__bottleneck": 16,
         "model__discriminator": 16,
         "pfan__rounds": 2,
@@ -175,6 +178,17 @@ def read_metrics(workdir):
 def read_predictions(workdir):
     with (workdir / "predictions.csv").open(newline="", encoding="utf-8", errors="surrogateescape") as file:
         return list(csv.DictReader(file))
+
+
+def assert_reproduces(workdir, rows, tolerance=1e-4):
+    """`rows` holds each image's path, label and confidence. The images may have moved."""
+
+    def by_file(rows):
+        return sorted((Path(path).name, from_cell(label), float(confidence)) for path, label, confidence in rows)
+
+    found, expected = by_file(rows), by_file(row.values() for row in read_predictions(workdir))
+    assert [row[:2] for row in found] == [row[:2] for row in expected]
+    assert [row[2] for row in found] == pytest.approx([row[2] for row in expected], abs=tolerance)
 
 
 def checkpoint_steps(workdir):

@@ -24,6 +24,7 @@ def run_command(*arguments, cwd, **environment):
 @pytest.fixture
 def flags(folders):
     sizes = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps", "4"]
+    sizes.append("--config.train.report=False")
     return ["--config=custom", f"--config.data.source={folders[0]}", f"--config.data.target={folders[1]}", *sizes]
 
 
@@ -31,6 +32,8 @@ def test_help_shows_our_flags_only_and_loads_no_jax(tmp_path):
     run = run_command("--help", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
     assert run.returncode == 0
     ours = {"help", "config", "workdir", "version", "devices", "coordinator_address", "num_processes", "process_id"}
+    ours |= {"input", "output", "checkpoint", "top_k", "min_confidence", "features", "scores", "skip_unreadable"}
+    ours |= {"figures", "onnx", "top", "min", "skip"}  # The last three are the spellings with a hyphen.
     assert set(re.findall(r"--([a-z_]+)", run.stdout)) == ours
     assert re.search(r"\| +uda_jax$", run.stderr, re.MULTILINE)
     assert not re.search(r"\| +jax$", run.stderr, re.MULTILINE)
@@ -57,7 +60,8 @@ def test_the_same_command_again_prints_the_result(flags, tmp_path, monkeypatch, 
         ("--config.data.source=", "data.source is not set"),
         ("--config.data.target=nowhere", "does not exist"),
         ("--config.data.target=s3://bucket/images", "starts with gs://"),
-        ("--devices=cpu-8", "no other command takes it"),
+        ("--devices=cpu-8", "is for: compile"),
+        ("predcit", "Did you mean 'predict'"),
         ("--process_id=0", "Give all three"),
         ("--config.data.dataset=office31", "Choose from: amazon, dslr, webcam"),
         ("--train.steps=3", "Did you mean '--config.train.steps'"),
@@ -104,6 +108,8 @@ def test_the_quickstart_adapts_without_the_network(tmp_path):
     assert run.returncode == 0, run.stderr
     before, after = (float(re.search(rf"{when} adaptation.* ([\d.]+)%", run.stdout)[1]) for when in ("before", "after"))
     assert after > before + 10
+    assert "Warning" not in run.stderr
+    assert list(tmp_path.glob("runs/*/report.html"))
 
 
 @needs_office31

@@ -35,6 +35,25 @@ def local_path(key: str, value: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
+def output_file(key: str, value: str | os.PathLike[str], ending: str) -> Location:
+    """A file to write. Its ending keeps a slip from replacing a file of another kind."""
+    path = located(key, value)
+    if path.is_dir() or path.suffix.lower() != ending:
+        raise InputError(f"{key} is {path}. Give the name of a file that ends in {ending}.")
+    output_folder(key, path.parent)
+    return path
+
+
+def output_folder(key: str, value: str | os.PathLike[str]) -> Location:
+    """A folder to write in, which need not exist yet."""
+    path = located(key, value)
+    if isinstance(path, Path):
+        existing = next(each for each in (path, *path.parents) if os.path.exists(each))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise InputError(f"{key}: {existing} is not a folder that can be written to. Choose another place.")
+    return path
+
+
 @contextlib.contextmanager
 def atomically(path: Location) -> Iterator[Path]:
     """Yields a path on a disk at which to create a file or a folder, which becomes `path` if the block succeeds."""
@@ -53,6 +72,17 @@ def atomically(path: Location) -> Iterator[Path]:
         os.replace(scratch / path.name, path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def on_disk(path: Location) -> Iterator[Path]:
+    """The file itself, or a copy of one in a bucket."""
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="uda-jax-") as temporary:
+        _buckets.copy_file(path, Path(temporary, path.name))
+        yield Path(temporary, path.name)
 
 
 def remove_abandoned(folder: Path, name: str = "*") -> None:

@@ -1,8 +1,10 @@
 """Writing CSV files in which users' file and class names stay text."""
 
 import csv
+import io
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from uda_jax._files import Location, atomically
 
@@ -11,9 +13,14 @@ _FORMULA = r"\s*[=+\-@]"
 
 def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows([_as_text(str(cell)) for cell in row] for row in rows)
+        file.writelines(f"{line}\r\n" for line in csv_lines(header, rows))
+
+
+def csv_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Without their line endings."""
+    for row in itertools.chain([header], rows):
+        csv.writer(line := io.StringIO()).writerow([_as_text(str(cell)) for cell in row])
+        yield line.getvalue().removesuffix("\r\n")
 
 
 def from_cell(cell: str) -> str:

@@ -8,12 +8,11 @@ from uda_jax.training._sharding import Layout
 
 
 @pytest.mark.parametrize("rows", [1, 255, 256, 257, 700])
-@pytest.mark.parametrize("resident", [True, False])
-def test_every_row_comes_back_once_and_in_order(rows, resident, tmp_path):
+def test_every_row_comes_back_once_and_in_order(rows, tmp_path):
     layout, done = Layout(jax.devices()), []
     inputs = np.arange(rows, dtype=np.float32)[:, None]
     np.save(tmp_path / ROWS_FILE, inputs)
     mapper = RowMapper(lambda offset, chunk: {"sum": chunk + offset}, layout.by_rows)
-    outputs = mapper(0.5, layout.replicate(inputs) if resident else stored_rows(tmp_path), done.append)
+    outputs = mapper(0.5, stored_rows(tmp_path), done.append)
     np.testing.assert_array_equal(outputs["sum"], inputs + 0.5)
     assert sum(done) == rows

@@ -1,27 +1,56 @@
 import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
 
 from tests.support import read_predictions
-from uda_jax.data._domain import Domain
-from uda_jax.evaluation._scores import accuracy, write_predictions
-
-
-def domain(labels):
-    paths = tuple(f'/a, "b"\udcff/{index}.png' for index in range(len(labels)))
-    return Domain("target", None, paths, labels, ())
+from uda_jax._spreadsheets import write_csv
+from uda_jax.evaluation import _predictions, _scores
 
 
 def test_only_images_with_a_label_and_a_prediction_are_scored():
-    predicted = np.array([0, 1, 1, 0, -1])
-    assert accuracy(predicted, domain(("cat", "cat", None, "cat", "dog")), ["cat", "dog"]) == 2 / 3
-    assert accuracy(predicted, domain(("cat", "cat", "emu", "cat", "dog")), ["cat", "dog"]) == 2 / 3
-    assert accuracy(predicted, domain((None,) * 5), ["cat", "dog"]) is None
+    def accuracy(*labels):
+        return _scores.accuracy(np.array([0, 1, 1, 0, -1]), _scores.positions(labels, ["cat", "dog"]))
+
+    assert accuracy("cat", "cat", None, "cat", "dog") == 2 / 3
+    assert accuracy("cat", "cat", "emu", "cat", "dog") == 2 / 3
+    assert accuracy(*[None] * 5) is None
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains")
+def test_scores_agree_with_scikit_learn_and_scipy():
+    random = np.random.default_rng(0)
+    labels = random.choice([-1, 0, 1, 2], 200, p=[0.1, 0.6, 0.2, 0.1])  # No image is a d, and none is taken for a c.
+    predicted = np.where((random.random(200) < 0.6) & np.isin(labels, [0, 1]), labels, random.choice([0, 1, 3], 200))
+    scores, pair = _scores.scores(predicted, labels, "abcd"), (labels[labels >= 0], predicted[labels >= 0])
+    right = int(metrics.accuracy_score(*pair, normalize=False))
+    assert (scores["images"], scores["accuracy"]) == (len(pair[0]), right / len(pair[0]))
+    assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(*pair))
+    assert scores["interval"] == pytest.approx(stats.binomtest(right, len(pair[0])).proportion_ci(method="wilson"))
+    precision, recall, _, images = metrics.precision_recall_fscore_support(*pair, zero_division=np.nan)
+    found = np.array([[it["precision"], it["recall"], it["images"]] for it in scores["per_class"].values()], float)
+    np.testing.assert_allclose(found, np.stack([precision, recall, images], axis=1))
+    np.testing.assert_array_equal(_scores.confusion(predicted, labels, 4), metrics.confusion_matrix(*pair))
+
+
+def test_the_paired_interval_covers_the_true_gain_and_is_narrower_than_an_unpaired_one():
+    random, labels, covered = np.random.default_rng(0), np.ones(300, int), []
+    for _ in range(1000):
+        hardness = random.random(300)
+        gain = _scores.gain((hardness < 0.7) & (hardness > 0.02), hardness < 0.75, labels)
+        low, high = gain["interval"]
+        covered.append(low <= 0.07 <= high)
+        assert high - low < 0.12  # Unpaired, it would be 0.14.
+    assert 0.93 < np.mean(covered) < 0.97
+    assert gain["accuracy"] == (gain["mended"] - gain["broken"]) / 300
 
 
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
-    classes = ["=cmd()", "+a", "-1+2", "@b", "-1", "naïve, too"]
-    target = domain((None,) * 6)
-    write_predictions(tmp_path / "predictions.csv", np.log(5) * np.eye(6), target, classes)
+    classes = ["=cmd()", "+a", "-1+2", "@b", "-1", "naïve,\ntoo"]
+    paths = [f'/a, "b"\udcff/{index}.png' for index in range(6)]
+    cells = _predictions.cells(paths, 0.4 * np.eye(6) + 0.1, classes)
+    write_csv(tmp_path / "predictions.csv", _predictions.header(), cells)
     rows = read_predictions(tmp_path)
-    assert [row["label"] for row in rows] == ["'=cmd()", "'+a", "'-1+2", "'@b", "-1", "naïve, too"]
-    assert tuple(row["path"] for row in rows) == target.paths
+    assert [row["label"] for row in rows] == ["'=cmd()", "'+a", "'-1+2", "'@b", "-1", "naïve,\ntoo"]
+    assert [row["path"] for row in rows] == paths
     assert {row["confidence"] for row in rows} == {"0.500000"}

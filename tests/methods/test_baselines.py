@@ -115,9 +115,9 @@ def test_cats_teacher_averages_each_images_own_predictions():
 @full
 def test_rtns_residual_serves_the_source_alone():
     bench = Bench("rtn")
-    before = bench.trainer.logits(bench.state, bench.trainer.data.target), bench.step()
+    before = bench.trainer._predict(bench.state.variables, bench.trainer.data.target).logits, bench.step()
     bench = Bench("rtn")
     bench.state.params["rtn"]["residual_out"]["bias"] += np.array([5, 0, 0], np.float32)
-    assert_allclose(bench.trainer.logits(bench.state, bench.trainer.data.target), before[0])
+    assert_allclose(bench.trainer._predict(bench.state.variables, bench.trainer.data.target).logits, before[0])
     after = bench.step()
     assert {name for name in after if after[name] != before[1][name]} == {"loss", "cross_entropy"}

@@ -29,7 +29,7 @@ def run(tmp_path, folders, monkeypatch):
     (tmp_path / "my_methods.py").write_text(METHOD)
     (tmp_path / "my_config.py").write_text(CONFIG)
     settings = {"data.dataset": "custom", "data.source": folders[0], "data.target": folders[1], "train.steps": 2}
-    settings |= {"train.log_every": 1, "train.baseline": False, "model.freeze_backbone": True}
+    settings |= {"train.log_every": 1, "train.baseline": False, "train.report": False, "model.freeze_backbone": True}
 
     def run(*flags):
         overrides = [f"--config.{key}={value}" for key, value in settings.items()]

@@ -1,12 +1,16 @@
 """What holds for every method."""
 
+import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import (
     CLASSES,
+    assert_reproduces,
     assert_same_bits,
     assert_same_run,
     assert_same_run_but_for_rounding,
@@ -15,8 +19,11 @@ from tests.support import (
     read_checkpoint,
     read_metrics,
 )
-from uda_jax import train_and_evaluate
+from uda_jax import load, train_and_evaluate
+from uda_jax.evaluation._report._measures import Subject
+from uda_jax.main import main
 from uda_jax.methods._registry import METHODS
+from uda_jax.training._finished import open_finished
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
 # Those whose state or stages depend on the backbone.
@@ -42,6 +49,16 @@ def test_it_learns(make_config, tmp_path, method, frozen):
     assert result["accuracy"]["last"] > 0.9
     kinds = {array.dtype.name for array in read_checkpoint(tmp_path / "run").values()}
     assert kinds - {"bool", "int32", "uint32"} == {"float32"}
+
+
+def assert_it_predicts_exports_and_explains(workdir, target):
+    predictions = load(workdir).predict(target)
+    assert_reproduces(workdir, zip(predictions.paths, predictions.labels, predictions.confidence, strict=True))
+    assert main(["export", str(workdir)]) == 0
+    exported = jax.export.deserialize(bytearray((workdir / "export" / "model.jax").read_bytes()))
+    pixels = np.stack([Image.open(path).resize((18, 18), Image.BILINEAR) for path in predictions.paths])
+    np.testing.assert_allclose(exported.call(pixels)["probabilities"], predictions.probabilities, atol=1e-4)
+    assert np.isfinite(Subject(open_finished(workdir), "", "").probed.maps).all()
 
 
 @choices(quick=[("scda", True)])
@@ -73,6 +90,9 @@ def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
     for name in ("shuffled", "unlabelled"):
         assert (run(name, data__target=str(tmp_path / name))["accuracy"] is None) == (name == "unlabelled")
         assert_same_bits(read_checkpoint(runs / name), read_checkpoint(runs / "plain"))
+        assert json.loads((runs / name / "result.json").read_text())["selection"] == expected["selection"]
+
+    assert_it_predicts_exports_and_explains(runs / "plain", folders[1])
 
     use_eight_devices()
     for parallel in ("jit", "pmap"):

@@ -77,12 +77,12 @@ def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, m
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "plain")
     save, later_steps = _checkpoints.Checkpoints.save, []
 
-    def save_late(self, step, arrays):
+    def save_late(*arguments):
         deadline = time.monotonic() + 60
         while not later_steps:
             assert time.monotonic() < deadline
             time.sleep(0.01)
-        save(self, step, arrays)
+        save(*arguments)
 
     monkeypatch.setattr(_checkpoints.Checkpoints, "save", save_late)
     with when_step_begins(5, lambda: later_steps.append(5)):

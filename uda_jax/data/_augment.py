@@ -8,8 +8,8 @@ from jax.scipy.ndimage import map_coordinates
 
 from uda_jax.data._settings import DataSettings
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 # The limits of a warp of strength 1. The first two are logarithms, and a move is a share of the side.
 _WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE = 0.45, 0.15, math.radians(10), 0.2, 0.06
@@ -37,7 +37,7 @@ def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> 
 
 def as_pixels(view: jax.Array) -> jax.Array:
     """What the network sees, for a person to look at."""
-    pixels = 255 * (view * jnp.array(_IMAGENET_STD, ndmin=view.ndim) + jnp.array(_IMAGENET_MEAN, ndmin=view.ndim))
+    pixels = 255 * (view * jnp.array(IMAGENET_STD, ndmin=view.ndim) + jnp.array(IMAGENET_MEAN, ndmin=view.ndim))
     return jnp.clip(jnp.round(pixels), 0, 255).astype(jnp.uint8)
 
 
@@ -100,4 +100,4 @@ def _centre(pixels: jax.Array, side: int) -> jax.Array:
 
 
 def _normalise(pixels: jax.Array) -> jax.Array:
-    return (pixels / 255 - jnp.array(_IMAGENET_MEAN, ndmin=pixels.ndim)) / jnp.array(_IMAGENET_STD, ndmin=pixels.ndim)
+    return (pixels / 255 - jnp.array(IMAGENET_MEAN, ndmin=pixels.ndim)) / jnp.array(IMAGENET_STD, ndmin=pixels.ndim)

@@ -35,7 +35,11 @@ def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
     image.draft(None, (max(2 * side, 512),) * 2)
     with _ONE_HUGE_IMAGE_AT_A_TIME if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
         ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(_square(_in_rgb(image), side, resize))
+        return squared(image, side, resize)
+
+
+def squared(image: Image.Image, side: int, resize: str) -> np.ndarray:
+    return np.asarray(_square(_in_rgb(image), side, resize))
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from uda_jax._errors import InputError
 from uda_jax._files import Location, located
@@ -43,14 +43,20 @@ def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[
     classes = {label for listing in listings for label in listing.labels if label}
     for key, name in {"data.target": settings.target, "data.target_test": settings.target_test}.items():
         if name:
-            listing, written_out = _listing(key, name, root)
-            if written_out:
-                listings.append(_lists.label_target(listing, classes, numbering))
-            else:
-                listings.append(_folders.label_by_known_classes(listing, classes))
+            listings.append(list_target(key, name, root, classes, numbering))
     if (missing := [line for listing in listings for line in listing.missing]) and not settings.skip_unreadable:
         raise unreadable(missing)
     return functools.partial(prepare, listings, settings)
+
+
+def list_target(
+    key: str, name: str, root: Location | None, classes: Collection[str], numbering: Mapping[str, str]
+) -> Listing:
+    """Images whose labels are optional. `numbering` has the class behind each number in the sources' lists."""
+    listing, written_out = _listing(key, name, root)
+    if written_out:
+        return _lists.label_target(listing, classes, numbering)
+    return _folders.label_by_known_classes(listing, classes)
 
 
 def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing], dict[str, str]]:

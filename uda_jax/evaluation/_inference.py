@@ -29,12 +29,9 @@ class RowMapper:
             return jax.lax.with_sharding_constraint(function(variables, rows), by_rows)
 
         self.on_rows = jax.jit(on_rows, out_shardings=whole)
-        self._on_indices = jax.jit(
-            lambda variables, inputs, indices: on_rows(variables, inputs[indices]), out_shardings=whole
-        )
 
     def __call__(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
-        """Returns `function`'s pytree with a row for each of `inputs`, which are on the disk or on every device."""
+        """Returns `function`'s pytree with a row for each of `inputs`, which are on the disk."""
         return jax.tree.map(lambda rows: rows[: len(inputs)], self.padded(variables, inputs, on_rows_done))
 
     def padded(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
@@ -53,6 +50,4 @@ class RowMapper:
 
     def _start(self, variables: Any, inputs: Any, start: int) -> Any:
         indices = np.minimum(np.arange(start, start + self._chunk, dtype=np.int32), len(inputs) - 1)
-        if isinstance(inputs, jax.Array):
-            return self._on_indices(variables, inputs, to_devices(indices, self._by_rows))
         return self.on_rows(variables, to_devices(inputs.selection(indices), self._by_rows))

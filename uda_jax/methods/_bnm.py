@@ -17,6 +17,10 @@ class Bnm(Regulariser):
     Settings = BnmSettings
     recipe = Recipe(steps=6000, rate_decay=6.0)
 
+    @classmethod
+    def assumes_balance(cls, settings: BnmSettings) -> bool:
+        return settings.weight > 0
+
     def __call__(self, record: Record) -> dict[str, Term]:
         logits = record.target.logits
         # The authors take the mean of the singular values, of which there are as many as the shorter side is long.

@@ -138,6 +138,11 @@ class Method(nn.Module):
     needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.
     recipe: ClassVar[Recipe] = Recipe()  # A regulariser's counts only on the plain classifier.
 
+    @classmethod
+    def assumes_balance(cls, settings: Any) -> bool:
+        """Whether a term spreads the target's predictions evenly, in which case an uneven target gets a warning."""
+        return False
+
 
 class Host(Method):
     """Owns the network above the backbone, the recipe, the cross-entropy and the stages."""

@@ -33,6 +33,10 @@ class Mcd(Host):
         disagree, agree = Phase(cls.disagree, (heads,), regularised=False), Phase(cls.agree, encoder, regularised=False)
         return (Stage((classify, disagree, *[agree] * settings.encoder_steps)),)
 
+    @classmethod
+    def assumes_balance(cls, settings: McdSettings) -> bool:
+        return settings.balance_weight > 0
+
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck)
         widths = (self.sizes.discriminator,) * self.settings.layers

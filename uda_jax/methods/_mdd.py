@@ -20,9 +20,8 @@ from uda_jax.models._layers import Bottleneck, Encoding
 class MddSettings:
     weight: float = bounded(1.0, at_least=0)
     margin: float = bounded(4.0, above=0)
-    reversal: float = bounded(
-        0.1, at_least=0
-    )  # The features raise an unbounded cross-entropy, so 1 invites divergence.
+    # The features raise an unbounded cross-entropy, so 1 invites divergence.
+    reversal: float = bounded(0.1, at_least=0)
     dropout: float = bounded(0.5, at_least=0, below=1)
 
 

@@ -25,7 +25,7 @@ class Network(nn.Module):
 
     def __call__(self, inputs: jax.Array) -> Outputs:
         """Predicts, with batch norm's running statistics, as for target images."""
-        is_target = jnp.ones(len(inputs), bool)
+        is_target = jnp.ones(inputs.shape[0], bool)
         return self._host().predict(
             self._encode(inputs, is_target, train=False)._replace(is_target=is_target), train=False
         )

@@ -27,6 +27,10 @@ class Scda(Regulariser):
     Settings = ScdaSettings
     needs = frozenset({"features", "logits", "head"})
 
+    @classmethod
+    def assumes_balance(cls, settings: ScdaSettings) -> bool:
+        return settings.mi_weight > 0
+
     def __call__(self, record: Record) -> dict[str, Term]:
         """Eq. 4 without the host's cross-entropy: `−α · PDD − β · MI`, with `α = α₀ · progress`."""
         settings: ScdaSettings = self.settings

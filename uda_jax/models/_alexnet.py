@@ -28,10 +28,12 @@ class AlexNet(Backbone):
             )
             maps = nn.relu(attention.in_block(f"features.{position}", channels)(convolution(maps)))
             if pools:
-                maps = nn.max_pool(maps, (3, 3), strides=(2, 2))
+                maps = nn.max_pool(maps, window_shape=(3, 3), strides=(2, 2))
         # PyTorch flattens with the channels first.
         windows = _averaging_windows(maps.shape[1]).astype(maps.dtype)
-        hidden = jnp.einsum("byxc,iy,jx->bcij", attention.before_pooling(maps), windows, windows).reshape(len(maps), -1)
+        hidden = jnp.einsum("byxc,iy,jx->bcij", attention.before_pooling(maps), windows, windows).reshape(
+            maps.shape[0], -1
+        )
         for position in (1, 4):
             dense = linear(4096, dtype=self.dtype, name=f"classifier.{position}")
             hidden = nn.relu(dense(self.dropout(hidden, 0.5) if train else hidden))

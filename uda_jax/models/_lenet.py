@@ -28,7 +28,7 @@ class LeNet(Backbone):
         for number, channels in enumerate((20, 50), start=1):
             maps = normalise(_max_pool(_Convolution(channels, self.dtype, name=f"conv{number}")(maps)), number)
             maps = nn.relu(attention.in_block(f"conv{number}", channels)(maps))
-        flat = attention.before_pooling(maps).reshape(len(maps), -1)
+        flat = attention.before_pooling(maps).reshape(maps.shape[0], -1)
         hidden = nn.relu(normalise(linear(500, dtype=self.dtype, name="fc1")(flat), 3))
         return Encoding(hidden.astype(jnp.float32), maps)
 

@@ -59,7 +59,7 @@ class ResNet(Backbone):
             return batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=name)
 
         maps = nn.relu(norm("bn1")(_convolution(64, 7, 2, self.dtype, "conv1")(images)))
-        maps = nn.max_pool(maps, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        maps = nn.max_pool(maps, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
         block = nn.remat(_Block) if self.gradient_checkpointing else _Block
         for level, depth in enumerate(self.depths):
             width = 64 * 2**level

@@ -17,5 +17,5 @@ class SmallCnn(Backbone):
             maps = nn.Conv(channels, (3, 3), use_bias=False, dtype=self.dtype, name=f"conv{number}")(maps)
             maps = batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=f"bn{number}")(maps)
             maps = attention.in_block(f"conv{number}", channels)(maps)
-            maps = nn.max_pool(nn.relu(maps), (2, 2), strides=(2, 2))
-        return Encoding(attention.before_pooling(maps).reshape(len(maps), -1).astype(jnp.float32), maps)
+            maps = nn.max_pool(nn.relu(maps), window_shape=(2, 2), strides=(2, 2))
+        return Encoding(attention.before_pooling(maps).reshape(maps.shape[0], -1).astype(jnp.float32), maps)

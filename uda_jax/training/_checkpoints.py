@@ -10,14 +10,17 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import orbax.checkpoint as ocp
+import safetensors.numpy
+from flax import traverse_util
 
 from uda_jax._buckets import failures_as_os_errors
 from uda_jax._errors import InputError, TrainingError
 from uda_jax._files import Location, atomically, children, copy_folder, is_complete, remove_abandoned, remove_folder
+from uda_jax.evaluation._model_file import flattened
 
 FORMAT_VERSION = 1
 
@@ -26,8 +29,17 @@ Arrays = dict[str, Any]  # Nested dictionaries of NumPy arrays.
 _KEPT = 2
 _ITEM = "default"  # Orbax's name for a step's only item.
 _MANIFEST = "manifest.json"
+_SELECTED = "selected.safetensors"
 
 _log = logging.getLogger(__name__)
+
+
+class Selected(NamedTuple):
+    """The best evaluation so far. Each checkpoint holds it, so that a resumed run chooses as an unbroken one does."""
+
+    step: int
+    score: float
+    variables: Arrays
 
 
 class _Damaged(Exception):
@@ -42,12 +54,14 @@ class Checkpoints:
         """Of the complete ones, from the oldest."""
         return sorted(int(child.name) for child in self._numbered() if is_complete(child))
 
-    def save(self, step: int, arrays: Arrays) -> None:
+    def save(self, step: int, arrays: Arrays, selected: Selected | None) -> None:
         try:
             with failures_as_os_errors():
                 with atomically(self.folder / str(step)) as scratch, _checkpointer() as checkpointer:
                     checkpointer.save(scratch / _ITEM, args=ocp.args.StandardSave(arrays))
-                    manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(scratch / _ITEM)}
+                    if selected:
+                        (scratch / _SELECTED).write_bytes(safetensors.numpy.save(flattened(selected._asdict())))
+                    manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(scratch)}
                     (scratch / _MANIFEST).write_text(json.dumps(manifest))
                 self._keep_only(self.steps()[-_KEPT:])
         except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA has for memory.
@@ -56,12 +70,12 @@ class Checkpoints:
                 "The earlier ones are kept: make room there, and run the same command."
             ) from error
 
-    def resume(self, shapes: Arrays) -> Arrays | None:
+    def resume(self, shapes: Arrays) -> tuple[Arrays, Selected | None] | None:
         """The newest sound checkpoint, if any was saved. Newer ones, damaged or incomplete, are then removed."""
-        steps, arrays = self.steps(), None
-        while steps and arrays is None:
+        steps, stored = self.steps(), None
+        while steps and stored is None:
             try:
-                arrays = self._read(steps[-1], shapes)
+                stored = self._read(steps[-1], shapes)
             except _Damaged:
                 damaged = self.folder / str(steps.pop())
                 if not steps:
@@ -71,20 +85,12 @@ class Checkpoints:
                     ) from None
                 _log.warning("The checkpoint %s is damaged. Going on from the one before it.", damaged)
         self._keep_only(steps)
-        return arrays
+        return stored
 
-    def read(self, step: int) -> Arrays:
-        try:
-            return self._read(step, None)
-        except _Damaged:
-            raise InputError(
-                f"The checkpoint {self.folder / str(step)} is missing or damaged. Restore it from a copy."
-            ) from None
-
-    def _read(self, step: int, shapes: Arrays | None) -> Arrays:
+    def _read(self, step: int, shapes: Arrays) -> tuple[Arrays, Selected | None]:
         with _verified(self.folder / str(step)) as folder, _checkpointer() as checkpointer:
             try:
-                return checkpointer.restore(folder / _ITEM, args=ocp.args.StandardRestore(shapes))
+                return checkpointer.restore(folder / _ITEM, args=ocp.args.StandardRestore(shapes)), _selected(folder)
             except (ValueError, KeyError, TypeError) as error:
                 raise InputError(
                     f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
@@ -112,7 +118,7 @@ def _verified(stored: Location) -> Iterator[Path]:
                 copy_folder(stored, folder)
             manifest = json.loads((folder / _MANIFEST).read_bytes())
             newer = manifest["format_version"] > FORMAT_VERSION
-            sound = newer or manifest["sha256"].items() <= _checksums(folder / _ITEM).items()
+            sound = newer or manifest["sha256"].items() <= _checksums(folder).items()
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _Damaged from error
         if newer:
@@ -120,6 +126,13 @@ def _verified(stored: Location) -> Iterator[Path]:
         if not sound:
             raise _Damaged
         yield folder
+
+
+def _selected(folder: Path) -> Selected | None:
+    if not (folder / _SELECTED).exists():
+        return None
+    stored = traverse_util.unflatten_dict(safetensors.numpy.load_file(folder / _SELECTED), sep="/")
+    return Selected(int(stored["step"]), float(stored["score"]), stored["variables"])
 
 
 def _checksums(folder: Path) -> dict[str, str]:

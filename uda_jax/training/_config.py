@@ -15,6 +15,7 @@ from ml_collections import ConfigDict, config_dict
 from uda_jax._errors import InputError, unknown
 from uda_jax._fields import check
 from uda_jax.data._settings import DataSettings
+from uda_jax.evaluation._validation import VALIDATORS, running
 from uda_jax.methods._recipe import Recipe
 from uda_jax.methods._registry import BASELINE, METHODS, compose, recipe_of
 from uda_jax.models._backbones import BACKBONES, ModelSettings, spelt_out
@@ -29,7 +30,9 @@ _FREE_ON_RESUME = (
     PATHS
     | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
+    | {"train.report", "train.other_validators"}
 )
+_HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -42,9 +45,9 @@ class _Key(typing.NamedTuple):
 def base_config() -> ConfigDict:
     """Returns a config with every key, for a config file to start from.
 
-    A key whose default follows from the host's recipe, the backbone or the hardware holds a typed placeholder.
+    A key whose default follows from the recipe, the backbone, the validator or the hardware holds a typed placeholder.
     """
-    following = _following_defaults((BASELINE,), ModelSettings.backbone, precision="")
+    following = _following_defaults((BASELINE,), ModelSettings.backbone, precision="", holdout=0.0)
     values = {
         name: config_dict.placeholder(key.kind) if name in following else key.field.default
         for name, key in _keys(METHODS).items()
@@ -77,8 +80,15 @@ def resolve(given: Values, stored: Values) -> Values:
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
     precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    following = _following_defaults(parts, values["model.backbone"], precision)
+    validators = running(values["train.validator"], values["train.other_validators"])
+    holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
+    following = _following_defaults(parts, values["model.backbone"], precision, _HOLDOUT if holding_out else 0.0)
     values |= following | stored | given
+    if holding_out and not values["train.holdout"]:
+        raise InputError(
+            f"The validator {holding_out[0]} scores source images that training never sees, but train.holdout is 0. "
+            f"Set it to {_HOLDOUT} in a new run, or choose another validator."
+        )
     values["model.weights"] = spelt_out(values["model.weights"], values["model.backbone"])
     values["method"] = "+".join(parts[1:] if parts[0] == BASELINE and len(parts) > 1 else parts)
     kept = [f"{name}={values[name]}" for name in following if name not in given and values[name] != following[name]]
@@ -117,9 +127,13 @@ def _keys(methods: Iterable[str]) -> dict[str, _Key]:
     }
 
 
-def _following_defaults(parts: Sequence[str], backbone: str, precision: str) -> Values:
+def _following_defaults(parts: Sequence[str], backbone: str, precision: str, holdout: float) -> Values:
     recipe = {f"train.{name}": value for name, value in dataclasses.asdict(recipe_of(parts)).items()}
-    return recipe | {"model.weights": BACKBONES[backbone].weights, "train.precision": precision}
+    return recipe | {
+        "model.weights": BACKBONES[backbone].weights,
+        "train.precision": precision,
+        "train.holdout": holdout,
+    }
 
 
 def _converted(name: str, value: Any, kind: type) -> Any:

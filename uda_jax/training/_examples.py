@@ -1,9 +1,11 @@
 """All that a host needs to know of the data. It holds no target label and no path of the user's."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from uda_jax._errors import InputError
 from uda_jax.data._cache import entry_name, entry_named, require_space, synchronise
 from uda_jax.data._rows import StoredRows
 
@@ -16,6 +18,25 @@ class Examples(NamedTuple):
     target: StoredRows
     test: StoredRows | None
     num_classes: int
+    held_out: StoredRows | None = None  # Source images that only the validators see.
+    held_out_labels: np.ndarray = np.zeros(0, np.int32)
+
+    def holding_out(self, share: float, seed: int) -> "Examples":
+        """Moves that share of each class out of the source. A class keeps at least one image."""
+        if not share:
+            return self
+        order, held = np.random.default_rng(seed).permutation(len(self.source)), np.zeros(len(self.source), bool)
+        for label in range(self.num_classes):
+            members = order[self.source_labels[order] == label]
+            held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
+        if not held.any():
+            raise InputError("train.holdout: no class has an image to spare. Choose a validator that needs none.")
+        return self._replace(
+            source=self.source.selection(~held),
+            source_labels=self.source_labels[~held],
+            held_out=self.source.selection(held),
+            held_out_labels=self.source_labels[held],
+        )
 
     def described(self) -> dict[str, Any]:
         """As plain values, with which another host finds the same rows in its own copy of the cache."""

@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from uda_jax.data._cache import digest
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._rows import StoredRows
+from uda_jax.evaluation._scores import positions
 from uda_jax.methods._own import own_fingerprints
 from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training._duration import announce_time_on_cpu
@@ -34,10 +33,11 @@ class Inputs:
         def rows(role: str, domain: Domain) -> StoredRows:
             return features(role, domain) if features else domain.pixels
 
-        index_of = {name: index for index, name in enumerate(domains.classes)}
-        labels = np.array([index_of[str(label)] for label in domains.source.labels], np.int32)
+        labels = positions(domains.source.labels, domains.classes)
         source, target = rows("source", domains.source), rows("target", domains.target)
-        return Examples(source, labels, target, rows("test set", domains.test) if domains.test else None, len(index_of))
+        test = rows("test set", domains.test) if domains.test else None
+        examples = Examples(source, labels, target, test, len(domains.classes))
+        return examples.holding_out(settings.train.holdout, settings.run.seed)
 
 
 def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:

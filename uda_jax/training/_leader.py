@@ -5,15 +5,13 @@ import logging
 from typing import Any
 
 import jax
-import numpy as np
 
 from uda_jax._errors import InputError, first_few
 from uda_jax.data._datasets import warn_of_skipped_images
-from uda_jax.evaluation._scores import write_predictions
 from uda_jax.training import _config, _hosts
 from uda_jax.training._checkpoints import Arrays, Checkpoints
 from uda_jax.training._inputs import load_inputs
-from uda_jax.training._loop import TARGET_ACCURACY
+from uda_jax.training._outcome import Outcome, write_outcome
 from uda_jax.training._recorder import LeadersRecorder
 from uda_jax.training._state import as_arrays
 from uda_jax.training._trainer import Trainer
@@ -53,9 +51,9 @@ class Leader:
 
     def starting_state(self, trainer: Trainer) -> Arrays:
         workdir, inputs = self._workdir, self.inputs
-        arrays = as_arrays(trainer.initial_state(inputs.backbone))
+        arrays, selected = as_arrays(trainer.initial_state(inputs.backbone)), None
         if stored := Checkpoints(workdir.checkpoints).resume(arrays):
-            arrays = stored
+            arrays, selected = stored
             _log.info("Resuming from step %d.", arrays["step"])
         elif workdir.result:
             raise InputError(
@@ -65,25 +63,20 @@ class Leader:
         elif inputs.warm_start:
             arrays = inputs.warm_start.applied_to(arrays, inputs.domains.classes)
         workdir.write_config(self._values, inputs.fingerprints)
-        recorder = LeadersRecorder(workdir, self._settings, int(arrays["step"]))
+        recorder = LeadersRecorder(workdir, self._settings, int(arrays["step"]), selected)
         self.recorder = self._stack.enter_context(contextlib.closing(recorder))
         return arrays
 
-    def finish(self, logits: np.ndarray, last: float | None) -> dict[str, Any]:
-        settings, domains = self._settings, self.inputs.domains
-        self._workdir.check_lock()
-        write_predictions(self._workdir.folder / "predictions.csv", logits, domains.scored, domains.classes)
-        history = [record[TARGET_ACCURACY] for record in self.recorder.journal.records if TARGET_ACCURACY in record]
-        result = {
-            "method": settings.run.method,
-            "source": settings.data.source,
-            "target": settings.data.target,
-            "seed": settings.run.seed,
-            "steps": settings.total_steps,
-            "classes": list(domains.classes),
-            "accuracy": None if last is None else {"last": last, "selected": last, "oracle": max([last, *history])},
-        }
-        return self._workdir.write_result(result)
+    def selected(self) -> Arrays:
+        """The selected checkpoint's step and variables, or nothing if it is the last."""
+        selected = self.recorder.selected
+        assert selected
+        return {} if selected.step == self._settings.total_steps else selected._asdict()
+
+    def finish(self, outcome: Outcome) -> dict[str, Any]:
+        records, selected = self.recorder.journal.records, self.recorder.selected
+        assert selected
+        return write_outcome(self._workdir, self._values, self.inputs, records, selected, outcome)
 
     def _load(self, *, will_train: bool) -> None:
         self.inputs = load_inputs(self._settings, will_train=will_train)

@@ -21,6 +21,7 @@ from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._feed import Call
 from uda_jax.training._recorder import Recorder
 from uda_jax.training._scorer import Scorer
+from uda_jax.training._selection import Judge
 from uda_jax.training._state import TrainState
 from uda_jax.training._stopping import Reason, StopRequests
 from uda_jax.training._tally import Tally, merge
@@ -40,8 +41,8 @@ def rounds_of(stages: Sequence[Stage], steps: int, extra_steps: int = 0) -> Iter
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, recorder: Recorder, scorer: Scorer) -> None:
-        self._trainer, self._recorder, self._scorer = trainer, recorder, scorer
+    def __init__(self, trainer: Trainer, recorder: Recorder, judge: Judge, scorer: Scorer) -> None:
+        self._trainer, self._recorder, self._judge, self._scorer = trainer, recorder, judge, scorer
         self._settings, self._total = trainer.settings.train, trainer.settings.total_steps
         self._requests, self._reason = StopRequests(trainer.layout, recorder.has_failed), Reason.NONE
         self._seconds, self._timed_steps = 0.0, 0
@@ -141,8 +142,12 @@ class Loop:
     def _log(self, state: TrainState, step: int, values: dict[str, float], *, evaluate: bool) -> None:
         values = values | {"steps_per_second": self._timed_steps / self._seconds}
         self._seconds, self._timed_steps = 0.0, 0
-        if evaluate and (accuracy := self._scorer.accuracy(state)) is not None:
-            values[TARGET_ACCURACY] = accuracy
+        if evaluate:
+            score, figures = self._judge.evaluate(state)
+            self._recorder.offer(step, score, state)
+            values |= figures
+            if (accuracy := self._scorer.accuracy(state)) is not None:
+                values[TARGET_ACCURACY] = accuracy
         self._recorder.log(step, values)
 
     def _stop(self, state: TrainState, step: int, reason: Reason) -> NoReturn:

@@ -9,7 +9,7 @@ import numpy as np
 
 from uda_jax._buckets import failures_as_os_errors
 from uda_jax._errors import TrainingError, first_few
-from uda_jax.training._checkpoints import Arrays, Checkpoints
+from uda_jax.training._checkpoints import Arrays, Checkpoints, Selected
 from uda_jax.training._journal import Journal
 from uda_jax.training._profile import Profiler
 from uda_jax.training._settings import Settings
@@ -25,6 +25,9 @@ class Recorder:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         pass
+
+    def offer(self, step: int, score: float, state: TrainState) -> None:
+        """Keeps the state's variables unless an earlier evaluation scored higher."""
 
     def save(self, step: int, state: TrainState) -> None:
         """Returns once the state is on the host, so that its buffers may be donated."""
@@ -42,9 +45,9 @@ class Recorder:
 class LeadersRecorder(Recorder):
     """One thread writes, in order, so a checkpoint never gets ahead of the log. After a failure it writes no more."""
 
-    def __init__(self, workdir: Workdir, settings: Settings, step: int) -> None:
+    def __init__(self, workdir: Workdir, settings: Settings, step: int, selected: Selected | None) -> None:
         self._workdir, self._settings, self._saved_step = workdir, settings, step
-        self._checkpoints = Checkpoints(workdir.checkpoints)
+        self._checkpoints, self.selected = Checkpoints(workdir.checkpoints), selected
         self.journal = Journal(workdir.folder, step)
         self._profiler = Profiler(workdir.folder) if settings.train.profile else None
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
@@ -58,11 +61,15 @@ class LeadersRecorder(Recorder):
     def log(self, step: int, values: dict[str, float]) -> None:
         self._submit(lambda: self.journal.write(step, values))
 
+    def offer(self, step: int, score: float, state: TrainState) -> None:
+        if self.selected is None or score >= self.selected.score:
+            self.selected = Selected(step, score, as_arrays(state.variables))
+
     def save(self, step: int, state: TrainState) -> None:
         if step != self._saved_step:
             concurrent.futures.wait(self._saving)  # Or a slow disk would let copies of the state pile up.
-            self._saved_step, arrays = step, as_arrays(state)
-            self._saving = [self._submit(lambda: self._save(step, arrays))]
+            self._saved_step, arrays, selected = step, as_arrays(state), self.selected
+            self._saving = [self._submit(lambda: self._save(step, arrays, selected))]
 
     def has_failed(self) -> bool:
         return self._failure is not None
@@ -83,12 +90,12 @@ class LeadersRecorder(Recorder):
         if self._profiler:
             self._profiler.close()
 
-    def _save(self, step: int, arrays: Arrays) -> None:
+    def _save(self, step: int, arrays: Arrays, selected: Selected | None) -> None:
         # An update can break the weights one step before any loss shows it.
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(arrays)):
             raise self._diverged(step, ["the weights"])
         self.journal.upload()
-        self._checkpoints.save(step, arrays)
+        self._checkpoints.save(step, arrays, selected)
 
     def _submit(self, write: Callable[[], None]) -> concurrent.futures.Future:
         return self._thread.submit(self._attempt, write)

@@ -12,17 +12,21 @@ from ml_collections import ConfigDict
 from uda_jax._buckets import failures_as_os_errors
 from uda_jax.methods._registry import BASELINE
 from uda_jax.training import _agreement, _config, _hardware, _hosts
+from uda_jax.training._baseline import baseline_values, compare_with_baseline, reuse_baseline
 from uda_jax.training._cluster import lost_host_as_preemption
 from uda_jax.training._examples import Examples
 from uda_jax.training._feed import fits_on_devices, place
+from uda_jax.training._finished import complete_with_report
 from uda_jax.training._leader import Leader
 from uda_jax.training._loop import Loop
+from uda_jax.training._outcome import Outcome
 from uda_jax.training._recorder import Recorder
 from uda_jax.training._scorer import Scorer
+from uda_jax.training._selection import Judge
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout, make_layout
+from uda_jax.training._state import as_arrays, restored
 from uda_jax.training._trainer import Trainer
-from uda_jax.training._workdir import Workdir
 
 _log = logging.getLogger(__name__)
 
@@ -51,9 +55,13 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
         _agreement.require_one_config(given)
         values, result = _run(given, folder)
         if values["train.baseline"] and values["method"] != BASELINE:
-            _, baseline = _run(values | {"method": BASELINE, "train.baseline": False}, os.path.join(folder, BASELINE))
-            if (compared := result | {"baseline_accuracy": baseline["accuracy"]}) != result:
-                result = _hosts.from_leader(lambda: Workdir(folder).write_result(compared))
+            _hosts.from_leader(lambda: reuse_baseline(folder))
+            _run(baseline_values(values), os.path.join(folder, BASELINE))
+            result = _hosts.from_leader(lambda: compare_with_baseline(folder))
+        if values["train.report"]:
+            _hosts.from_leader(lambda: complete_with_report(folder))
+    for warning in result["warnings"] if _hosts.is_leader() else ():
+        _log.warning("%s", warning["message"])
     return result
 
 
@@ -82,7 +90,10 @@ def _train(settings: Settings, examples: Examples, layout: Layout, leader: Leade
     state = layout.replicate(flax.serialization.from_state_dict(trainer.state_shapes(), arrays))
 
     domains, recorder = (leader.inputs.domains, leader.recorder) if _hosts.is_leader() else (None, Recorder())
-    scorer = Scorer(trainer, data.target if examples.test is None else examples.test, domains)
-    state = Loop(trainer, recorder, scorer).run(state)
-    logits, accuracy = scorer.logits(state), scorer.accuracy(state)
-    return _hosts.from_leader(lambda: leader.finish(logits, accuracy))
+    scorer = Scorer(trainer, examples.target if examples.test is None else examples.test, domains)
+    judge = Judge(trainer, examples)
+    state = last = Loop(trainer, recorder, judge, scorer).run(state)
+    if earlier := _hosts.arrays_from_leader(leader.selected):
+        state = restored(last, earlier["step"], layout.replicate(earlier["variables"]))
+    outcome = Outcome(as_arrays(last.variables), scorer.logits(state), judge.sample(state), judge.target_indices)
+    return _hosts.from_leader(lambda: leader.finish(outcome))

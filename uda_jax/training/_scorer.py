@@ -1,4 +1,4 @@
-"""The one place where a run meets the target's labels. What it returns is only logged and reported."""
+"""The one place where training meets the target's labels. What it returns is only logged and reported."""
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ class Scorer:
     Every host computes its share of the logits, but only the leader has `domains`, and with them any label.
     """
 
-    def __init__(self, trainer: Trainer, inputs: StoredRows | jax.Array, domains: Domains | None) -> None:
+    def __init__(self, trainer: Trainer, inputs: StoredRows, domains: Domains | None) -> None:
         self._trainer, self._inputs, self._domains = trainer, inputs, domains
         self._labelled = _hosts.from_leader(lambda: domains is not None and any(domains.scored.labels))
         self._latest: tuple[int, np.ndarray] | None = None
@@ -28,12 +28,13 @@ class Scorer:
         predicted = self.logits(state).argmax(axis=-1)
         if self._domains is None:
             return None
-        return _scores.accuracy(predicted, self._domains.scored, self._domains.classes)
+        return _scores.accuracy(predicted, _scores.positions(self._domains.scored.labels, self._domains.classes))
 
     def pseudo_label_accuracy(self, pseudo_labels: jax.Array | None) -> float | None:
         if pseudo_labels is None or self._domains is None:
             return None
-        return _scores.accuracy(np.asarray(pseudo_labels), self._domains.target, self._domains.classes)
+        labels = _scores.positions(self._domains.target.labels, self._domains.classes)
+        return _scores.accuracy(np.asarray(pseudo_labels), labels)
 
     def logits(self, state: TrainState) -> np.ndarray:
         if self._latest is None or self._latest[0] != int(state.step):

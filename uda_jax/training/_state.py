@@ -33,9 +33,16 @@ class TrainState(train_state.TrainState):
         return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
 
 
-def as_arrays(state: TrainState) -> dict[str, Any]:
+def as_arrays(state: TrainState | dict[str, Any]) -> dict[str, Any]:
     """Nested dictionaries of NumPy arrays. They are copies: on a CPU, a fetched array shares the device's buffer."""
     return jax.tree.map(np.array, jax.device_get(flax.serialization.to_state_dict(state)))
+
+
+def restored(state: TrainState, step: int, variables: dict[str, Any]) -> TrainState:
+    """`state` with the variables of another step, from a file, which holds no empty dictionary. It cannot train on."""
+    shape = traverse_util.flatten_dict(flax.serialization.to_state_dict(state.variables), keep_empty_nodes=True)
+    whole = traverse_util.unflatten_dict(shape | traverse_util.flatten_dict(variables))
+    return state.with_variables(flax.serialization.from_state_dict(state.variables, whole)).replace(step=step)
 
 
 def selected_params(params: Mapping[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:

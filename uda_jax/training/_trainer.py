@@ -11,6 +11,7 @@ import numpy as np
 from uda_jax.data._augment import evaluation_view
 from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
+from uda_jax.evaluation._validation import Rows
 from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage, Survey
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import host_class
@@ -22,6 +23,8 @@ from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
 from uda_jax.training._state import TrainState, initial_state
 from uda_jax.training._step import make_step
+
+_ROWS_PER_PART = 2**15
 
 
 class Trainer:
@@ -43,7 +46,7 @@ class Trainer:
         )
         # The same variables fit this one, which runs outside the step, where there is no device axis.
         self._plain_network = Network(None if frozen else build(), settings.methods, sizes, lambda rows: rows)
-        self._logits = RowMapper(lambda variables, inputs: self._predict(variables, inputs).logits, layout.by_rows)
+        self._outputs = RowMapper(lambda variables, inputs: self._predict(variables, inputs)[:2], layout.by_rows)
 
     @functools.cached_property
     def feed(self) -> Feed:
@@ -77,8 +80,13 @@ class Trainer:
         host = self.settings.methods[0][0]
         return Round({f"{host}/{name}": value for name, value in figures.items()}, *others)
 
-    def logits(self, state: TrainState, inputs: StoredRows | jax.Array) -> np.ndarray:
-        return self._logits(state.variables, inputs)
+    def outputs(self, state: TrainState, inputs: StoredRows) -> Rows:
+        return Rows(*self._outputs(state.variables, inputs))
+
+    def logits(self, state: TrainState, inputs: StoredRows) -> np.ndarray:
+        """In parts, since a large domain's features need not fit in memory."""
+        parts = np.array_split(np.arange(len(inputs)), -(-len(inputs) // _ROWS_PER_PART))
+        return np.concatenate([self.outputs(state, inputs.selection(part)).logits for part in parts])
 
     def programs(self) -> Iterator[tuple[str, Any]]:
         """What a run compiles, with a title each. It needs only the shapes of the data."""
@@ -104,7 +112,7 @@ class Trainer:
             yield f"A step{of_stage}", self.dispatcher(stage, state).program
             if stage.begin_round:
                 yield f"The start of a round{of_stage}", round_start(stage).compile()
-        yield f"Predicting {chunk} images", self._logits.on_rows.lower(state.variables, rows(chunk)).compile()
+        yield f"Predicting {chunk} images", self._outputs.on_rows.lower(state.variables, rows(chunk)).compile()
 
     def _create(self, key: jax.Array, backbone: dict[str, Any]) -> TrainState:
         size = self.settings.recipe.batch_size

@@ -1,4 +1,4 @@
-"""Starting from the weights of a finished run: `train.start_from`."""
+"""Starting from the selected weights of a finished run: `train.start_from`."""
 
 import dataclasses
 import logging
@@ -10,10 +10,10 @@ import numpy as np
 from flax import traverse_util
 
 from uda_jax._errors import InputError, first_few
+from uda_jax.evaluation._model_file import read_model
 from uda_jax.methods._network import backbone_variables
-from uda_jax.methods._registry import BASELINE
 from uda_jax.models._backbones import variable_shapes
-from uda_jax.training._checkpoints import Arrays, Checkpoints
+from uda_jax.training._checkpoints import Arrays
 from uda_jax.training._settings import Settings
 from uda_jax.training._workdir import Workdir
 
@@ -73,10 +73,11 @@ def load_warm_start(settings: Settings) -> WarmStart:
         stored = origin.stored_values
         if stored["model.backbone"] != settings.model.backbone:
             raise InputError(f"{origin.folder} trained a {stored['model.backbone']}. Set model.backbone to that.")
-        arrays = Checkpoints(origin.checkpoints).read(origin.result["steps"])
+        model = read_model(origin.folder)
     except InputError as error:
         raise InputError(f"train.start_from: {error}") from error
-    # By its name alone, since it may be a method of the user's that this run has not registered.
-    hosts = {BASELINE if BASELINE in arrays["params"] else stored["method"].partition("+")[0]: settings.methods[0][0]}
-    variables = {name: {hosts.get(part, part): it for part, it in arrays[name].items()} for name in _COLLECTIONS}
-    return WarmStart(variables, origin.result["classes"], origin.fingerprints["backbone_weights"])
+    hosts, theirs = {model.host: settings.methods[0][0]}, model.variables
+    variables = {
+        name: {hosts.get(part, part): it for part, it in theirs.get(name, {}).items()} for name in _COLLECTIONS
+    }
+    return WarmStart(variables, model.classes, origin.fingerprints["backbone_weights"])

@@ -25,7 +25,7 @@ from uda_jax.training._config import Values, base_config, flatten
 FORMAT_VERSION = 1
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
-_OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints")
+_OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints", "model.safetensors")
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Workdir:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = located("The workdir", folder)
         self.checkpoints = self.folder / "checkpoints"
+        self.report = self.folder / "report.html"
         self.check_lock: Callable[[], None] = lambda: None
         self.result: dict[str, Any] | None = None
         if self.folder.exists() and not self.folder.is_dir():

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from uda_jax.evaluation._health import vital_signs, warnings_of
+from uda_jax.evaluation._validation import Rows, Sample
+
+
+def evaluation(shares, *, sureness=20, source_accuracy=1.0, images=3000):
+    predicted = np.random.default_rng(0).choice(len(shares), images, p=np.divide(shares, np.sum(shares)))
+    target = Rows(None, sureness * np.eye(len(shares))[predicted])
+    source_labels = np.where(np.arange(images) < source_accuracy * images, predicted, -1)
+    return vital_signs(Sample(target, source_labels, target, None, None, 0))
+
+
+def kinds(*evaluations, selected=-1, classes=30, images=3000, balancing=("scda",)):
+    records = [{"step": step, **figures} for step, figures in enumerate(evaluations)]
+    return {warning["kind"] for warning in warnings_of(records, records[selected]["step"], classes, images, balancing)}
+
+
+EVEN = evaluation([1] * 30)
+
+
+@pytest.mark.parametrize(("classes", "images"), [(2, 20), (3, 30), (31, 498), (345, 100), (345, 3000)])
+def test_an_even_confident_target_of_any_size_gets_no_warning(classes, images):
+    assert not kinds(evaluation([1] * classes, images=images), classes=classes, images=images)
+
+
+def test_a_collapse_is_named_even_if_an_earlier_checkpoint_is_kept():
+    collapsed = evaluation([100] * 3 + [1] * 27)
+    assert kinds(EVEN, collapsed) == kinds(EVEN, collapsed, selected=0) == {"collapse"}
+    assert kinds(evaluation([1, 0]), classes=2) == {"collapse"}
+    assert not kinds(collapsed, EVEN)
+
+
+def test_a_fall_in_source_accuracy_is_named_and_a_rise_is_not():
+    assert kinds(EVEN, evaluation([1] * 30, source_accuracy=0.8)) == {"source_accuracy"}
+    assert not kinds(evaluation([1] * 30, source_accuracy=0.5), EVEN, evaluation([1] * 30, source_accuracy=0.95))
+
+
+def test_almost_nothing_confident_or_selected_is_named():
+    assert kinds(evaluation([1] * 30, sureness=1)) == {"unconfident"}
+    assert kinds(EVEN | {"pfan/selected_share": 0.01}) == {"unselected"}
+    assert not kinds(EVEN | {"pfan/selected_share": 0.3})
+
+
+@pytest.mark.parametrize("shares", [[10] * 15 + [1] * 15, [1] * 20 + [0] * 10])
+def test_an_uneven_target_is_named_only_to_methods_that_assume_an_even_one(shares):
+    assert kinds(evaluation(shares)) == {"imbalance"}
+    assert not kinds(evaluation(shares), balancing=())

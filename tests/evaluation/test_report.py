@@ -1,0 +1,121 @@
+import base64
+import re
+import shutil
+from xml.etree import ElementTree
+
+import jax
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support import AWKWARD_CLASSES, tiny_config, write_class_folders
+from uda_jax import train_and_evaluate
+from uda_jax.data._augment import evaluation_view
+from uda_jax.evaluation._model import Forward
+from uda_jax.evaluation._model_file import read_model
+from uda_jax.evaluation._report._measures import a_distance
+from uda_jax.main import main
+
+full = pytest.mark.full
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+WITHOUT_LABELS = ["curves", "terms", "tsne", "predicted", "activations", "noise"]
+ALL = ["curves", "terms", "pseudo_labels", "tsne", "confusion", "classes", "predicted", "activations", "noise"]
+
+
+def figures_of(path):
+    """The words in each figure."""
+    found = re.findall(
+        r'<section id="(\w+)">[^"]*"note">[^<]*</p><img src="data:image/svg\+xml;base64,([^"]+)', path.read_text()
+    )
+    trees = {name: ElementTree.fromstring(base64.b64decode(text)) for name, text in found}
+    return {name: [each.text for each in tree.iterfind(".//{*}text")] for name, tree in trees.items()}
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+def test_in_a_browser_every_figure_is_drawn_offline_and_names_stay_text(moved, tmp_path):
+    assert main(["report", "--workdir=run"]) == 0
+    report, requests, complaints = moved / "report.html", [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page = browser.new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda complaint: complaints.append(complaint))
+        page.goto(report.as_uri())
+        colours = page.evaluate("""[...document.images].map(image => {
+            const canvas = new OffscreenCanvas(200, 200).getContext("2d");
+            canvas.drawImage(image, 0, 0, 200, 200);
+            return new Set(new Uint32Array(canvas.getImageData(0, 0, 200, 200).data.buffer)).size;
+        })""")
+        sections = page.eval_on_selector_all("section", "all => all.map(section => section.id)")
+        cells, scripts = page.locator("#classes td").all_text_contents(), page.locator("script").count()
+        headline = page.locator(".headline").inner_text()
+    assert [url for url in requests if not url.startswith("data:")] == [report.as_uri()]
+    assert not complaints
+    assert sections == [*ALL, "uncertain"]
+    assert len(colours) == len(ALL) + 24
+    assert min(colours) > 20
+    assert (scripts, set(AWKWARD_CLASSES) - set(cells)) == (0, set())
+    assert re.search(r"[+-][\d.]+ points", headline)
+    figures = figures_of(report)
+    assert {*AWKWARD_CLASSES, "Before (source_only)", "After (pfan)"} <= set(figures["confusion"])
+
+
+@full
+def test_a_run_without_labels_ends_with_a_report_and_runs_are_compared(make_config, folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flat").mkdir()
+    for image in folders[1].glob("*/*"):
+        shutil.copy(image, tmp_path / "flat")
+    report = tmp_path / "_a" / "report.html"
+    train_and_evaluate(make_config(data__target="flat", train__report=True), "_a")
+    assert list(figures_of(report)) == WITHOUT_LABELS
+    assert "train.baseline=True" in report.read_text()
+    train_and_evaluate(make_config(data__target="flat", train__report=True, train__baseline=True), "_a")
+    assert "Before (source_only)" in figures_of(report)["noise"]
+
+    train_and_evaluate(make_config(seed=1), "b")
+    assert main(["report", "--workdir=_a", "b", "--figures=figures"]) == 0
+    assert {"1. _a", "2. b"} <= set(figures_of(tmp_path / "comparison.html")["curves"])
+    assert "different images" in (tmp_path / "comparison.html").read_text()
+    assert {path.stem for path in tmp_path.glob("figures/*.pdf")} == set(ALL) - {"pseudo_labels"}
+
+
+@full
+def test_345_classes_stay_readable_and_a_large_target_is_sampled(tmp_path):
+    classes = [f"class {number}" for number in range(345)]
+    folders = (write_class_folders(tmp_path / str(n), per_class=n, seed=n, classes=classes) for n in (2, 10))
+    train_and_evaluate(tiny_config(*folders, model__freeze_backbone=True, train__report=True), tmp_path / "run")
+    figures = figures_of(tmp_path / "run" / "report.html")
+    for name in ("confusion", "classes"):
+        assert 20 <= len(set(figures[name]) & set(classes)) <= 40
+    assert (tmp_path / "run" / "report.html").stat().st_size < 3e6
+    assert len(np.load(tmp_path / "run" / "analysis.npz")["target_features"]) == 500
+
+
+@pytest.mark.parametrize("name", ["analysis.npz", "metrics.jsonl", "result.json"])
+def test_a_missing_file_is_named(moved, capsys, name):
+    (moved / name).unlink()
+    assert main(["report", "run"]) == 2
+    assert ("no finished run" if name == "result.json" else name) in capsys.readouterr().err
+
+
+def test_the_a_distance_runs_from_0_to_2_whatever_the_domains_sizes():
+    source, target = np.split(np.random.default_rng(0).normal(size=(700, 4)), [500])
+    assert a_distance(source, target) < 0.25
+    assert a_distance(source, target + 10) == 2
+
+
+@full
+def test_with_a_linear_head_the_activation_map_is_the_classic_one(make_config, tmp_path):
+    network = {"model__backbone": "resnet18", "model__weights": "none", "model__bottleneck": 0, "data__image_size": 64}
+    train_and_evaluate(make_config(model__freeze_backbone=True, **network), tmp_path / "run")
+    forward, pixels = Forward(read_model(tmp_path / "run")), np.load(tmp_path / "run" / "analysis.npz")["probes"][:2]
+    probabilities, found = jax.jit(forward.explained)(forward.weights, pixels, 0.0)
+    maps = forward._backbone.apply(
+        forward.stored.frozen_backbone, evaluation_view(pixels, forward.data), train=False
+    ).maps
+    kernel = forward.weights["params"]["source_only"]["classifier"]["kernel"][:, probabilities.argmax(axis=1)]
+    expected = np.einsum("byxc,cb->byx", maps, kernel).clip(min=0) / 4
+    assert expected.any()
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)

@@ -1,0 +1,71 @@
+"""What a run leaves in its workdir once training is over."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from uda_jax._spreadsheets import write_csv
+from uda_jax.evaluation import _predictions, _scores
+from uda_jax.evaluation._analysis import Analysis
+from uda_jax.evaluation._health import Record, warnings_of
+from uda_jax.evaluation._model_file import StoredModel, Variables, write_model
+from uda_jax.evaluation._validation import Sample, metric_of
+from uda_jax.methods._registry import METHODS
+from uda_jax.training import _config
+from uda_jax.training._checkpoints import Selected
+from uda_jax.training._inputs import Inputs
+from uda_jax.training._loop import TARGET_ACCURACY
+from uda_jax.training._workdir import Workdir
+
+
+class Outcome(NamedTuple):
+    last: Variables
+    logits: np.ndarray  # These two are of the selected checkpoint.
+    sample: Sample
+    target_indices: np.ndarray  # Of the sample's images.
+
+
+def write_outcome(
+    workdir: Workdir,
+    values: _config.Values,
+    inputs: Inputs,
+    records: Sequence[Record],
+    selected: Selected,
+    outcome: Outcome,
+) -> dict[str, Any]:
+    """The result comes last, so a run that has one has all the rest."""
+    settings, domains = _config.to_settings(values), inputs.domains
+    classes, paths, num_targets = list(domains.classes), domains.scored.paths, len(domains.target.paths)
+    workdir.check_lock()
+    workdir.report.unlink(missing_ok=True)
+
+    frozen = inputs.backbone if settings.model.freeze_backbone else {}
+    model = StoredModel(values, settings.methods[0][0], classes, num_targets, selected.step, selected.variables, frozen)
+    write_model(workdir.folder, model, settings.total_steps, outcome.last)
+    rows = _predictions.cells(paths, special.softmax(outcome.logits, axis=1), classes)
+    write_csv(workdir.folder / "predictions.csv", _predictions.header(), sorted(rows))
+    analysis = Analysis.of(domains, outcome.logits, outcome.sample, outcome.target_indices)
+    analysis.write(workdir.folder)
+
+    scores, accuracy = _scores.scores(analysis.predicted, analysis.labels, classes), None
+    if scores:
+        history = [record[TARGET_ACCURACY] for record in records if TARGET_ACCURACY in record]
+        accuracy = {"last": history[-1], "selected": scores["accuracy"], "oracle": max(*history, scores["accuracy"])}
+    validator = settings.train.validator
+    score = next(record for record in records if record["step"] == selected.step).get(metric_of(validator))
+    balancing = [name for name, own in settings.methods if METHODS[name].assumes_balance(own)]
+    result = {
+        "method": settings.run.method,
+        "source": settings.data.source,
+        "target": settings.data.target,
+        "seed": settings.run.seed,
+        "steps": settings.total_steps,
+        "accuracy": accuracy,
+        "selection": {"validator": validator, "step": selected.step, "score": score},
+        "warnings": warnings_of(records, selected.step, len(classes), len(outcome.target_indices), balancing),
+        "classes": classes,
+        "scores": scores,
+    }
+    return workdir.write_result(result)
