@@ -29,7 +29,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 OFFICE31 = SHARED_DATA / "office31"
 CLASSES = ("blue", "green", "red")
-AWKWARD_CLASSES = ("<script>", "=cmd", "$\\x$ & 猫")
+AWKWARD_CLASSES = ("<script>", "=cmd", "$a^$ & 猫")
 
 needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
 needs_digits = pytest.mark.skipif(

@@ -29,7 +29,7 @@ def _finished(tmp_path_factory):
 
 @pytest.fixture
 def moved(_finished, tmp_path, monkeypatch):
-    """A frozen run with a baseline, whose data and cache are gone. Its target is now `photos`, in the working folder."""
+    """A frozen run with a baseline, whose data and cache are gone. Its target is now in `./photos`."""
     for name in ("run", "photos"):
         shutil.copytree(_finished / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)

@@ -68,7 +68,7 @@ def test_the_weights_and_their_metadata_are_enough_to_rebuild_the_network(moved,
         half = maps.shape[1] // 2
         maps = normalised(maps, f"backbone/bn{number}").reshape(len(files), half, 2, half, 2, -1).max(axis=(2, 4))
     features = normalised(dense(maps.reshape(len(files), -1), "pfan/bottleneck/dense"), "pfan/bottleneck/norm")
-    rows = np.asarray(jax.nn.softmax(dense(features, "pfan/classifier")))
+    rows = np.asarray(jax.nn.softmax(dense(features, "pfan/classifier") / description["settings"]["pfan.temperature"]))
     assert not weights
     assert_reproduces(
         moved, [(f, description["classes"][row.argmax()], row.max()) for f, row in zip(files, rows, strict=True)]

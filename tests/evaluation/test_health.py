@@ -32,6 +32,12 @@ def test_a_collapse_is_named_even_if_an_earlier_checkpoint_is_kept():
     assert not kinds(collapsed, EVEN)
 
 
+def test_predictions_that_narrow_are_a_collapse_and_those_that_were_always_narrow_an_imbalance():
+    half = evaluation([1] * 15 + [0] * 15)
+    assert kinds(EVEN, half, balancing=()) == {"collapse"}
+    assert kinds(half, half, balancing=()) == {"imbalance"}
+
+
 def test_a_fall_in_source_accuracy_is_named_and_a_rise_is_not():
     assert kinds(EVEN, evaluation([1] * 30, source_accuracy=0.8)) == {"source_accuracy"}
     assert not kinds(evaluation([1] * 30, source_accuracy=0.5), EVEN, evaluation([1] * 30, source_accuracy=0.95))

@@ -130,7 +130,7 @@ def test_a_neighbours_baseline_is_reused_only_if_it_is_the_same_run(frozen, fold
     assert not trains_a_baseline("scda")
     assert json.loads((runs / "scda" / "result.json").read_text())["baseline_accuracy"] == plain["accuracy"]
     shutil.rmtree(runs / "plain")
-    assert not trains_a_baseline("mcc", method="mcc")
+    assert not trains_a_baseline("other", scda__temperature=2.0)
     assert trains_a_baseline("seed", seed=1)
     assert trains_a_baseline("rate", train__learning_rate=0.5)
     assert trains_a_baseline("data", data__target=str(tmp_path / "fewer"))

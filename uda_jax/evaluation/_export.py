@@ -51,7 +51,7 @@ A {backbone} with {num_classes} classes, trained by uda-jax {version} with seed 
 | File | Content |
 |---|---|
 | `model.jax` | A `jax.export` function with its weights, for a CPU, GPU or TPU |
-{onnx}| `model.json` | The classes, in the order of the probabilities, and the preprocessing |
+{onnx}| `model.json` | The classes, in the order of the probabilities, the preprocessing, and the classifier's settings |
 | `weights.safetensors` | The weights, under their Flax paths and in Flax's layout. Its metadata repeats `model.json` |
 
 ## Use
@@ -109,6 +109,7 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     }
     description = {"format_version": FORMAT_VERSION, "classes": stored.classes, "preprocessing": preprocessing}
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
+    description["settings"] = {key: it for key, it in stored.config.items() if key.startswith(f"{stored.host}.")}
 
     def one_image(pixels: jax.Array) -> dict[str, jax.Array]:
         return {name: rows[0] for name, rows in forward(weights, pixels[None]).items()}

@@ -16,7 +16,8 @@ CONFIDENT = 0.8  # SCDA's threshold.
 _MOST = 0.9  # The share of the predictions that the main classes take.
 _ALMOST_NONE = 0.05
 _FALL = 0.1
-_UNEVEN = 0.8
+_NARROWING = 0.8  # Of the evenness that the run had before.
+_UNEVEN, _VERY_UNEVEN = 0.8, 0.6
 
 Record = Mapping[str, float]
 
@@ -41,24 +42,26 @@ def warnings_of(
     """Each has a `kind` and a `message`. `balancing` names the run's methods that assume equally frequent classes."""
     evaluations = [record for record in records if MAIN_CLASSES in record]
     last, selected = evaluations[-1], next(record for record in evaluations if record["step"] == selected_step)
-    earlier = f" The model that is kept is from step {selected_step}."
-    found = {}
+    kept = "" if selected is last else f" The model that is kept is from step {selected_step}."
 
     def collapsed(record: Record) -> bool:
-        return num_targets > 1 and record[MAIN_CLASSES] <= max(1, min(num_classes, num_targets) // 4)
+        widest = max(each[EVENNESS] for each in evaluations if each["step"] <= record["step"])
+        few = num_targets > 1 and record[MAIN_CLASSES] <= max(1, min(num_classes, num_targets) // 4)
+        return few or record[EVENNESS] < _NARROWING * widest
 
+    found = {}
     if worst := next(filter(collapsed, (selected, last)), None):
         found["collapse"] = (
-            f"At step {worst['step']}, the predictions have collapsed: nine in ten target images get "
+            f"The predictions are collapsing onto few classes: at step {worst['step']}, nine in ten target images get "
             f"{worst[MAIN_CLASSES]} of the {num_classes} classes. Unless the target is really like that, lower "
-            "train.learning_rate or the method's weights." + earlier * (worst is not selected)
+            f"train.learning_rate or the method's weights.{kept}"
         )
     best = max(evaluations, key=lambda record: record[SOURCE_ACCURACY])
     if last[SOURCE_ACCURACY] < best[SOURCE_ACCURACY] - _FALL:
         found["source_accuracy"] = (
             f"Accuracy on the source fell from {best[SOURCE_ACCURACY]:.0%} at step {best['step']} to "
-            f"{last[SOURCE_ACCURACY]:.0%} at the end: adaptation is undoing what the labels taught. Lower the "
-            "method's weights." + earlier * (selected is not last)
+            f"{last[SOURCE_ACCURACY]:.0%} at the end: training is undoing what the labels taught. Lower "
+            f"train.learning_rate or the method's weights.{kept}"
         )
     if selected[CONFIDENT_SHARE] < _ALMOST_NONE:
         found["unconfident"] = (
@@ -71,11 +74,12 @@ def warnings_of(
                 f"{name.partition('/')[0]} selected almost no target image in its last round ({share:.1%}), so its "
                 "pseudo-labels did little. Lower its threshold, or train for longer."
             )
-    if balancing and not collapsed(selected) and selected[EVENNESS] < _UNEVEN:
+    if not collapsed(selected) and selected[EVENNESS] < (_UNEVEN if balancing else _VERY_UNEVEN):
         found["imbalance"] = (
-            f"The target's classes seem far from equally frequent: the predictions are spread as if over "
-            f"{selected[EVENNESS] * num_classes:.1f} of the {num_classes} classes. {' and '.join(balancing)} assumes "
-            "an even spread, and may push images into classes that are rare or absent. Compare with "
-            "train.baseline=True, or with that term's weight at 0."
+            f"The predictions are spread as if over {selected[EVENNESS] * num_classes:.1f} of the {num_classes} "
+            "classes. Either the target's classes are far from equally frequent, or the model favours some wrongly."
+        ) + bool(balancing) * (
+            f" A term of {' and '.join(balancing)} assumes an even spread, and may push images into classes that are "
+            "rare or absent. Compare with a run in which its weight is 0."
         )
     return [{"kind": kind, "message": message} for kind, message in found.items()]
