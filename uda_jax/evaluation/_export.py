@@ -51,7 +51,7 @@ A {backbone} with {num_classes} classes, trained by uda-jax {version} with seed 
 | File | Content |
 |---|---|
 | `model.jax` | A `jax.export` function with its weights, for a CPU, GPU or TPU |
-{onnx}| `model.json` | The classes, in the order of the probabilities, the preprocessing, and the classifier's settings |
+{onnx}| `model.json` | The classes, in the order of the probabilities; the preprocessing; the host's settings |
 | `weights.safetensors` | The weights, under their Flax paths and in Flax's layout. Its metadata repeats `model.json` |
 
 ## Use
