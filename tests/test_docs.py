@@ -32,5 +32,6 @@ def test_the_docs_name_every_config_key_and_no_others():
     keys = set(traverse_util.flatten_dict(base_config().to_dict(), sep="."))
     text = "\n".join(PAGES.values())
     assert not {key for key in keys if f"`{key}`" not in text}
+    files = {f"model.{ending}" for ending in ("safetensors", "jax", "onnx", "json")}
     sections = "|".join(["data", "model", "train", *METHODS])
-    assert set(re.findall(rf"(?:`|--config\.)((?:{sections})\.\w+)", text)) <= keys
+    assert set(re.findall(rf"(?:`|--config\.)((?:{sections})\.\w+)", text)) <= keys | files

@@ -9,7 +9,7 @@ MAY_IMPORT = {
     "models": set(),
     "data": set(),
     "methods": {"losses", "models"},
-    "evaluation": {"data", "losses", "methods", "models"},
+    "evaluation": {"data", "losses", "methods", "models", "validators"},
     "training": {"data", "evaluation", "losses", "methods", "models"},
 }
 

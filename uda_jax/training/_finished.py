@@ -18,7 +18,8 @@ def open_finished(folder: str | os.PathLike[str]) -> FinishedRun:
             f"{workdir.folder} holds no finished run. Give the workdir of one, or finish the run with the command "
             "that began it."
         )
-    baseline = open_finished(workdir.folder / BASELINE) if "gain" in workdir.result else None
+    compared = "gain" in workdir.result and (workdir.folder / BASELINE).exists()  # It may have been left behind.
+    baseline = open_finished(workdir.folder / BASELINE) if compared else None
     return FinishedRun(workdir.folder, workdir.result, workdir.stored_values, workdir.fingerprints, baseline)
 
 
