@@ -38,7 +38,9 @@ class Adda(Classifier):
             return path.split("/")[1] == "discriminator"
 
         def adapts(path: str) -> bool:
-            return not (in_backbone(path) or discriminates(path) or path.split("/")[1] == "classifier")
+            # Batch norm cancels this bias, so its gradient is rounding alone, which Adam would scale up.
+            cancelled = path.endswith("/bottleneck/dense/bias")
+            return not (in_backbone(path) or discriminates(path) or path.split("/")[1] == "classifier" or cancelled)
 
         on_source = recipe.optimisers(lambda path: not discriminates(path))
         players = (
