@@ -68,7 +68,9 @@ def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
     def run(name, **changes):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         periods = {"train__steps": 8, "train__checkpoint_every": 5, "train__eval_every": 3}
-        config = make_config(method=method, model__freeze_backbone=frozen, **periods, **changes)
+        # At their full weights, these two double a rounding error with each step of so small a network.
+        gentle = {"dcan__alignment_weight": 0.15, "mcd__weight": 1.0}
+        config = make_config(method=method, model__freeze_backbone=frozen, **periods, **gentle, **changes)
         return train_and_evaluate(config, tmp_path / "runs" / name)
 
     runs, expected = tmp_path / "runs", run("plain")

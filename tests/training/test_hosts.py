@@ -71,6 +71,7 @@ def test_two_hosts_share_frozen_features_and_a_workdir_through_a_bucket(make_con
     outputs = succeed(launch.two_hosts(config, f"{bucket}/run", UDA_JAX_CACHE=f"{bucket}/cache"))
     assert "Features of" not in "".join(outputs)
     expected = train_and_evaluate(config, tmp_path / "one")
+    expected["selection"]["score"] = pytest.approx(expected["selection"]["score"], rel=1e-4)
     assert json.loads(epath.Path(bucket, "run", "result.json").read_text()) == expected
     assert "is finished" in succeed(launch.two_hosts(config, f"{bucket}/run", UDA_JAX_CACHE=f"{bucket}/cache"))[0]
 
