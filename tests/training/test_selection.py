@@ -104,7 +104,7 @@ def test_a_collapse_is_warned_of_and_an_earlier_checkpoint_kept(frozen, tmp_path
         register("collapsing")(Collapsing)
         result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")
     assert [warning["kind"] for warning in result["warnings"]] == ["collapse", "source_accuracy"]
-    assert "collapsed" in caplog.text
+    assert "collapsing onto few classes" in caplog.text
     assert result["selection"]["step"] <= 140
     assert result["accuracy"]["selected"] > 0.9 > 0.5 > result["accuracy"]["last"]
 

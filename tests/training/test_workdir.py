@@ -28,12 +28,15 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
 
     rows = read_predictions(workdir)
     assert [row["path"] for row in rows] == sorted(map(str, folders[1].glob("*/*")))
-    last = sum(Path(row["path"]).parent.name == row["label"] for row in rows) / 39
+    selected = sum(Path(row["path"]).parent.name == row["label"] for row in rows) / 39
     log = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
     assert [(line["step"], "target_accuracy" in line) for line in log] == [(3, True), (4, False), (6, True)]
     terms = {"source_only/cross_entropy", "scda/pdd_intra", "scda/pdd_inter", "scda/mutual_information"}
     assert set(log[1]) == {"step", "loss", "steps_per_second", *terms}
 
+    history = [line["target_accuracy"] for line in log[::2]]
+    best = max(log[::2], key=lambda line: line["validator/bnm"])
+    assert "unconfident" in {warning["kind"] for warning in result["warnings"]}
     assert result == json.loads((workdir / "result.json").read_text())
     assert result == {
         "format_version": 1,
@@ -43,7 +46,10 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
         "seed": 0,
         "steps": 6,
         "classes": list(CLASSES),
-        "accuracy": {"last": last, "selected": last, "oracle": max(log[0]["target_accuracy"], last)},
+        "accuracy": {"last": history[-1], "selected": selected, "oracle": max(history)},
+        "selection": {"validator": "bnm", "step": best["step"], "score": best["validator/bnm"]},
+        "scores": result["scores"] | {"images": 39, "accuracy": selected},
+        "warnings": result["warnings"],
     }
     stored = json.loads((workdir / "config.json").read_text())
     assert stored["config"]["train"]["learning_rate"] == 0.01
@@ -54,10 +60,11 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
 
 
 def test_the_oracle_is_the_best_score_and_decides_nothing(make_config, tmp_path, monkeypatch):
-    scores = iter([0.5, 0.9, 0.6, 0.6])
+    scores = iter([0.5, 0.9, 0.6])
     monkeypatch.setattr(_scores, "accuracy", lambda *arguments: next(scores))
     result = train_and_evaluate(make_config(train__eval_every=2), tmp_path / "run")
-    assert result["accuracy"] == {"last": 0.6, "selected": 0.6, "oracle": 0.9}
+    assert (result["accuracy"]["last"], result["accuracy"]["oracle"]) == (0.6, 0.9)
+    assert result["selection"]["step"] == 6
     assert checkpoint_steps(tmp_path / "run") == [6]
 
 
