@@ -13,7 +13,8 @@ from pathlib import Path
 
 from all_methods import TASKS, Run, train_missing, workdir_of
 
-from uda_jax.evaluation._validation import LAST, VALIDATORS, metric_of
+from uda_jax.evaluation._health import ends_badly
+from uda_jax.evaluation._validation import AUTO, LAST, VALIDATORS, metric_of
 
 CHOSEN_ON = ("amazon:webcam", "dslr:amazon")  # The default validator was chosen on these.
 EVAL_EVERY = {"frozen": 500, "digits": 250}
@@ -23,6 +24,9 @@ def gap(workdir: Path, validator: str) -> float:
     """By the trainer's rule: the highest score, and of equal ones the latest."""
     records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     evaluations = [record for record in records if "target_accuracy" in record]
+    result = json.loads((workdir / "result.json").read_text())
+    if validator == AUTO and not ends_badly(evaluations, len(result["classes"]), result["scores"]["images"]):
+        validator = LAST
     chosen = max(evaluations, key=lambda record: (record.get(metric_of(validator), -float("inf")), record["step"]))
     return 100 * (max(record["target_accuracy"] for record in evaluations) - chosen["target_accuracy"])
 
@@ -52,7 +56,7 @@ def main() -> None:
         groups |= {"A→W, D→A": chosen_on, "The other tasks": [run for run in runs if run not in chosen_on]}
     groups = {title: group for title, group in groups.items() if group} | {"Mean": runs}
     print("| | " + " | ".join(groups) + " | Worst run |\n" + "|---" * (len(groups) + 2) + "|")
-    for validator in (*validators, LAST):
+    for validator in (AUTO, *validators, LAST):
         gaps = {run: gap(workdir_of(root, run), validator) for run in runs}
         cells = [*(statistics.mean(gaps[run] for run in group) for group in groups.values()), max(gaps.values())]
         print(f"| `{validator}` | " + " | ".join(f"{cell:.2f}" for cell in cells) + " |")

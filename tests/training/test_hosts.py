@@ -10,13 +10,14 @@ from etils import epath
 
 from tests.processes import logged_steps
 from tests.support import (
+    assert_reproduces,
     assert_same_run,
     assert_same_run_but_for_rounding,
     checkpoint_steps,
     free_port,
     read_metrics,
 )
-from uda_jax import InputError, train_and_evaluate
+from uda_jax import InputError, load, train_and_evaluate
 from uda_jax.training import _cluster
 
 full = pytest.mark.full
@@ -62,6 +63,20 @@ def test_two_hosts_with_four_devices_each_match_one_device(make_config, launch, 
     assert list(tmp_path.glob("home1/.cache/uda_jax/v1/pixels/*/rows.npy"))
     if stream:  # One image of each domain for each of its own 4 devices: in 6 steps, and to compile each stage.
         assert second.count("<read 1>") == 2 * 4 * (6 + {"scda": 1, "pfan": 2}[method])
+
+
+@full
+def test_two_hosts_go_back_to_an_earlier_checkpoint_and_one_writes_the_report(make_config, folders, launch, tmp_path):
+    falling = (
+        "from uda_jax.evaluation._validation import *; s = [1, 2, 3]; VALIDATORS['bnm'] = Validator(lambda _: s.pop())"
+    )
+    config = make_config(method="pfan", train__validator="bnm", train__eval_every=2, train__report=True)
+    succeed(launch.two_hosts(config, tmp_path / "run", devices=1, before=falling))
+    model = load(tmp_path / "run")
+    predictions = model.predict(folders[1])
+    assert model.step == 2
+    assert_reproduces(tmp_path / "run", zip(predictions.paths, predictions.labels, predictions.confidence, strict=True))
+    assert (tmp_path / "run" / "report.html").exists()
 
 
 @full

@@ -99,7 +99,9 @@ class Collapsing(Regulariser):
 @full
 def test_a_collapse_is_warned_of_and_an_earlier_checkpoint_kept(frozen, tmp_path, caplog):
     recipe = {"train__steps": 200, "train__eval_every": 20, "train__log_every": 0, "train__learning_rate": 0.05}
-    assert not train_and_evaluate(frozen(**recipe), tmp_path / "healthy")["warnings"]
+    with scripted(*range(10, 0, -1)):  # By default, a healthy run keeps its last step whatever the scores.
+        healthy = train_and_evaluate(frozen(**recipe), tmp_path / "healthy")
+    assert (healthy["warnings"], healthy["selection"]["step"]) == ([], 200)
     with mock.patch.dict(METHODS), mock.patch.dict(_own._digests):
         register("collapsing")(Collapsing)
         result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")

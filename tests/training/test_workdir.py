@@ -35,7 +35,6 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
     assert set(log[1]) == {"step", "loss", "steps_per_second", *terms}
 
     history = [line["target_accuracy"] for line in log[::2]]
-    best = max(log[::2], key=lambda line: line["validator/bnm"])
     assert "unconfident" in {warning["kind"] for warning in result["warnings"]}
     assert result == json.loads((workdir / "result.json").read_text())
     assert result == {
@@ -47,7 +46,7 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
         "steps": 6,
         "classes": list(CLASSES),
         "accuracy": {"last": history[-1], "selected": selected, "oracle": max(history)},
-        "selection": {"validator": "bnm", "step": best["step"], "score": best["validator/bnm"]},
+        "selection": {"validator": "auto", "step": 6, "score": log[-1]["validator/bnm"]},
         "scores": result["scores"] | {"images": 39, "accuracy": selected},
         "warnings": result["warnings"],
     }

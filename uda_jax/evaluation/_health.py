@@ -36,6 +36,12 @@ def vital_signs(sample: Sample) -> dict[str, float]:
     }
 
 
+def ends_badly(records: Sequence[Record], num_classes: int, num_targets: int) -> bool:
+    """Whether the last evaluation shows a collapse, or a fall in source accuracy."""
+    at_the_end = warnings_of(records, int(records[-1]["step"]), num_classes, num_targets, ())
+    return any(warning["kind"] in ("collapse", "source_accuracy") for warning in at_the_end)
+
+
 def warnings_of(
     records: Sequence[Record], selected_step: int, num_classes: int, num_targets: int, balancing: Sequence[str]
 ) -> list[dict[str, str]]:

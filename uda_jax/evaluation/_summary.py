@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from uda_jax.evaluation._validation import LAST
+from uda_jax.evaluation._validation import AUTO, LAST
 
 Result = Mapping[str, Any]
 
@@ -16,6 +16,13 @@ def selection_in_words(result: Result) -> str:
     validator, step = result["selection"]["validator"], result["selection"]["step"]
     if validator == LAST:
         return "The model is that of the last step."
+    if validator == AUTO:
+        earlier = f"The run ended badly, so the model is that of step {step}, chosen without target labels."
+        return (
+            "The model is that of the last step, as no earlier one looks better."
+            if step == result["steps"]
+            else earlier
+        )
     return f"The model is that of step {step}, which {validator} chose without target labels."
 
 

@@ -9,6 +9,9 @@ from uda_jax import validators
 from uda_jax._errors import unknown
 
 LAST = "last"  # No validator: every checkpoint ties, and a tie goes to the later one.
+# The last step, unless the run ends badly: then the fallback's best. In a healthy run the validators gain nothing, and
+# they favour early, overconfident checkpoints of a method that softens its predictions, as SCDA does.
+AUTO, _FALLBACK = "auto", "bnm"
 _DOMAIN_ROWS = 500  # Of each domain, for DEV's nine classifiers.
 
 
@@ -58,9 +61,13 @@ def running(chosen: str, others: str) -> list[str]:
     for name in names:
         if name not in (*VALIDATORS, "all"):
             raise unknown("validator in train.other_validators:", name, [*VALIDATORS, "all"])
-    return [name for name in VALIDATORS if name == chosen or name in names or "all" in names]
+    return [name for name in VALIDATORS if name == _scoring(chosen) or name in names or "all" in names]
 
 
 def metric_of(validator: str) -> str:
     """Its name in the log."""
-    return f"validator/{validator}"
+    return f"validator/{_scoring(validator)}"
+
+
+def _scoring(validator: str) -> str:
+    return _FALLBACK if validator == AUTO else validator

@@ -59,7 +59,8 @@ class ResNet(Backbone):
             return batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=name)
 
         maps = nn.relu(norm("bn1")(_convolution(64, 7, 2, self.dtype, "conv1")(images)))
-        maps = nn.max_pool(maps, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        # jax2onnx would drop the pooling's own padding. After a ReLU, zeros do the same.
+        maps = nn.max_pool(jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0))), window_shape=(3, 3), strides=(2, 2))
         block = nn.remat(_Block) if self.gradient_checkpointing else _Block
         for level, depth in enumerate(self.depths):
             width = 64 * 2**level

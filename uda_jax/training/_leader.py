@@ -8,6 +8,8 @@ import jax
 
 from uda_jax._errors import InputError, first_few
 from uda_jax.data._datasets import warn_of_skipped_images
+from uda_jax.evaluation._health import ends_badly
+from uda_jax.evaluation._validation import AUTO
 from uda_jax.training import _config, _hosts
 from uda_jax.training._checkpoints import Arrays, Checkpoints
 from uda_jax.training._inputs import load_inputs
@@ -67,16 +69,18 @@ class Leader:
         self.recorder = self._stack.enter_context(contextlib.closing(recorder))
         return arrays
 
-    def selected(self) -> Arrays:
-        """The selected checkpoint's step and variables, or nothing if it is the last."""
-        selected = self.recorder.selected
-        assert selected
-        return {} if selected.step == self._settings.total_steps else selected._asdict()
+    def selected(self, num_targets: int) -> Arrays:
+        """The selected checkpoint's step and variables, or nothing if it is the last. `num_targets` were judged."""
+        best, records = self.recorder.selected, self.recorder.journal.records
+        assert best
+        if self._settings.train.validator == AUTO and not ends_badly(
+            records, len(self.inputs.domains.classes), num_targets
+        ):
+            return {}
+        return {} if best.step == self._settings.total_steps else best._asdict()
 
     def finish(self, outcome: Outcome) -> dict[str, Any]:
-        records, selected = self.recorder.journal.records, self.recorder.selected
-        assert selected
-        return write_outcome(self._workdir, self._values, self.inputs, records, selected, outcome)
+        return write_outcome(self._workdir, self._values, self.inputs, self.recorder.journal.records, outcome)
 
     def _load(self, *, will_train: bool) -> None:
         self.inputs = load_inputs(self._settings, will_train=will_train)

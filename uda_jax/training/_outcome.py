@@ -14,17 +14,18 @@ from uda_jax.evaluation._model_file import StoredModel, Variables, write_model
 from uda_jax.evaluation._validation import Sample, metric_of
 from uda_jax.methods._registry import METHODS
 from uda_jax.training import _config
-from uda_jax.training._checkpoints import Selected
 from uda_jax.training._inputs import Inputs
 from uda_jax.training._loop import TARGET_ACCURACY
 from uda_jax.training._workdir import Workdir
 
 
 class Outcome(NamedTuple):
-    last: Variables
-    logits: np.ndarray  # These two are of the selected checkpoint.
+    step: int  # These four are of the selected checkpoint.
+    variables: Variables
+    logits: np.ndarray
     sample: Sample
     target_indices: np.ndarray  # Of the sample's images.
+    last: Variables
 
 
 def write_outcome(
@@ -32,7 +33,6 @@ def write_outcome(
     values: _config.Values,
     inputs: Inputs,
     records: Sequence[Record],
-    selected: Selected,
     outcome: Outcome,
 ) -> dict[str, Any]:
     """The result comes last, so a run that has one has all the rest."""
@@ -42,7 +42,7 @@ def write_outcome(
     workdir.report.unlink(missing_ok=True)
 
     frozen = inputs.backbone if settings.model.freeze_backbone else {}
-    model = StoredModel(values, settings.methods[0][0], classes, num_targets, selected.step, selected.variables, frozen)
+    model = StoredModel(values, settings.methods[0][0], classes, num_targets, outcome.step, outcome.variables, frozen)
     write_model(workdir.folder, model, settings.total_steps, outcome.last)
     rows = _predictions.cells(paths, special.softmax(outcome.logits, axis=1), classes)
     write_csv(workdir.folder / "predictions.csv", _predictions.header(), sorted(rows))
@@ -54,7 +54,7 @@ def write_outcome(
         history = [record[TARGET_ACCURACY] for record in records if TARGET_ACCURACY in record]
         accuracy = {"last": history[-1], "selected": scores["accuracy"], "oracle": max(*history, scores["accuracy"])}
     validator = settings.train.validator
-    score = next(record for record in records if record["step"] == selected.step).get(metric_of(validator))
+    score = next(record for record in records if record["step"] == outcome.step).get(metric_of(validator))
     balancing = [name for name, own in settings.methods if METHODS[name].assumes_balance(own)]
     result = {
         "method": settings.run.method,
@@ -63,8 +63,8 @@ def write_outcome(
         "seed": settings.run.seed,
         "steps": settings.total_steps,
         "accuracy": accuracy,
-        "selection": {"validator": validator, "step": selected.step, "score": score},
-        "warnings": warnings_of(records, selected.step, len(classes), len(outcome.target_indices), balancing),
+        "selection": {"validator": validator, "step": outcome.step, "score": score},
+        "warnings": warnings_of(records, outcome.step, len(classes), len(outcome.target_indices), balancing),
         "classes": classes,
         "scores": scores,
     }

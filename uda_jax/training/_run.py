@@ -93,7 +93,8 @@ def _train(settings: Settings, examples: Examples, layout: Layout, leader: Leade
     scorer = Scorer(trainer, examples.target if examples.test is None else examples.test, domains)
     judge = Judge(trainer, examples)
     state = last = Loop(trainer, recorder, judge, scorer).run(state)
-    if earlier := _hosts.arrays_from_leader(leader.selected):
+    if earlier := _hosts.arrays_from_leader(lambda: leader.selected(len(judge.target_indices))):
         state = restored(last, earlier["step"], layout.replicate(earlier["variables"]))
-    outcome = Outcome(as_arrays(last.variables), scorer.logits(state), judge.sample(state), judge.target_indices)
+    selected = int(state.step), as_arrays(state.variables), scorer.logits(state), judge.sample(state)
+    outcome = Outcome(*selected, judge.target_indices, last=as_arrays(last.variables))
     return _hosts.from_leader(lambda: leader.finish(outcome))

@@ -5,7 +5,7 @@ from typing import Any
 
 from uda_jax._fields import bounded, one_of
 from uda_jax.data._settings import DataSettings
-from uda_jax.evaluation._validation import LAST, VALIDATORS
+from uda_jax.evaluation._validation import AUTO, LAST, VALIDATORS
 from uda_jax.methods._recipe import Recipe
 from uda_jax.models._backbones import ModelSettings
 
@@ -25,7 +25,7 @@ class TrainSettings:
     log_every: int = bounded(100, at_least=0)  # For all three, 0 means only at the end.
     eval_every: int = bounded(500, at_least=0)
     checkpoint_every: int = bounded(1000, at_least=0)
-    validator: str = one_of("bnm", (*VALIDATORS, LAST))
+    validator: str = one_of(AUTO, (AUTO, *VALIDATORS, LAST))
     other_validators: str = ""
     validation_images: int = bounded(3000, at_least=2, at_most=50_000)
     holdout: float = bounded(0.0, at_least=0, at_most=0.5)  # Follows the validators unless it is set.

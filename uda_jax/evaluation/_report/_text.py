@@ -83,7 +83,8 @@ def overview(subjects: Sequence[Subject]) -> Markup:
 def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
     run, result = subject.run, subject.run.result
     accuracy, scores, selection = result["accuracy"] or {}, result["scores"] or {}, result["selection"]
-    gain, score = None, run.at_selection(metric_of(selection["validator"]))
+    metric = metric_of(selection["validator"])
+    gain, score = None, run.at_selection(metric)
     if subject is not first and run.scores_the_images_of(first.run):
         gain = _scores.gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
     return {
@@ -99,7 +100,7 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
         "Balanced": percent(scores.get("balanced_accuracy")),
         "Last step": percent(accuracy.get("last")),
         "Oracle": percent(accuracy.get("oracle")),
-        "Validator": "" if score is None else f"{selection['validator']} {score:.3f}",
+        "Validator": "" if score is None else f"{metric.partition('/')[2]} {score:.3f}",
         "Source accuracy": percent(run.at_selection(SOURCE_ACCURACY)),
         "Confident": percent(run.at_selection(CONFIDENT_SHARE)),
         "Evenness": percent(run.at_selection(EVENNESS)),
