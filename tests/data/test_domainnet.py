@@ -86,6 +86,7 @@ def test_the_addresses_and_the_classes_agree_with_tfdss_own_builder():
         } == theirs
 
 
+@pytest.mark.full
 def test_the_shipped_config_goes_from_nothing_to_a_result_and_then_needs_no_network(site, tmp_path, capsys):
     small = {"model.backbone": "small_cnn", "data.image_size": 16, "train.steps": 2, "train.batch_size": 8}
     flags = ["--config=configs/scda_domainnet.py", *(f"--config.{key}={value}" for key, value in small.items())]

@@ -98,6 +98,7 @@ def test_a_bucket_or_folder_that_is_not_there_is_named(make_config, tmp_path, bu
         train_and_evaluate(make_config(data__target=f"{bucket}/nowhere"), tmp_path / "run")
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("quick_leases")
 def test_a_live_run_keeps_its_workdir_and_a_dead_one_does_not(make_config, bucket):
     workdir = epath.Path(bucket, "run")

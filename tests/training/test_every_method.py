@@ -61,7 +61,7 @@ def assert_it_predicts_exports_and_explains(workdir, target):
     assert np.isfinite(Subject(open_finished(workdir), "", "").probed.maps).all()
 
 
-@choices(quick=[("scda", True)])
+@choices(quick=[])
 def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
     make_config, folders, tmp_path, use_eight_devices, method, frozen
 ):

@@ -36,10 +36,11 @@ def calls(monkeypatch):
     [
         pytest.param({"method": "scda"}, id="scda"),
         pytest.param({"method": "pfan", "pfan__literal": True, "model__freeze_backbone": True}, id="pfan-frozen"),
-        pytest.param({"method": "pfan"}, id="pfan", marks=pytest.mark.full),
-        pytest.param({"method": "mstn", "data__balanced": True}, id="mstn-balanced", marks=pytest.mark.full),
+        pytest.param({"method": "pfan"}, id="pfan"),
+        pytest.param({"method": "mstn", "data__balanced": True}, id="mstn-balanced"),
     ],
 )
+@pytest.mark.full
 def test_a_streamed_run_equals_a_resident_one_and_either_resumes_as_the_other(make_config, tmp_path, calls, changes):
     changes = changes | {"train__steps": 9, "train__log_every": 2, "train__checkpoint_every": 4}
     expected = train_and_evaluate(make_config(**changes), tmp_path / "resident")

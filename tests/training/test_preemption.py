@@ -39,10 +39,8 @@ def test_a_signal_saves_the_step_under_way(make_config, tmp_path, number, error)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("method", "kills"),
-    [("scda", 2), *(pytest.param(method, 20, marks=pytest.mark.full) for method in ("scda", "pfan"))],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("method", "kills"), [("scda", 20), ("pfan", 20)])
 def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_one(
     make_config, launch, tmp_path, method, kills
 ):
