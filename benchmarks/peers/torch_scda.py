@@ -1,106 +1,99 @@
-"""SCDA's training step in PyTorch, timed. Runs in an environment with PyTorch, and prints steps per second as JSON.
+"""SCDA in PyTorch, with the recipe of `scda_office31`."""
 
-`plain` is the usual loop: float32, and DataLoader workers that decode and augment. `tuned` adds bfloat16,
-channels-last, compilation and a fused optimiser. `tuned_no_input` is `tuned` on one batch that is already on the
-device. All three have a vectorised PDD.
-"""
-
-import argparse
-import itertools
-import json
+import math
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-import timm
 import torch
+from torch import nn
 from torch.nn import functional
-from torchvision import datasets, transforms
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def batches(folder: Path, batch_size: int, side: int) -> Iterator:
-    stored_side = round(side * 256 / 224)
-    transform = transforms.Compose(
-        [
-            transforms.Resize((stored_side, stored_side)),
-            transforms.RandomResizedCrop(side),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-        ]
-    )
-    images = datasets.ImageFolder(folder / "images" if (folder / "images").is_dir() else folder, transform)
-    # One long pass, so that the workers never start again.
-    sampler = torch.utils.data.RandomSampler(images, num_samples=10**7)
-    workers = max(1, (os.cpu_count() or 1) // 2 - 1)
+def reversed_gradient(rows: torch.Tensor, scale: Any) -> torch.Tensor:
+    return rows.detach() - scale * (rows - rows.detach())
+
+
+def js(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+    p, q = log_p.exp(), log_q.exp()
+    log_m = ((p + q) / 2).log()
+    return (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1) / 2
+
+
+def pdd(source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor, per_pair: bool) -> torch.Tensor:
+    confidence, pseudo_labels = target.softmax(1).max(1)
+    log_source, log_target = (source / 10).log_softmax(1), (target / 10).log_softmax(1)
+
+    def mean_js(partners: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
+        if per_pair:  # The kindest such loop: it visits only the pairs that count.
+            total = sum(js(log_source[i], partners[j]) for i, j in pairs.nonzero().tolist())
+        else:
+            total = (js(log_source[:, None], partners[None]) * pairs).sum()
+        return total / pairs.sum().clamp(min=1)
+
+    intra = mean_js(log_source, (labels[:, None] == labels).triu(1))
+    return 100 * (intra + mean_js(log_target, (labels[:, None] == pseudo_labels) & (confidence >= 0.8)))
+
+
+def scda_loss(features: torch.Tensor, head: nn.Module, labels: torch.Tensor, progress: Any, per_pair: bool) -> Any:
+    source_logits, target_logits = head(features).chunk(2)
+    source, target = head(reversed_gradient(features, torch.tanh(10 * progress))).chunk(2)
+    p = target_logits.softmax(1)
+    information = (p * (p + 1e-8).log()).sum(1).mean() - (p.mean(0) * (p.mean(0) + 1e-8).log()).sum()
+    discrepancy = pdd(source, labels, target, per_pair)
+    return functional.cross_entropy(source_logits, labels) - progress * discrepancy - 0.1 * information
+
+
+class Model(nn.Module):
+    """`tuned` adds a vectorised PDD, channels-last and a fused optimiser; on a GPU also bfloat16 and compilation."""
+
+    def __init__(self, backbone: nn.Module, width: int, steps: int, *, tuned: bool, per_pair: bool) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, nn.Linear(256, 31)
+        self.bottleneck = nn.Sequential(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU())
+        self.layout = torch.channels_last if tuned else torch.contiguous_format
+        self.to(DEVICE, memory_format=self.layout)
+        self.halved, self.per_pair, self.steps = tuned and DEVICE == "cuda", per_pair, steps
+        new_layers = [*self.bottleneck.parameters(), *self.head.parameters()]
+        groups = [{"params": new_layers}, {"params": list(backbone.parameters()), "lr": 1e-3}]
+        self.optimiser = torch.optim.SGD(groups, 0.01, 0.9, weight_decay=1e-3, nesterov=True, fused=tuned or None)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimiser, lambda n: math.pow(1 + 20 * n / steps, -0.75))
+        self.loss: Callable[..., Any] = torch.compile(scda_loss) if self.halved else scda_loss
+        if self.halved:
+            torch.backends.cudnn.benchmark = True
+            self.backbone.compile()
+
+    def features(self, inputs: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.halved):
+            pooled = self.backbone(inputs.contiguous(memory_format=self.layout) if inputs.ndim == 4 else inputs)
+        return self.bottleneck(pooled.float())
+
+    def step(self, source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor) -> None:
+        progress = torch.full((), self.schedule.last_epoch / self.steps, device=DEVICE)
+        self.optimiser.zero_grad()
+        self.loss(self.features(torch.cat([source, target])), self.head, labels, progress, self.per_pair).backward()
+        self.optimiser.step()
+        self.schedule.step()
+
+
+def batches(images: Any, batch_size: int, count: int | None = 10**6) -> Iterator[list[torch.Tensor]]:
+    """One long shuffled pass, so that the workers never start again. With no `count`, each image once."""
+    sampler = torch.utils.data.RandomSampler(images, num_samples=count * batch_size) if count else None
+    workers = max(1, (os.cpu_count() or 1) // 2 - 1)  # There are two loaders.
     loader = torch.utils.data.DataLoader(
         images, batch_size, sampler=sampler, num_workers=workers, pin_memory=DEVICE == "cuda"
     )
-    return ((x.to(DEVICE, non_blocking=True), y.to(DEVICE, non_blocking=True)) for x, y in loader)
+    return ([each.to(DEVICE, non_blocking=True) for each in batch] for batch in loader)
 
 
-def mean_js(left: torch.Tensor, right: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-    log_p, log_q = left.log_softmax(1)[:, None], right.log_softmax(1)[None]
-    log_m = ((log_p.exp() + log_q.exp()) / 2).log()
-    js = (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(2) / 2
-    return (js * pairs).sum() / pairs.sum().clamp(min=1)
+def photos(data: str, domain: str, *, train: bool) -> Any:
+    from torchvision import datasets, transforms
 
-
-def scda_loss(features: torch.Tensor, classifier: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
-    source_logits, target_logits = classifier(features).chunk(2)
-    source, target = classifier(2 * features.detach() - features).chunk(2)  # Reverses the gradient.
-    confidence, pseudo_labels = target.softmax(1).max(1)
-    intra = mean_js(source / 10, source / 10, (labels[:, None] == labels).triu(1))
-    inter = mean_js(source / 10, target / 10, (labels[:, None] == pseudo_labels) & (confidence >= 0.8))
-    p = target_logits.softmax(1)
-    information = (p * (p + 1e-8).log()).sum(1).mean() - (p.mean(0) * (p.mean(0) + 1e-8).log()).sum()
-    return functional.cross_entropy(source_logits, labels) - 0.1 * 100 * (intra + inter) - 0.1 * information
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--root", type=Path)
-    parser.add_argument("--backbone")
-    for name in ("--batch-size", "--image-size", "--steps", "--repeats"):
-        parser.add_argument(name, type=int)
-    arguments = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    loaders = [
-        batches(arguments.root / name, arguments.batch_size, arguments.image_size) for name in ("amazon", "webcam")
-    ]
-    loaded = zip(*loaders, strict=True)
-
-    def rates(tuned: bool, inputs: dict[str, Iterator]) -> dict[str, list[float]]:
-        backbone = timm.create_model(arguments.backbone, num_classes=0)
-        bottleneck = [torch.nn.Linear(backbone.num_features, 256), torch.nn.BatchNorm1d(256), torch.nn.ReLU()]
-        layout = torch.channels_last if tuned else torch.contiguous_format
-        network = torch.nn.Sequential(backbone, *bottleneck).to(DEVICE, memory_format=layout)
-        classifier = torch.nn.Linear(256, 31).to(DEVICE)
-        parameters = [*network.parameters(), *classifier.parameters()]
-        optimiser = torch.optim.SGD(parameters, 1e-3, 0.9, weight_decay=1e-3, nesterov=True, fused=tuned or None)
-        forward, loss = (torch.compile(network), torch.compile(scda_loss)) if tuned else (network, scda_loss)
-
-        def steps_per_second(batches: Iterator) -> float:
-            started = time.perf_counter()
-            for (source, labels), (target, _) in itertools.islice(batches, arguments.steps):
-                with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned and DEVICE == "cuda"):
-                    features = forward(torch.cat([source, target]).contiguous(memory_format=layout))
-                optimiser.zero_grad()
-                loss(features.float(), classifier, labels).backward()
-                optimiser.step()
-            classifier.weight.sum().item()  # Waits for the device.
-            return arguments.steps / (time.perf_counter() - started)
-
-        return {
-            name: [steps_per_second(each) for _ in range(arguments.repeats + 1)][1:] for name, each in inputs.items()
-        }
-
-    resident = itertools.repeat(next(loaded))
-    print(json.dumps(rates(False, {"plain": loaded}) | rates(True, {"tuned": loaded, "tuned_no_input": resident})))
-
-
-if __name__ == "__main__":
-    main()
+    crop = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    view = [transforms.Resize((256, 256)), *(crop if train else [transforms.CenterCrop(224)]), transforms.ToTensor()]
+    folder = Path(data, "office31", domain, "images")
+    return datasets.ImageFolder(folder, transforms.Compose([*view, transforms.Normalize(MEAN, STD)]))

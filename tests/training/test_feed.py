@@ -3,6 +3,7 @@
 import shutil
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -111,3 +112,12 @@ def test_two_source_images_and_one_target_image_train(tmp_path, stream):
     target = write_class_folders(tmp_path / "target", per_class=1, seed=1, classes=["x"])
     result = train_and_evaluate(tiny_config(source, target, method="pfan+scda", data__stream=stream), tmp_path / "run")
     assert (result["accuracy"], len(read_predictions(tmp_path / "run"))) == (None, 1)
+
+
+def test_other_seeds_and_domains_of_other_sizes_run_the_same_program(folders, tmp_path, monkeypatch):
+    programs, compile_it = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: programs.append(self.as_text()) or compile_it(self))
+    for seed, domains in enumerate((folders, folders[::-1])):
+        train_and_evaluate(tiny_config(*domains, seed=seed, model__freeze_backbone=True), tmp_path / f"run{seed}")
+    first, second = programs
+    assert first == second

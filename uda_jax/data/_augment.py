@@ -79,7 +79,8 @@ def warped(image: jax.Array, matrix: jax.Array, shift: jax.Array) -> jax.Array:
     """The pixel at `(y, x)` from the centre is read at `matrix · (y, x) + shift · side`, bilinearly. Outside is 0."""
     side = len(image)
     grid = jnp.indices((side, side)) - (side - 1) / 2
-    places = jnp.sum(matrix[:, :, None, None] * grid[None], axis=1) + shift[:, None, None] * side + (side - 1) / 2
+    down, across, moved = (column[:, None, None] for column in (*matrix.T, shift))
+    places = down * grid[:1] + across * grid[1:] + moved * side + (side - 1) / 2
     on_tpu = sampled_by_products if side <= _LARGEST_SIDE_FOR_PRODUCTS else _sampled_by_gathers
     return jax.lax.platform_dependent(image, places, tpu=on_tpu, default=_sampled_by_gathers)
 

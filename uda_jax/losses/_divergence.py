@@ -1,6 +1,5 @@
 """Jensen-Shannon divergence, and SCDA's mean of it over pairs of images of one class."""
 
-import math
 from collections.abc import Hashable
 
 import jax
@@ -19,8 +18,8 @@ from uda_jax.losses._rows import (
     unsharded,
 )
 
-# PDD holds at most this many [row, row, class] entries at once: 16 MB an array in float32.
-_BLOCK_ENTRIES = 2**22
+# PDD holds at most this many [row, row, class] entries at once, which a processor's cache has room for.
+_BLOCK_ENTRIES = 2**19
 
 
 def js_divergence(
@@ -133,24 +132,44 @@ def prediction_distribution_discrepancy(
 
 
 def _js(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
-    # Written in the gap between the two logarithms, it keeps its precision when p is close to q. A difference of
-    # entropies does not, and PDD multiplies that error by T².
+    return (
+        jnp.sum(jnp.exp(log_p) * _log_over_mean(log_p, log_q) + jnp.exp(log_q) * _log_over_mean(log_q, log_p), -1) / 2
+    )
+
+
+def _log_over_mean(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
+    """`log(p / m)`. In the gap between the logarithms, it keeps its precision when p is close to q.
+
+    A difference of entropies does not, and PDD multiplies that error by T².
+    """
     gap = log_q - log_p
-    log_sum_over_p = jax.nn.softplus(gap)
-    log_p_over_m = math.log(2) - log_sum_over_p
-    log_q_over_m = jnp.where(gap > 30, math.log(2), log_p_over_m + gap)  # Beyond 30 the sum is only rounding error.
-    return jnp.sum(jnp.exp(log_p) * log_p_over_m + jnp.exp(log_q) * log_q_over_m, axis=-1) / 2
+    q_ahead = jnp.where(gap > 0, gap, 0)
+    return -q_ahead - jnp.log((1 + jnp.exp(jnp.where(gap > 0, -gap, gap))) / 2)  # On a CPU, log1p is far slower.
 
 
+@jax.custom_jvp
 def _sum_js_over_pairs(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
     """The sum of `JS(rows[i], partners[j])` where `pairs[i, j]`, from log-probabilities."""
+    return jnp.sum(_shares(rows, partners, pairs)) + jnp.sum(_shares(partners, rows, pairs.T))
+
+
+@_sum_js_over_pairs.defjvp
+def _with_derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    # The derivative of JS by log p is p's own share of it, so the backward pass has nothing to keep or to repeat.
+    rows, partners, pairs = primals
+    of_rows, of_partners = _shares(rows, partners, pairs), _shares(partners, rows, pairs.T)
+    return jnp.sum(of_rows) + jnp.sum(of_partners), jnp.sum(of_rows * tangents[0]) + jnp.sum(of_partners * tangents[1])
+
+
+def _shares(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
+    """`p · log(p / m) / 2`, summed over each row's partners: `[rows, classes]`."""
 
     def sum_for_row(row_and_pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, row_pairs = row_and_pairs
-        return jnp.sum(jnp.where(row_pairs, _js(row, partners), 0))
+        return jnp.sum(jnp.where(row_pairs[None], _log_over_mean(row[:, None], partners.T), 0), axis=1)
 
     if len(rows) * partners.size <= _BLOCK_ENTRIES:
-        return jnp.sum(jax.vmap(sum_for_row)((rows, pairs)))
-    # The backward pass recomputes each block. Storing them would take as much memory as not having blocks.
-    block_rows = max(1, _BLOCK_ENTRIES // partners.size)
-    return jnp.sum(jax.lax.map(jax.checkpoint(sum_for_row), (rows, pairs), batch_size=block_rows))
+        sums = jax.vmap(sum_for_row)((rows, pairs))
+    else:
+        sums = jax.lax.map(sum_for_row, (rows, pairs), batch_size=max(1, _BLOCK_ENTRIES // partners.size))
+    return jnp.exp(rows) * sums / 2

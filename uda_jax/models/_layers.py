@@ -36,6 +36,7 @@ class Backbone(nn.Module):
     dtype: Any = jnp.float32  # Of the arithmetic. Parameters and statistics are float32 regardless.
     axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
     gradient_checkpointing: bool = False  # Whether its blocks, if it has any, run again in the backward pass.
+    on_one_cpu: bool = False  # Whether it may use forms that are faster there, and slower or unsplittable elsewhere.
 
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         raise NotImplementedError

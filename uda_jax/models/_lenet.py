@@ -24,7 +24,7 @@ class LeNet(Backbone):
                 hidden = batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=f"bn{number}")(hidden)
             return hidden
 
-        maps = jnp.sum(images * jnp.array(_LUMA, ndmin=4), axis=-1, keepdims=True)
+        maps: Any = sum(share * images[..., colour, None] for colour, share in enumerate(_LUMA))
         for number, channels in enumerate((20, 50), start=1):
             maps = normalise(_max_pool(_Convolution(channels, self.dtype, name=f"conv{number}")(maps)), number)
             maps = nn.relu(attention.in_block(f"conv{number}", channels)(maps))

@@ -10,39 +10,42 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from uda_jax.models._convolutions import convolve, convolve_on_cpu, max_pool, max_pool_on_cpu
 from uda_jax.models._layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps, batch_norm
 
 
-def _convolution(channels: int, size: int, stride: int, dtype: Any, name: str) -> nn.Conv:
-    # Flax's "SAME" padding is lopsided at stride 2, and would shift every map against the pretrained weights.
-    return nn.Conv(
-        channels,
-        (size, size),
-        stride,
-        padding=size // 2,
-        use_bias=False,
-        dtype=dtype,
-        kernel_init=nn.initializers.variance_scaling(2, "fan_out", "normal"),
-        name=name,
-    )
+class _Convolution(nn.Module):
+    channels: int
+    size: int
+    stride: int
+    dtype: Any
+    on_cpu: bool
+
+    @nn.compact
+    def __call__(self, maps: jax.Array) -> jax.Array:
+        shape = self.size, self.size, maps.shape[-1], self.channels
+        kernel = self.param("kernel", nn.initializers.variance_scaling(2, "fan_out", "normal"), shape)
+        return (convolve_on_cpu if self.on_cpu else convolve)(
+            maps.astype(self.dtype), kernel.astype(self.dtype), self.stride
+        )
 
 
 class _Block(nn.Module):
     layers: tuple[tuple[int, int, int], ...]  # Each convolution's channels, size and stride.
+    convolution: Callable[..., nn.Module]
     norm: Callable[[str], nn.Module]
     gate: MapsToMaps
-    dtype: Any
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         maps = inputs
         for number, layer in enumerate(self.layers, start=1):
-            maps = self.norm(f"bn{number}")(_convolution(*layer, self.dtype, f"conv{number}")(maps))
+            maps = self.norm(f"bn{number}")(self.convolution(*layer, f"conv{number}")(maps))
             if number < len(self.layers):
                 maps = nn.relu(maps)
         stride = max(stride for _, _, stride in self.layers)
         if stride > 1 or inputs.shape[-1] != maps.shape[-1]:
-            inputs = _convolution(maps.shape[-1], 1, stride, self.dtype, "downsample.0")(inputs)
+            inputs = self.convolution(maps.shape[-1], 1, stride, "downsample.0")(inputs)
             inputs = self.norm("downsample.1")(inputs)
         return nn.relu(inputs + self.gate(maps))
 
@@ -55,12 +58,16 @@ class ResNet(Backbone):
 
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
+        on_cpu = self.on_one_cpu and jnp.dtype(self.dtype) == jnp.float32
+
+        def convolution(channels: int, size: int, stride: int, name: str) -> nn.Module:
+            return _Convolution(channels, size, stride, self.dtype, on_cpu, name=name)
+
         def norm(name: str) -> nn.Module:
             return batch_norm(train, dtype=self.dtype, axis_name=self.axis_name, name=name)
 
-        maps = nn.relu(norm("bn1")(_convolution(64, 7, 2, self.dtype, "conv1")(images)))
-        # jax2onnx would drop the pooling's own padding. After a ReLU, zeros do the same.
-        maps = nn.max_pool(jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0))), window_shape=(3, 3), strides=(2, 2))
+        maps = nn.relu(norm("bn1")(convolution(64, 7, 2, "conv1")(images)))
+        maps = (max_pool_on_cpu if on_cpu else max_pool)(maps)
         block = nn.remat(_Block) if self.gradient_checkpointing else _Block
         for level, depth in enumerate(self.depths):
             width = 64 * 2**level
@@ -72,5 +79,5 @@ class ResNet(Backbone):
                     else ((width, 3, stride), (width, 3, 1))
                 )
                 name = f"layer{level + 1}.{index}"
-                maps = block(layers, norm, attention.in_block(name, layers[-1][0]), self.dtype, name=name)(maps)
+                maps = block(layers, convolution, norm, attention.in_block(name, layers[-1][0]), name=name)(maps)
         return Encoding(jnp.mean(attention.before_pooling(maps), axis=(1, 2), dtype=jnp.float32), maps)

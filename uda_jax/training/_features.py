@@ -28,18 +28,23 @@ def weights_fingerprint(variables: dict[str, Any]) -> str:
     return digest.hexdigest()[:32]
 
 
+def feature_extractor(variables: dict[str, Any], settings: Settings) -> Callable[..., np.ndarray]:
+    """From stored pixels to the backbone's pooled output on their evaluation view, with this host's devices."""
+    layout = local_layout()
+    backbone = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision, on_one_cpu=layout.is_one_cpu)
+
+    def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
+        encoding: Any = backbone.apply(variables, evaluation_view(pixels, settings.data), train=False)
+        return encoding.pooled
+
+    return functools.partial(RowMapper(encode, layout.by_rows), layout.replicate(variables))
+
+
 class FrozenFeatures:
-    """Maps a domain to the backbone's pooled output `[images, width]` on its images' evaluation view."""
+    """Maps a domain to its features `[images, width]`."""
 
     def __init__(self, variables: dict[str, Any], fingerprint: str, settings: Settings) -> None:
-        layout = local_layout()
-        data, backbone = settings.data, BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
-
-        def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
-            encoding: Any = backbone.apply(variables, evaluation_view(pixels, data), train=False)
-            return encoding.pooled
-
-        self._extract = functools.partial(RowMapper(encode, layout.by_rows), layout.replicate(variables))
+        self._extract, data = feature_extractor(variables, settings), settings.data
         self._view = data.stored_side, data.resize, data.image_size
         self._network = settings.model.backbone, fingerprint, settings.train.precision
 

@@ -1,9 +1,12 @@
 """The data that training sees, on the devices or streamed from the disk, and each call's share of it."""
 
+import functools
+import math
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -18,6 +21,7 @@ from uda_jax.training._sharding import Layout
 _SHARE_OF_DEVICE = 0.25  # Of an accelerator's memory. The rest is for the step.
 _BYTES_ON_CPU = 500_000_000  # There, streaming costs little: the system keeps the files in whatever memory is spare.
 _BYTES_PER_CALL = 64_000_000  # For each host.
+_COMMON_ROWS, _MOST_PADDED_BYTES = 2**13, 2**26
 
 
 class TrainingData(NamedTuple):
@@ -54,7 +58,7 @@ class Share(NamedTuple):
 class Common(NamedTuple):
     """The part of a call that every device has."""
 
-    resident: tuple[jax.Array, jax.Array] | None  # Each domain's inputs, whole.
+    resident: tuple[jax.Array, jax.Array] | None  # Each domain's inputs, whole, and perhaps padded.
     source_labels: jax.Array
     indices: jax.Array  # [step, domain, batch size]
     num_steps: jax.Array  # How many of those to run.
@@ -85,6 +89,7 @@ class Feed:
         self._seed, self._batch_size = settings.run.seed, settings.recipe.batch_size
         self._positions = layout.by_device(layout.arranged(np.arange(self._batch_size, dtype=np.int32)))
         self._balanced = BalancedBatches(np.asarray(data.source_labels)) if settings.data.balanced else None
+        self._inputs = data if data.streamed else _at_a_common_length(data, layout)
         self.max_steps = _steps_per_call(settings, layout)
         if data.streamed:
             step_bytes = 2 * self._batch_size * data.source.nbytes // len(data.source) // jax.process_count()
@@ -105,12 +110,25 @@ class Feed:
             if self._balanced
             else batch_indices(seed, SOURCE, data.source.shape[0], batch_size, steps)
         )
-        schedule = data.source_labels, *self._layout.replicate((indices, np.int32(len(steps))))
+        schedule = self._inputs.source_labels, *self._layout.replicate((indices, np.int32(len(steps))))
         if isinstance(data.source, StoredRows) and isinstance(data.target, StoredRows):
             source, target = (self._layout.arranged(indices[:, role].T) for role in (SOURCE, TARGET))
             rows = self._layout.by_device((data.source.selection(source), data.target.selection(target)))
             return Call(steps, Share(self._positions, rows), Common(None, *schedule))
-        return Call(steps, Share(self._positions, None), Common(cast(Any, (data.source, data.target)), *schedule))
+        resident = cast(Any, (self._inputs.source, self._inputs.target))
+        return Call(steps, Share(self._positions, None), Common(resident, *schedule))
+
+
+def _at_a_common_length(data: TrainingData, layout: Layout) -> TrainingData:
+    """Pads small domains with rows that no batch draws, so that all tasks of a benchmark share one compiled step."""
+    padded_bytes = _COMMON_ROWS * math.prod(data.source.shape[1:]) * data.source.dtype.itemsize
+    if max(data.source.shape[0], data.target.shape[0]) > _COMMON_ROWS or padded_bytes > _MOST_PADDED_BYTES:
+        return data
+    return layout.apply(functools.partial(jax.tree.map, _padded), data)
+
+
+def _padded(rows: jax.Array) -> jax.Array:
+    return jnp.pad(rows, [(0, _COMMON_ROWS - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
 def _steps_per_call(settings: Settings, layout: Layout) -> int:

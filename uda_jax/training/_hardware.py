@@ -28,11 +28,12 @@ def check_backend() -> None:
 
 
 def keep_compiled_programs() -> None:
-    """Gives JAX's compilation cache a place, unless it has one, so that a restart need not compile again."""
+    """Gives JAX's compilation cache a place, unless it has one, so that later runs need not compile again."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         # Code for a CPU may use instructions that another machine's lacks.
         folder = cache_folder() if _backend() == "cpu" else shared_folder()
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @contextlib.contextmanager

@@ -29,12 +29,21 @@ class Layout:
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.by_rows = NamedSharding(mesh, PartitionSpec(_AXIS))
 
+    @property
+    def is_one_cpu(self) -> bool:
+        return [device.platform for device in self.devices] == ["cpu"]
+
     def replicate(self, tree: Any) -> Any:
         return self._put(tree, self.replicated)
 
     def by_device(self, tree: Any) -> Any:
         """Gives each device its share of the first axis."""
         return self._put(tree, self.by_rows)
+
+    def apply(self, function: Callable[[Any], Any], tree: Any) -> Any:
+        """Runs `function` on replicated arrays."""
+        jitted = jax.jit(function, out_shardings=self.replicated)
+        return self.replicate(jitted.eval_shape(tree)) if self._shapes_only else jitted(tree)
 
     def arranged(self, rows: np.ndarray) -> np.ndarray:
         """The rows of a global batch, as `by_device` must get them for a function that `parallelise` made."""

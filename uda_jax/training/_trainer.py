@@ -38,6 +38,7 @@ class Trainer:
             BACKBONES[settings.model.backbone].build,
             dtype=settings.train.precision,
             gradient_checkpointing=settings.model.gradient_checkpointing,
+            on_one_cpu=layout.is_one_cpu,
         )
         frozen = settings.model.freeze_backbone
         sizes = Sizes(num_classes, data.target.shape[0], settings.model.bottleneck, settings.model.discriminator)

@@ -1,0 +1,129 @@
+"""Our contenders in `speed.py`. Weights and inputs are random, since their values do not change the work."""
+
+import atexit
+import functools
+import itertools
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from stopwatch import Stretch, serve
+
+from uda_jax import losses
+from uda_jax._config_files import load_config
+from uda_jax.data._rows import ROWS_FILE, StoredRows, stored_rows
+from uda_jax.models._backbones import BACKBONES, initial_variables
+from uda_jax.training import _config
+from uda_jax.training._features import feature_extractor
+from uda_jax.training._feed import Feed, TrainingData
+from uda_jax.training._settings import Settings
+from uda_jax.training._sharding import Layout
+from uda_jax.training._trainer import Trainer
+
+CLASSES = 31
+_random = np.random.default_rng(0)
+
+
+def settings_with(changes: dict[str, Any]) -> Settings:
+    flags = {key: str(value) for key, value in (changes | {"model.weights": "none"}).items()}
+    settings = _config.to_settings(_config.resolve(_config.flatten(load_config("scda_office31", flags)), {}))
+    jax.config.update("jax_default_matmul_precision", "highest" if settings.train.precision == "float32" else "default")
+    return settings
+
+
+def one_device() -> Layout:
+    return Layout(jax.devices()[:1])
+
+
+def pixels_on_disk(count: int) -> StoredRows:
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    np.save(Path(folder.name, ROWS_FILE), _random.integers(0, 256, (count, 256, 256, 3), np.uint8))
+    return stored_rows(Path(folder.name))
+
+
+def training(settings: Settings, inputs: np.ndarray, steps: int) -> Stretch:
+    """The trainer's own feed and program."""
+    layout, labels = one_device(), _random.integers(0, CLASSES, len(inputs), np.int32)
+    trainer = Trainer(settings, TrainingData(*layout.replicate((inputs, labels, inputs))), CLASSES, layout)
+    state = layout.replicate(jax.device_get(trainer.initial_state({})))
+    dispatch, length = trainer.dispatcher(trainer.stages[0], state), min(steps, trainer.feed.max_steps)
+    calls = trainer.feed.calls((range(start, start + length) for start in itertools.count(0, length)), None)
+
+    def run() -> None:
+        nonlocal state
+        for call in itertools.islice(calls, steps // length):
+            state, _ = dispatch(state, call)
+        jax.block_until_ready(state)
+
+    return Stretch(run, 2 * settings.recipe.batch_size * (steps // length * length))
+
+
+def on_features(method: str, steps: int) -> Stretch:
+    settings = settings_with({"method": method, "model.freeze_backbone": True})
+    return training(settings, _random.random((2048, 2048), np.float32), steps)
+
+
+def fine_tuning(backbone: str, batch: int, steps: int) -> Stretch:
+    settings = settings_with({"model.backbone": backbone, "train.batch_size": batch})
+    return training(settings, _random.integers(0, 256, (256, 256, 256, 3), np.uint8), steps)
+
+
+def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
+    settings = settings_with({"model.backbone": backbone})
+    network = BACKBONES[backbone].build(dtype=settings.train.precision, on_one_cpu=one_device().is_one_cpu)
+    variables = jax.device_put(initial_variables(settings.model, 224, 0))
+    images = jnp.asarray(_random.standard_normal((2 * batch, 224, 224, 3), np.float32))
+
+    @jax.jit
+    @jax.grad
+    def gradients(params: Any, images: jax.Array) -> jax.Array:
+        encoding: Any = network.apply(variables | {"params": params}, images, train=True, mutable=["batch_stats"])[0]
+        return jnp.sum(encoding.pooled**2)
+
+    return repeated(functools.partial(gradients, variables["params"], images), steps, 2 * batch)
+
+
+def extraction(images: int) -> Stretch:
+    settings = settings_with({})
+    extract = feature_extractor(initial_variables(settings.model, 224, 0), settings)
+    return Stretch(functools.partial(extract, pixels_on_disk(images)), images)
+
+
+def pdd(batch: int, steps: int) -> Stretch:
+    """As late in training: nearly every target row is confident."""
+    labels = _random.integers(0, CLASSES, (2, batch))
+    source, target = jnp.asarray(_random.standard_normal((2, batch, CLASSES)) + 8 * np.eye(CLASSES)[labels])
+    gradients = jax.value_and_grad(lambda *inputs: sum(losses.prediction_distribution_discrepancy(*inputs)), (0, 2))
+    return repeated(functools.partial(jax.jit(gradients), source, jnp.asarray(labels[0]), target), steps, 2 * batch)
+
+
+def streaming(steps: int) -> Stretch:
+    """From the cache's files to the device, by the processor time of all threads."""
+    layout, rows = one_device(), pixels_on_disk(2048)
+    feed = Feed(TrainingData(rows, layout.replicate(np.zeros(len(rows), np.int32)), rows), settings_with({}), layout)
+    stretches = [range(start, start + feed.max_steps) for start in range(0, steps, feed.max_steps)]
+
+    def run() -> None:
+        for call in feed.calls(iter(stretches), None):
+            jax.block_until_ready(call.share)
+
+    return Stretch(run, 64 * stretches[-1].stop, time.process_time)
+
+
+def repeated(function: Any, steps: int, images: int) -> Stretch:
+    def run() -> None:
+        for _ in range(steps):
+            outputs = function()
+        jax.block_until_ready(outputs)
+
+    return Stretch(run, steps * images)
+
+
+if __name__ == "__main__":
+    makers: list[Any] = [on_features, fine_tuning, bare_backbone, extraction, pdd, streaming]
+    serve({f.__name__: f for f in makers}, lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))

@@ -1,0 +1,144 @@
+"""Convolution and pooling: XLA's own, and forms for one CPU device that give the same values in float32.
+
+On a CPU, XLA's 1×1 convolutions and its kernel and pooling gradients run at a tenth to a half of the speed of a matrix
+product. Maps are `[batch, height, width, channels]`. A kernel is `[size, size, channels in, channels out]`, of an odd
+size, and each side is padded with `size // 2` zeros.
+"""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Winograd's F(4×4, 3×3) (Lavin and Gray, CVPR 2016): 36 products in place of 144. These points, with infinity, round
+# less than the usual 0, ±1 and ±2.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
+_TILE, _WINDOW = 4, 6
+_SMALLEST_SIDE = 6  # On smaller maps, transforming the kernel costs more than is saved.
+_FEWEST_CHANNELS = 128  # With fewer, transforming the maps does, unless the result has two uses, as in `_gradients`.
+
+
+def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    # "SAME" padding is lopsided at stride 2, and would shift every map against the pretrained weights.
+    padding = [(len(kernel) // 2,) * 2] * 2
+    return jax.lax.conv_general_dilated(
+        maps, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def max_pool(maps: jax.Array) -> jax.Array:
+    """3×3 pooling at stride 2, of maps that have been through a ReLU."""
+    # jax2onnx would drop the pooling's own padding.
+    return jax.lax.reduce_window(_framed(maps), -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "VALID")
+
+
+@jax.custom_jvp
+def max_pool_on_cpu(maps: jax.Array) -> jax.Array:
+    return max_pool(maps)
+
+
+@max_pool_on_cpu.defjvp
+def _pool_by_index(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (maps,), (tangent,) = primals, tangents
+    padded, pooled = _framed(maps), max_pool(maps)
+    batch, height, width, channels = maps.shape
+    places = jnp.arange(padded.size).reshape(padded.shape)
+    winners = jnp.zeros(pooled.shape, places.dtype)
+    for y, x in itertools.product((2, 1, 0), repeat=2):  # Of equals, the first wins.
+        window = (0, y, x, 0), (batch, y + height, x + width, channels), (1, 2, 2, 1)
+        winners = jnp.where(jax.lax.slice(padded, *window) == pooled, jax.lax.slice(places, *window), winners)
+    return pooled, _take(_framed(tangent).ravel(), winners)
+
+
+def _framed(maps: jax.Array) -> jax.Array:
+    return jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve_on_cpu(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if len(kernel) == 1:
+        return _pointwise(maps, kernel, stride)
+    if _suits_tiles(maps, kernel, stride) and maps.shape[-1] >= _FEWEST_CHANNELS:
+        return _in_tiles(maps, kernel)
+    return convolve(maps, kernel, stride)
+
+
+def _gradients(stride: int, inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    maps, kernel = inputs
+    if _suits_tiles(maps, kernel, stride):
+        # ⟨gradient, maps ∗ kernel⟩ = ⟨maps, gradient ∗ mirrored kernel⟩, so both gradients use the gradient's tiles.
+        blocks = _transformed(_at_points(_TILE), _gathered(maps, _windows(maps, _TILE, _TILE, before=0)))
+        of_kernel = _transformed(_at_points(3).T[::-1], blocks.swapaxes(1, 2) @ _tiles(gradient))
+        return _in_tiles(gradient, kernel[::-1, ::-1].swapaxes(2, 3)), of_kernel.reshape(kernel.shape)
+    size, rows = len(kernel), gradient.reshape(-1, gradient.shape[-1])
+    if size == 1:
+        forward, patches = _pointwise, maps[:, ::stride, ::stride]
+    else:
+        windows = _windows(maps, size, stride, before=size // 2)
+        forward, patches = convolve, _gathered(maps, windows.reshape(size**2, -1).T)
+    (of_maps,) = jax.linear_transpose(lambda maps: forward(maps, kernel, stride), maps)(gradient)
+    # JAX's own rule has the factors the other way round, for which XLA transposes the gradient in memory.
+    of_kernel = jax.lax.dot_general(patches.reshape(len(rows), -1), rows, (((0,), (0,)), ((), ())))
+    return of_maps, of_kernel.reshape(kernel.shape)
+
+
+convolve_on_cpu.defvjp(lambda maps, kernel, stride: (convolve_on_cpu(maps, kernel, stride), (maps, kernel)), _gradients)
+
+
+def _pointwise(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    return maps[:, ::stride, ::stride] @ kernel[0, 0]
+
+
+def _suits_tiles(maps: jax.Array, kernel: jax.Array, stride: int) -> bool:
+    return (len(kernel), stride) == (3, 1) and min(maps.shape[1:3]) >= _SMALLEST_SIDE
+
+
+def _in_tiles(maps: jax.Array, kernel: jax.Array) -> jax.Array:
+    batch, height, width, _ = maps.shape
+    products = _tiles(maps) @ _transformed(_at_points(3), kernel)
+    outputs = _transformed(_at_points(_TILE).T, products).reshape(-1, kernel.shape[-1])
+    down, across = -(-height // _TILE), -(-width // _TILE)
+    image, y, x = jnp.ogrid[:batch, :height, :width]
+    places = (((y % _TILE * _TILE + x % _TILE) * batch + image) * down + y // _TILE) * across + x // _TILE
+    return _take(outputs, places.ravel()).reshape(batch, height, width, -1)
+
+
+def _tiles(maps: jax.Array) -> jax.Array:
+    """Overlapping windows, transformed: `[36, tiles, channels]`."""
+    return _transformed(np.linalg.inv(_at_points(_WINDOW)).T, _gathered(maps, _windows(maps, _WINDOW, _TILE, before=1)))
+
+
+def _at_points(terms: int) -> np.ndarray:
+    """From a polynomial's coefficients to its values."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _transformed(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
+    """Applies `matrix` down and across `squares`, whose leading entries are a square's places."""
+    both = jnp.asarray(np.kron(matrix, matrix), jnp.float32)
+    return (both @ squares.reshape(both.shape[1], -1)).reshape(len(both), -1, squares.shape[-1])
+
+
+def _windows(maps: jax.Array, size: int, stride: int, *, before: int) -> jax.Array:
+    """Indices into `_pixel_rows`, as `[size, size, batch, windows down, windows across]`."""
+    batch, height, width, _ = maps.shape
+    dy, dx, image, y, x = jnp.ogrid[:size, :size, :batch, 0:height:stride, 0:width:stride]
+    y, x = y + dy - before, x + dx - before
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    return jnp.where(inside, (image * height + y) * width + x, batch * height * width)
+
+
+def _pixel_rows(maps: jax.Array) -> jax.Array:
+    """A row for each pixel, then one of zeros for the padding."""
+    return jnp.pad(maps.reshape(-1, maps.shape[-1]), ((0, 1), (0, 0)))
+
+
+def _gathered(maps: jax.Array, indices: jax.Array) -> jax.Array:
+    # XLA would fuse a single gather with the reshape that follows, and then copy one number at a time.
+    return jnp.concatenate([_take(_pixel_rows(maps), half.ravel()) for half in jnp.array_split(indices, 2)])
+
+
+def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
+    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
