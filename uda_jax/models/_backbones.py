@@ -85,8 +85,14 @@ def check_backbone(settings: ModelSettings, image_size: int) -> None:
 def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
     """The backbone's `params` and `batch_stats` as NumPy arrays: pretrained, or drawn from `seed`."""
     if settings.weights == NO_WEIGHTS:
-        return jax.device_get(jax.jit(_initialiser(settings, image_size))(jax.random.key(seed)))
+        return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
     return load_weights(settings.weights, variable_shapes(settings, image_size), settings.backbone)
+
+
+def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, optimising the code that draws random weights takes several times as long as running it."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1} if on_cpu else None)
 
 
 def variable_shapes(settings: ModelSettings, image_size: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from uda_jax.evaluation._validation import Rows
 from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage, Survey
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import host_class
-from uda_jax.models._backbones import BACKBONES
+from uda_jax.models._backbones import BACKBONES, jit_for_one_call
 from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._feed import Feed, TrainingData
 from uda_jax.training._rounds import make_begin_round, make_streamed_begin_round, make_update_from_outputs
@@ -56,7 +56,7 @@ class Trainer:
     def initial_state(self, backbone: dict[str, Any]) -> TrainState:
         """The state at step 0, on one device, from the backbone's starting variables."""
         key = jax.random.PRNGKey(self.settings.run.seed)  # Plain integers, which any checkpoint format can hold.
-        return jax.jit(self._create)(key, {} if self.settings.model.freeze_backbone else backbone)
+        return jit_for_one_call(self._create)(key, {} if self.settings.model.freeze_backbone else backbone)
 
     def state_shapes(self) -> TrainState:
         return jax.eval_shape(self._create, jax.random.PRNGKey(0), {})

@@ -60,20 +60,22 @@ def load_digits(root: str, domain: str, side: int, split: str = "train") -> Doma
 def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> None:
     # tfds is slow to import, and a run whose pixels are cached does without it.
     from uda_jax.data._benchmarks._digits_builder import Digits
-    from uda_jax.data._tfds import prepared
+    from uda_jax.data._tfds import prepared, records, stored_values
 
     make_builder = functools.partial(Digits, config=files.domain, split=files.split, examples=files.read())
     _log.info("Preparing the %s split of %s. This is done once.", files.split, files.domain.upper())
     with contextlib.redirect_stderr(io.StringIO()):  # tfds's bars name the scratch folder.
-        examples = prepared(make_builder, Digits.name, str(Digits.VERSION), identity).as_data_source(split=files.split)
+        examples = records(prepared(make_builder, Digits.name, str(Digits.VERSION), identity), files.split)
     require_space(len(examples) * side * side * 3)
     pixels, labels, hashes = np.empty((len(examples), side, side, 3), np.uint8), [], []
     with progress_bar(f"Resizing {files.domain}", len(examples), "image") as bar:
-        for index, example in enumerate(examples):
-            image = Image.fromarray(example["image"].squeeze()).convert("RGB")
+        for index, example in enumerate(map(stored_values, examples)):  # tfds's own decoding takes far longer.
+            (content,), (label,) = example["image"].bytes_list.value, example["label"].int64_list.value
+            original = np.frombuffer(content, np.uint8).reshape(DATASETS[files.domain].shape)
+            image = Image.fromarray(original.squeeze()).convert("RGB")
             pixels[index] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
-            labels.append(str(example["label"]))
-            hashes.append(content_hash(example["image"].tobytes()))
+            labels.append(str(label))
+            hashes.append(content_hash(content))
             bar.update()
     order = np.argsort(hashes, kind="stable").tolist()
     np.save(folder / ROWS_FILE, pixels[order])
