@@ -7,7 +7,6 @@ import argparse
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -76,9 +75,11 @@ def main() -> None:
             theirs = np.load(f"{folder}/features.npy")
             model = ModelSettings(backbone, f"{folder}/weights.safetensors" if weights == "none" else weights)
             images = evaluation_view(jax.numpy.asarray(pixels), DataSettings(image_size=side))
-            ours: Any = BACKBONES[backbone].build().apply(initial_variables(model, side, seed=0), images, train=False)
-        difference = np.abs(ours.pooled - theirs).max()
-        print(f"{backbone}, weights {weights}: largest difference {difference:.1e}, largest feature {theirs.max():.1f}")
+            variables = initial_variables(model, side, seed=0)
+            for on_one_cpu in (False, True):
+                encode = jax.jit(BACKBONES[backbone].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
+                difference = np.abs(encode(variables, images, train=False).pooled - theirs).max()
+                print(f"{backbone}, {weights=}, {on_one_cpu=}: off by {difference:.1e}, in up to {theirs.max():.1f}")
         if weights != "none" or backbone == "alexnet":  # The numbers that the tests in tests/models hold.
             for features in theirs[:2]:
                 strongest = {int(index): round(float(features[index]), 4) for index in np.argsort(-features)[:6]}

@@ -24,12 +24,13 @@ TIMM = {
 }
 
 
+@pytest.mark.parametrize("on_one_cpu", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", TIMM)
-def test_pretrained_features_equal_timms(name):
+def test_pretrained_features_equal_timms(name, on_one_cpu):
     variables = initial_variables(ModelSettings(name, hub_weights_or_skip(BACKBONES[name].weights)), 224, seed=0)
     photos = np.stack([photo[100:324, 200:424] for photo in load_sample_images().images])
     with jax.default_matmul_precision("highest"):
-        encode = jax.jit(BACKBONES[name].build().apply, static_argnames="train")
+        encode = jax.jit(BACKBONES[name].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
         encoding = encode(variables, evaluation_view(photos, DataSettings()), train=False)
     for features, (mean, strongest) in zip(np.asarray(encoding.pooled), TIMM[name], strict=True):
         assert features.mean() == pytest.approx(mean, abs=1e-4)

@@ -44,7 +44,7 @@ class Transfer(NamedTuple):
 def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[str], object]) -> None:
     """Reads no image and no weight. Raises a `TrainingError` if a program does not fit the chips."""
     given = _config.flatten(config)
-    devices, memory = _imagined_devices(devices_name)
+    devices, memory = imagined_devices(devices_name)
     settings = _config.to_settings(_config.resolve({"train.precision": "bfloat16"} | given, {}))
     with _hardware.computing(settings):
         trainer = imagined_trainer(settings, devices, memory)
@@ -108,7 +108,7 @@ def _memory(compiled: Any) -> int:
     return held + use.temp_size_in_bytes + use.generated_code_size_in_bytes
 
 
-def _imagined_devices(name: str) -> tuple[Sequence[Any], int]:
+def imagined_devices(name: str) -> tuple[Sequence[Any], int]:
     """Also returns the memory of each."""
     known = {f"{kind}-{count}": (kind, count) for kind in _KINDS for count in _GRIDS}
     if (spelt := name.lower().replace("v5e-", "v5litepod-")) not in known:

@@ -1,0 +1,50 @@
+"""What SCDA's whole step adds to the operations of its bare backbone, by the compiler's own count. Nothing is run.
+
+python benchmarks/operations.py --devices=v5litepod-4    # Needs the `tpu` extra. Without it: cpu-4
+"""
+
+import argparse
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from uda_jax._config_files import load_config
+from uda_jax.models._backbones import BACKBONES, variable_shapes
+from uda_jax.training import _config, _hardware
+from uda_jax.training._compile_check import imagined_devices, imagined_trainer
+from uda_jax.training._trainer import Trainer
+
+
+def bare_backbone(trainer: Trainer) -> Any:
+    """Its forward and backward pass, compiled for the same devices and batch."""
+    settings, layout, side = trainer.settings, trainer.layout, trainer.settings.data.image_size
+    network = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
+    variables = layout.replicate(variable_shapes(settings.model, side))
+    images = jax.ShapeDtypeStruct((2 * settings.recipe.batch_size, side, side, 3), jnp.float32, sharding=layout.by_rows)
+
+    def loss(params: Any, statistics: Any, images: jax.Array) -> jax.Array:
+        outputs: Any = network.apply({"params": params, "batch_stats": statistics}, images, train=True, mutable=True)
+        return jnp.sum(outputs[0].pooled ** 2)
+
+    return jax.jit(jax.grad(loss)).lower(variables["params"], variables["batch_stats"], images).compile()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--devices", required=True)
+    parser.add_argument("--configs", nargs="+", default=["scda_office31", "scda_domainnet"])
+    arguments = parser.parse_args()
+    devices, memory = imagined_devices(arguments.devices)
+    for name in arguments.configs:
+        values = _config.flatten(load_config(name, {"train.precision": "bfloat16"}))
+        settings = _config.to_settings(_config.resolve(values, {}))
+        with _hardware.computing(settings):
+            trainer = imagined_trainer(settings, devices, memory)
+            _, step = next(trainer.programs())
+            whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(trainer)))
+        print(f"{name}: {whole:.1f} GFLOP on each device, {whole / bare - 1:.1%} more than the backbone's {bare:.1f}")
+
+
+if __name__ == "__main__":
+    main()
