@@ -18,7 +18,7 @@ from uda_jax.evaluation._scores import positions
 from uda_jax.training import _config
 from uda_jax.training._inputs import load_inputs
 
-METHODS = ("source_only", "both_domains", "ddc", "coral", "bsp")
+METHODS = ("source_only", "both_domains", "ddc", "coral", "bsp", "adda")
 
 
 def save_features(path: Path, data: str, task: str) -> None:
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = parser.parse_args()
 
-    script = Path(__file__).parent / "peers" / "torch_regularisers.py"
+    script = Path(__file__).parent / "peers" / "torch_baselines.py"
     print("| | " + " | ".join(OFFICE31) + " | Mean |\n" + "|---" * (len(OFFICE31) + 2) + "|")
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{number}.npz") for number in range(len(OFFICE31))]
