@@ -3,7 +3,8 @@
 #
 #   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=4 launch/slurm.sh --config=scda_domainnet --workdir=runs/first
 #
-# The repository, the workdir and the cache must lie where every node sees them.
+# For `sweep`, each task trains its own share of the runs. The repository, the workdir and the cache must lie where
+# every node sees them.
 #
 #   UDA_JAX_REPOSITORY    the repository (default: the folder that sbatch was run in)
 #   UDA_JAX_MAX_RESTARTS  how often the job may go back into the queue (default: 20)
@@ -44,8 +45,11 @@ trap 'ending=yes' TERM
 
 # No GPUs are bound, since each task picks its own by SLURM_LOCALID. The first task to exit must not cut short another's
 # saving. Some versions of srun do not inherit --cpus-per-task.
-status=0
-PYTHONUNBUFFERED=1 srun --kill-on-bad-exit=0 --wait=300 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+status=0 patience=300
+for argument in "$@"; do
+  [[ "$argument" != sweep ]] || patience=0 # No limit: its tasks end one by one.
+done
+PYTHONUNBUFFERED=1 srun --kill-on-bad-exit=0 --wait="$patience" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
   python -m uda_jax.main "$@" || status=$?
 
 if [[ $status -eq 75 && -z "$ending" ]]; then

@@ -128,6 +128,7 @@ read_arguments() {
   local index config="" config_index=0 prefix="" workdir="" stem
   for ((index = 0; index < ${#arguments[@]}; index++)); do
     case "${arguments[index]}" in
+      sweep) sweep=yes ;;
       --workdir) workdir="${arguments[index + 1]:-}" ;;
       --workdir=*) workdir="${arguments[index]#*=}" ;;
       --config) config="${arguments[index + 1]:-}" config_index=$((index + 1)) prefix="" ;;
@@ -144,14 +145,17 @@ read_arguments() {
 
   [[ "$config" != \~/* ]] || config="$HOME/${config#*/}"
   stem="${config#configs/}"
+  stem="${stem#sweeps/}"
   stem="${stem%.py}"
   if [[ -f "$config" && ! ("$config" == configs/* && "$config" -ef "$repository/$config") ]]; then
     own_config="$config"
     arguments[config_index]="${prefix}own_config/${config##*/}"
-  elif [[ ! -f "$config" && ("$stem" == */* || ! -f "$repository/configs/$stem.py") ]]; then
+  elif [[ ! -f "$config" ]] && ! is_shipped "$stem"; then
     fail "--config is $config, which is no file and no shipped config. Those are in $repository/configs."
   fi
 }
+
+is_shipped() { [[ "$1" != */* && (-f "$repository/configs/$1.py" || -f "$repository/configs/sweeps/$1.py") ]]; }
 
 # The TPU
 
@@ -366,10 +370,16 @@ follow_longest_log() {
   fi
 }
 
+# A run's workers end together. A sweep's each end when their own share is done, though some of it may have failed.
+goes_on() {
+  all_workers running || { [[ -n "$sweep" ]] && any_worker running && all_workers 'running|0|1'; }
+}
+
 # Returns once every worker has ended, and fails if one cannot be reached.
 watch_attempt() {
   statuses=running
-  while all_workers running; do
+  while goes_on; do
+    all_workers running || sleep 30 # The log that is followed may have ended.
     show_log 60
     read_statuses "$helper status" || return
     failures=0 last_seen="$(date +%s)"
@@ -479,7 +489,7 @@ leave() {
 }
 
 main() {
-  own_config="" state="" exists="" launch="" restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
+  own_config="" sweep="" state="" exists="" launch="" restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
   read_options "$@"
   followed="${worker:-0}"
   # Read once, or a change of gcloud's project during the run would look like the TPU being gone.

@@ -10,6 +10,7 @@ MAY_IMPORT = {
     "data": set(),
     "methods": {"losses", "models"},
     "evaluation": {"data", "losses", "methods", "models", "validators"},
+    "sweeps": {"data", "evaluation", "methods", "training"},
     "training": {"data", "evaluation", "losses", "methods", "models"},
 }
 

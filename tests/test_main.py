@@ -33,7 +33,8 @@ def test_help_shows_our_flags_only_and_loads_no_jax(tmp_path):
     assert run.returncode == 0
     ours = {"help", "config", "workdir", "version", "devices", "coordinator_address", "num_processes", "process_id"}
     ours |= {"input", "output", "checkpoint", "top_k", "min_confidence", "features", "scores", "skip_unreadable"}
-    ours |= {"figures", "onnx", "top", "min", "skip"}  # The last three are the spellings with a hyphen.
+    ours |= {"tasks", "methods", "seeds", "vary", "choose", "index", "count", "jobs", "table_only"}
+    ours |= {"figures", "onnx", "top", "min", "skip", "table"}  # The last four are the spellings with a hyphen.
     assert set(re.findall(r"--([a-z_]+)", run.stdout)) == ours
     assert re.search(r"\| +uda_jax$", run.stderr, re.MULTILINE)
     assert not re.search(r"\| +jax$", run.stderr, re.MULTILINE)
@@ -136,8 +137,9 @@ def test_an_installed_copy_runs_a_shipped_config_outside_the_checkout(flags, tmp
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*install, f"--target={tmp_path / 'site'}", tmp_path / "checkout"], check=True)
     sources = {path.relative_to(REPOSITORY) for path in REPOSITORY.glob("uda_jax/**/*.py")}
-    sources |= {"uda_jax" / path.relative_to(REPOSITORY) for path in REPOSITORY.glob("configs/*.py")}
+    sources |= {"uda_jax" / path.relative_to(REPOSITORY) for path in REPOSITORY.glob("configs/**/*.py")}
     assert {path.relative_to(tmp_path / "site") for path in tmp_path.glob("site/uda_jax/**/*.py")} == sources
+    assert (tmp_path / "site/uda_jax/sweeps/published.csv").exists()
 
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([tmp_path / "site" / "bin" / "uda-jax", *flags], cwd=tmp_path, env=environment, check=True)

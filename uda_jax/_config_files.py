@@ -1,11 +1,11 @@
 """Reading a config file, and the `--config.<key>=<value>` flags that override it."""
 
 import os
-import pkgutil
 import runpy
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -19,12 +19,17 @@ _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number, suc
 
 def load_config(name: str, overrides: dict[str, str]) -> ConfigDict:
     """The config in the file `name`, or the shipped one of that name, with `overrides` applied."""
+    return load_config_and_sweep(name, overrides)[0]
+
+
+def load_config_and_sweep(name: str, overrides: dict[str, str]) -> tuple[ConfigDict, Any]:
+    """Also returns what the file's `get_sweep()` does, if it has one."""
     path = _locate(name)
     folder = str(path.resolve().parent)
     sys.path.append(folder)  # So that it can import a method from a file beside it. Last, so that it hides no package.
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        config = get_config() if get_config else None
+        defined = runpy.run_path(str(path))
+        config, sweep = (defined.get(function, dict)() for function in ("get_config", "get_sweep"))
     except Exception as error:  # The file is the user's own program.
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename == str(path) or os.path.dirname(frame.filename) == folder]
@@ -37,25 +42,25 @@ def load_config(name: str, overrides: dict[str, str]) -> ConfigDict:
 
     with config.unlocked(), config.ignore_type():
         for key, text in overrides.items():
-            value = _parse(key, text)
+            value = parsed(key, text)
             section, _, field = key.rpartition(".")
             if section and section not in config:
                 config[section] = ConfigDict()
             (config[section] if section else config)[field] = value
-    return config
+    return config, sweep
 
 
 def _locate(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if path.is_file():
         return path
-    shipped = [module.name for module in pkgutil.iter_modules(configs.__path__)]
-    if path.stem in shipped and path.parent.as_posix() in (".", "configs"):
-        return Path(configs.__path__[0], f"{path.stem}.py")
+    shipped = {file.stem: file for file in sorted(Path(configs.__path__[0]).rglob("[!_]*.py"))}
+    if path.stem in shipped and path.parent.as_posix() in (".", "configs", "sweeps", "configs/sweeps"):
+        return shipped[path.stem]
     raise InputError(f"--config: there is no file {path}. {unknown('shipped config', path.stem, shipped)}")
 
 
-def _parse(key: str, text: str) -> object:
+def parsed(key: str, text: str) -> Any:
     kind = kind_of(key)
     try:
         return _BOOLEANS[text.lower()] if kind is bool else kind(text)

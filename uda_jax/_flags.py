@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import uda_jax
 from uda_jax._errors import InputError, unknown
@@ -22,6 +22,23 @@ _COMMANDS = {
     "train": _Command("the default: trains, scores and reports", _CONFIG, _OF_A_RUN),
     "data": _Command("fetches, prepares and checks all that a run needs, without training", _CONFIG, _OF_A_RUN),
     "compile": _Command("says what a run would take of a TPU", _CONFIG | {"devices": "v5litepod-8"}, _OF_A_RUN),
+    "sweep": _Command(
+        "trains tasks x methods x seeds x settings, and prints their table",
+        {"config": "scda_table3"},
+        (
+            "workdir",
+            "tasks",
+            "methods",
+            "seeds",
+            "vary",
+            "choose",
+            "checkpoint",
+            "index",
+            "count",
+            "jobs",
+            "table_only",
+        ),
+    ),
     "predict": _Command(
         "labels new images with a finished run, and scores them if they have labels",
         _WORKDIR | {"input": "new_photos"},
@@ -46,6 +63,7 @@ examples:
   uda-jax compile --config=scda_domainnet --devices=v5litepod-8
   uda-jax --config=pfan_digits --config.data.source=svhn --config.data.target=mnist
   uda-jax --config=scda_office31 --config.data.root=data/office31 --config.model.freeze_backbone=True
+  uda-jax sweep --config=pfan_digits --methods source_only pfan --vary=pfan.temperature=1,1.8
   uda-jax predict --workdir=runs/a2w --input=new_photos --output=labels.csv
   uda-jax report runs/scda runs/pfan --output=comparison.html
   uda-jax export --workdir=runs/a2w
@@ -112,9 +130,21 @@ def _parser() -> argparse.ArgumentParser:
     flag("--num_processes", type=int, metavar="N", help="how many processes take part")
     flag("--process_id", type=int, metavar="I", help="this one's number, from 0")
 
+    flag = parser.add_argument_group("sweep", "These beat the config file's get_sweep().").add_argument
+    several: Any = {"nargs": "+", "action": "extend"}
+    flag("--tasks", metavar="SOURCE:TARGET", help="or for a benchmark, all (default: the config's)", **several)
+    flag("--methods", metavar="METHOD", help="or rows of the sweep (default: the config's)", **several)
+    flag("--seeds", metavar="SEED", help="(default: 0 1 2)", **several)
+    flag("--vary", metavar="KEY=VALUE,VALUE", help="settings, of which every combination is tried", **several)
+    flag("--choose", metavar="VALIDATOR", help="which picks a setting without target labels (default: class_ami)")
+    flag("--index", type=int, metavar="I", help="this machine's number, from 0")
+    flag("--count", type=int, metavar="N", help="how many machines share the runs")
+    flag("--jobs", type=int, metavar="N", help="how many runs go at once (default: one to an accelerator)")
+    flag("--table_only", "--table-only", action="store_true", default=None, help="count and tabulate, but do not train")
+
     flag = parser.add_argument_group("predict, report and export").add_argument
     flag("--output", help="a .csv (default: print it), an .html or a folder (default: in the workdir)")
-    flag("--checkpoint", metavar="selected|last", help="for predict and export (default: selected)")
+    flag("--checkpoint", metavar="selected|last", help="for predict, export and sweep (default: selected)")
     flag("--input", help="for predict: a folder, an archive, a list or one image")
     flag("--top_k", "--top-k", type=int, metavar="K", help="for predict: how many classes to list")
     flag(

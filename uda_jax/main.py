@@ -94,6 +94,11 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
         from uda_jax.training._compile_check import compile_and_report
 
         compile_and_report(load_config(arguments.config, overrides), arguments.devices, _show)
+    elif arguments.command == "sweep":
+        from uda_jax.sweeps._command import sweep
+
+        with failures_as_os_errors():
+            sweep(arguments, overrides, _show)
     elif arguments.command in ("train", "data"):
         _train(arguments, overrides)
     else:

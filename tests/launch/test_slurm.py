@@ -65,6 +65,12 @@ def test_a_job_that_cannot_work_is_refused(world, submit, variables, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize(("command", "wait"), [("train", "--wait=300"), ("sweep", "--wait=0")])
+def test_only_a_sweeps_tasks_may_outlive_each_other(world, submit, command, wait):
+    assert submit(command, "--config=quickstart").returncode == 0
+    assert wait in world.lines("srun")
+
+
 def test_the_repository_may_be_named(world, submit):
     result = submit("--config=quickstart", SLURM_SUBMIT_DIR="elsewhere", UDA_JAX_REPOSITORY=str(world.checkout))
     assert result.returncode == 0, result.stderr

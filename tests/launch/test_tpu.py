@@ -332,3 +332,15 @@ def test_a_stopped_tpu_is_left_alone(world):
     world.write("program", "preempt STOPPED; exit 75")
     result = world.run(*run_command())
     assert (result.returncode, "is STOPPED" in result.stderr, changes(world)) == (1, True, [CREATE])
+
+
+@pytest.mark.parametrize("code", [0, pytest.param(1, marks=pytest.mark.full)])
+def test_a_sweeps_workers_may_end_one_by_one(world, code):
+    world.write(world.checkout / "configs/sweeps/table.py", "")
+    world.stand_in("sleep", ': >"$WORLD/end"')  # The launcher pauses once it has seen the first worker end.
+    world.stand_in("timeout", '[[ "$1" != 180 ]] || : >"$WORLD/hurried"; exec "$WORLD/real/timeout" "$@"')
+    world.write("program", f'((WORKER == 1)) || exit {code}; train_until end; : >"$WORLD/whole"')
+    result = world.run(*run_command(arguments=["sweep", "--config=table", "--workdir=gs://bucket/sweep"]))
+    assert (result.returncode, starts(world)) == (code, ["1-0", "1-1"]), result.stderr
+    assert (world.root / "whole").exists()
+    assert not (world.root / "hurried").exists()

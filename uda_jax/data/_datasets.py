@@ -45,8 +45,10 @@ def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domain
             raise InputError(
                 f"data.target_test is for your own data: {settings.dataset} fixes what is scored. Unset it."
             )
-        sources = _once_each([_domain_name(settings, "data.source", name) for name in settings.source.split(",")])
-        target = _domain_name(settings, "data.target", settings.target)
+        sources = _once_each(
+            [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
+        )
+        target = domain_name(settings.dataset, "data.target", settings.target)
         wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
         prepare = benchmark.locate(settings, wanted, seed)
 
@@ -70,8 +72,8 @@ def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
         sizes, num_classes = {name: dataset.sizes for name, dataset in _digits.DATASETS.items()}, 10
     else:
         return 50_000, 50_000, 345
-    sources = [_domain_name(settings, "data.source", name) for name in settings.source.split(",")]
-    target = _domain_name(settings, "data.target", settings.target)
+    sources = [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
+    target = domain_name(settings.dataset, "data.target", settings.target)
     return sum(sizes[name]["train"] for name in sources), sizes[target]["train"], num_classes
 
 
@@ -80,11 +82,16 @@ def warn_of_skipped_images(domains: Domains) -> None:
         _log.warning("Skipping %d unreadable images:\n  %s", len(problems), first_few(problems, "\n  ", limit=20))
 
 
-def _domain_name(settings: DataSettings, key: str, name: str) -> str:
-    domains = _BENCHMARKS[settings.dataset].domains
+def domains_of(dataset: str) -> list[str]:
+    """None for the user's own data."""
+    return list(_BENCHMARKS[dataset].domains) if dataset in _BENCHMARKS else []
+
+
+def domain_name(dataset: str, key: str, name: str) -> str:
+    domains = domains_of(dataset)
     if found := next((domain for domain in domains if plain_name(domain) == plain_name(name)), None):
         return found
-    raise unknown(f"{settings.dataset} domain in {key}:", name, domains)
+    raise unknown(f"{dataset} domain in {key}:", name, domains)
 
 
 def _once_each(sources: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 
 import jax
-from jax._src import cloud_tpu_init
+from jax._src import cloud_tpu_init, clusters
 
 from uda_jax._errors import InputError, Preempted
 from uda_jax.training import _hosts
@@ -47,6 +47,16 @@ def join(address: str | None, num_processes: int | None, process_id: int | None)
         raise InputError(f"Cannot join the other hosts ({cause}). Start all of them, with {_FLAGS}.") from error
     if not _hosts.is_leader():
         logging.getLogger("uda_jax").setLevel(logging.ERROR)
+
+
+def place_in_cluster() -> tuple[int, int]:
+    """This process's number among those that were plainly started together, and their count. It joins nobody."""
+    if _in_slurm_step():
+        return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
+    for pod in (clusters.GkeTpuCluster, clusters.GceTpuCluster) if _on_tpu_that_may_be_a_pod() else ():
+        if pod.is_env_present():
+            return pod.get_process_id(), pod.get_process_count()
+    return 0, 1
 
 
 def leave(exit_code: int) -> None:

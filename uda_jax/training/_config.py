@@ -1,6 +1,7 @@
 """The edge between a `ConfigDict` and `Settings`. In between, a config is a flat dictionary with dotted keys."""
 
 import dataclasses
+import functools
 import logging
 import numbers
 import os
@@ -75,11 +76,15 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
     return values
 
 
-def resolve(given: Values, stored: Values) -> Values:
-    """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults."""
+def resolve(given: Values, stored: Values, *, precision: str | None = None) -> Values:
+    """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults.
+
+    Without a default `precision`, it starts JAX to find the hardware's.
+    """
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
-    precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    if precision is None:
+        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
     following = _following_defaults(parts, values["model.backbone"], precision, _HOLDOUT if holding_out else 0.0)
@@ -120,11 +125,12 @@ def to_settings(values: Values) -> Settings:
 
 def _keys(methods: Iterable[str]) -> dict[str, _Key]:
     sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{name}.") for name in methods)]
-    return {
-        prefix + field.name: _Key(field, typing.get_type_hints(section)[field.name])
-        for section, prefix in sections
-        for field in dataclasses.fields(section)
-    }
+    return {prefix + key.field.name: key for section, prefix in sections for key in _keys_of(section)}
+
+
+@functools.cache
+def _keys_of(section: type) -> list[_Key]:
+    return [_Key(field, typing.get_type_hints(section)[field.name]) for field in dataclasses.fields(section)]
 
 
 def _following_defaults(parts: Sequence[str], backbone: str, precision: str, holdout: float) -> Values:

@@ -1,0 +1,1 @@
+"""The papers' tables and sensitivity figures. Each module has a `get_config()` and a `get_sweep()`."""

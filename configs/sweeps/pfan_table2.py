@@ -1,0 +1,13 @@
+"""Table 2 of the PFAN paper: ImageCLEF-DA, with AlexNet, whose weights you must give."""
+
+from uda_jax.configs import pfan_imageclef
+
+get_config = pfan_imageclef.get_config
+
+
+def get_sweep() -> dict[str, object]:
+    return {
+        "tasks": ["i:p", "p:i", "i:c", "c:i", "c:p", "p:c"],
+        "methods": ["source_only", "dan", "dann", "jan", "mada", "mstn", "pfan"],
+        "published": "pfan_table2",
+    }

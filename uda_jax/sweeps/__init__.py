@@ -1,0 +1,1 @@
+"""`uda-jax sweep`: many runs, and their tables. Nothing here is public."""
