@@ -7,6 +7,8 @@ from uda_jax.configs import base_config
 from tests.support import REPOSITORY
 from uda_jax._config_files import load_config
 from uda_jax.methods._registry import METHODS
+from uda_jax.sweeps._definition import load_sweep
+from uda_jax.sweeps._runs import make_plan
 from uda_jax.training._config import flatten
 
 PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
@@ -26,6 +28,11 @@ def test_the_python_examples_run(number, tmp_path, monkeypatch, capsys):
 def test_the_example_config_file_loads(tmp_path):
     (tmp_path / "mine.py").write_text(examples("usage.md")[0])
     assert flatten(load_config(str(tmp_path / "mine.py"), {}))["model.freeze_backbone"]
+
+
+def test_the_example_sweep_is_valid(tmp_path):
+    (tmp_path / "mine.py").write_text(examples("sweeps.md")[0])
+    assert len(make_plan(load_sweep(str(tmp_path / "mine.py"), {}, {}), tmp_path).runs) == 2 * 3 * 2 * 2
 
 
 def test_the_docs_name_every_config_key_and_no_others():

@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_sample_images
 
-from benchmarks.timm_parity import write_random_alexnet
+from benchmarks.parity import write_random_alexnet
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.data._augment import evaluation_view
 from uda_jax.data._settings import DataSettings
 from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
 
 # By image size, for each of scikit-learn's two photos: the mean of torchvision's features and the strongest of them.
-# benchmarks/timm_parity.py prints these. At 150 pixels the adaptive pooling enlarges the maps.
+# benchmarks/parity.py prints these. At 150 pixels the adaptive pooling enlarges the maps.
 TORCHVISION = {
     224: [
         (1.59091, {3127: 15.9714, 2083: 14.4372, 2645: 13.2084, 156: 12.7763, 3308: 12.64, 3803: 12.3893}),

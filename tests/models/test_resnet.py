@@ -11,7 +11,7 @@ from uda_jax.data._settings import DataSettings
 from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
 
 # For each of scikit-learn's two photos, the mean of timm's features and the strongest of them, by position.
-# benchmarks/timm_parity.py prints these.
+# benchmarks/parity.py prints these.
 TIMM = {
     "resnet18": [
         (0.15848, {349: 1.543, 44: 1.4355, 64: 1.2222, 231: 1.1974, 439: 1.176, 171: 1.168}),

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
 
+from uda_jax._imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.data._settings import DataSettings
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10
 # The limits of a warp of strength 1. The first two are logarithms, and a move is a share of the side.
 _WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE = 0.45, 0.15, math.radians(10), 0.2, 0.06

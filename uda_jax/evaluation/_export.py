@@ -12,7 +12,7 @@ from flax import traverse_util
 
 import uda_jax
 from uda_jax._files import Location, atomically
-from uda_jax.data._augment import IMAGENET_MEAN, IMAGENET_STD
+from uda_jax._imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.evaluation._finished_run import FinishedRun
 from uda_jax.evaluation._model import Forward
 from uda_jax.evaluation._model_file import flattened, read_model

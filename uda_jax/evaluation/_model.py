@@ -31,11 +31,14 @@ class Forward:
     """Pure functions of `weights` and stored pixels `[images, side, side, 3]`, whether or not the run was frozen."""
 
     def __init__(self, stored: StoredModel, precision: str | None = None) -> None:
-        if stored.host not in METHODS:
-            raise InputError(
-                f"The run's classifier is your own method, {stored.host}. Pass the --config that defines it, or in "
-                "Python, import it first."
-            )
+        for kind, name, known in (
+            ("classifier is your own method", stored.host, METHODS),
+            ("backbone is your own", stored.config["model.backbone"], BACKBONES),
+        ):
+            if name not in known:
+                raise InputError(
+                    f"The run's {kind}, {name}. Pass the --config that defines it, or in Python, import it first."
+                )
         self.stored, self.data = stored, stored.section(DataSettings, "data")
         self._precision = precision or stored.config["train.precision"]
         model = stored.section(ModelSettings, "model")

@@ -1,15 +1,13 @@
 """Methods that users define outside the package."""
 
-import ast
 import dataclasses
-import hashlib
-import inspect
 import re
 import typing
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from uda_jax._errors import InputError
+from uda_jax._own_code import code_fingerprint
 from uda_jax.methods._interface import Host, Method, Regulariser
 from uda_jax.methods._network import Network
 from uda_jax.methods._registry import BASELINE, METHODS
@@ -36,9 +34,7 @@ def register(name: str) -> Callable[[_Class], _Class]:
         if not (isinstance(method, type) and issubclass(method, Host | Regulariser)):
             raise InputError(f"The method {name} must be a subclass of Regulariser or Classifier.")
         _check_settings(name, method.Settings)
-        # The files are read now, since they may be edited while the run waits for its data.
-        sources = sorted(set(map(_definitions, (each for each in method.__mro__ if _is_the_users(each)))))
-        METHODS[name], _digests[name] = method, hashlib.sha256("\n".join(sources).encode()).hexdigest()[:32]
+        METHODS[name], _digests[name] = method, code_fingerprint(filter(_is_the_users, method.__mro__))
         return method
 
     return decorate
@@ -64,12 +60,3 @@ def _check_settings(name: str, settings: type) -> None:
 
 def _is_the_users(ancestor: type) -> bool:
     return issubclass(ancestor, Method) and not ancestor.__module__.startswith("uda_jax.")
-
-
-def _definitions(method: type) -> str:
-    """Its file, without comments and layout, and without a config: settings are compared by their values."""
-    try:
-        module = ast.parse(inspect.getsource(inspect.getmodule(method)))  # type: ignore[arg-type]
-    except (OSError, TypeError):  # A notebook's classes have no file.
-        return ""
-    return "\n".join(ast.unparse(node) for node in module.body if getattr(node, "name", None) != "get_config")

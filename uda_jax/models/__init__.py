@@ -1,1 +1,5 @@
-"""Private. Flax backbones, heads and pretrained weights."""
+"""For bringing a backbone of your own. docs/backbones.md has an example."""
+
+from uda_jax.models._own import register
+
+__all__ = ["register"]

@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import flax
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
 
-from uda_jax._errors import InputError
+from uda_jax._errors import InputError, first_few
 from uda_jax._fields import bounded, one_of
 from uda_jax.models._alexnet import AlexNet
 from uda_jax.models._layers import Backbone
 from uda_jax.models._lenet import LeNet
 from uda_jax.models._resnet import ResNet
 from uda_jax.models._small_cnn import SmallCnn
+from uda_jax.models._vit import VisionTransformer, own_name
 from uda_jax.models._weights import load_weights
 
-NO_WEIGHTS = "none"
+NO_WEIGHTS, REGISTERED_WEIGHTS = "none", "registered"
 _ALEXNET_REMEDY = (
     " Where torchvision and safetensors are installed, this writes AlexNet's ImageNet weights to a file:\n"
     '  python -c "import safetensors.torch as s, torchvision; '
@@ -30,11 +34,19 @@ class Architecture(NamedTuple):
     build: Callable[..., Backbone]
     weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
     sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
+    own_name: Callable[[str], str] = str  # From an array's name in a file of weights.
+    own_code: str = ""  # These two are for a user's backbone: a fingerprint, and what it was registered with.
+    own_variables: Mapping[str, Any] | None = None
 
 
 def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> dict[str, Architecture]:
     build = functools.partial(ResNet, depths=depths, bottleneck_blocks=bottleneck_blocks)
     return {name: Architecture(build, f"timm/{name}.a1_in1k")}
+
+
+def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
+    build = functools.partial(VisionTransformer, patch=patch, **options)
+    return Architecture(build, weights, range(patch, 1025, patch), own_name)
 
 
 BACKBONES = {
@@ -47,6 +59,9 @@ BACKBONES = {
     **_resnet("resnet50", (3, 4, 6, 3), bottleneck_blocks=True),
     **_resnet("resnet101", (3, 4, 23, 3), bottleneck_blocks=True),
     **_resnet("resnet152", (3, 8, 36, 3), bottleneck_blocks=True),
+    "vit_b16": _transformer("google/vit-base-patch16-224", patch=16),
+    "dinov2_small": _transformer("facebook/dinov2-small", patch=14, trained_grid=37, dinov2=True, width=384, heads=6),
+    "dinov2_base": _transformer("facebook/dinov2-base", patch=14, trained_grid=37, dinov2=True),
 }
 
 
@@ -55,6 +70,7 @@ class ModelSettings:
     backbone: str = one_of("resnet50", BACKBONES)
     weights: str = NO_WEIGHTS  # Follows the backbone unless it is set.
     freeze_backbone: bool = False
+    frozen_blocks: int = bounded(0, at_least=0)
     gradient_checkpointing: bool = False
     bottleneck: int = bounded(256, at_least=0, at_most=2**14)  # These widths hold for every method, so that
     discriminator: int = bounded(1024, at_least=1, at_most=2**14)  # a config compares methods on one network.
@@ -70,10 +86,18 @@ def spelt_out(weights: str, backbone: str) -> str:
 def check_backbone(settings: ModelSettings, image_size: int) -> None:
     sides = BACKBONES[settings.backbone].sides
     if image_size not in sides:
+        multiples = f", in steps of {sides.step}" * (sides.step > 1)
         raise InputError(
-            f"data.image_size is {image_size}, but {settings.backbone} takes {sides[0]} to {sides[-1]}. "
+            f"data.image_size is {image_size}, but {settings.backbone} takes {sides[0]} to {sides[-1]}{multiples}. "
             "Set a size in that range, or another model.backbone."
         )
+    if settings.frozen_blocks > (count := len(BACKBONES[settings.backbone].build().blocks()[1:])):
+        raise InputError(
+            f"model.frozen_blocks is {settings.frozen_blocks}, but {settings.backbone} has {count} that can be frozen. "
+            "Lower it, or set model.freeze_backbone=True to freeze everything."
+        )
+    if BACKBONES[settings.backbone].own_code:
+        _check_own_backbone(settings, image_size)
     if not settings.weights:
         raise InputError(
             f"model.weights is not set, and {settings.backbone} needs it. Give a safetensors file or a hub name, or "
@@ -82,11 +106,21 @@ def check_backbone(settings: ModelSettings, image_size: int) -> None:
         )
 
 
+def frozen_layers(settings: ModelSettings) -> set[str]:
+    """The backbone's layers that `model.frozen_blocks` keeps as they are."""
+    blocks = BACKBONES[settings.backbone].build().blocks()[: settings.frozen_blocks + 1]
+    return {name for block in blocks for name in block} if settings.frozen_blocks else set()
+
+
 def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
     """The backbone's `params` and `batch_stats` as NumPy arrays: pretrained, or drawn from `seed`."""
     if settings.weights == NO_WEIGHTS:
         return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
-    return load_weights(settings.weights, variable_shapes(settings, image_size), settings.backbone)
+    architecture = BACKBONES[settings.backbone]
+    if settings.weights == REGISTERED_WEIGHTS and architecture.own_variables:
+        return jax.tree.map(lambda it: np.asarray(it, np.float32), flax.core.unfreeze(dict(architecture.own_variables)))
+    shapes = variable_shapes(settings, image_size)
+    return load_weights(settings.weights, shapes, settings.backbone, architecture.own_name)
 
 
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -103,6 +137,25 @@ def pooled_width(settings: ModelSettings, image_size: int) -> int:
     encode = functools.partial(BACKBONES[settings.backbone].build().apply, train=False)
     image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     return jax.eval_shape(encode, variable_shapes(settings, image_size), image).pooled.shape[-1]
+
+
+def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:
+    def shapes_of(variables: Mapping[str, Any]) -> set[tuple[str, tuple[int, ...]]]:
+        return {(path, np.shape(it)) for path, it in traverse_util.flatten_dict(dict(variables), sep="/").items()}
+
+    name, given = settings.backbone, BACKBONES[settings.backbone].own_variables
+    try:
+        expected = variable_shapes(settings, image_size)
+    except Exception as error:  # The module is the user's own program.
+        raise InputError(
+            f"The backbone {name} fails on images of {image_size} pixels ({type(error).__name__}: {error}). "
+            "Its __call__ must take (images, *, train), and return maps or features."
+        ) from error
+    if others := set(expected) - {"params", "batch_stats"}:
+        raise InputError(f"The backbone {name} has the collection {min(others)}. Keep to params and batch_stats.")
+    if settings.weights == REGISTERED_WEIGHTS and given and (unfitting := shapes_of(given) ^ shapes_of(expected)):
+        paths = first_few(sorted({path.replace("/network", "", 1) for path, _ in unfitting}), limit=3)
+        raise InputError(f"The variables of {name} do not fit its module at {paths}. Register those that it makes.")
 
 
 def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Any]:

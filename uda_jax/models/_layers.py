@@ -41,6 +41,11 @@ class Backbone(nn.Module):
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         raise NotImplementedError
 
+    @nn.nowrap
+    def blocks(self) -> list[tuple[str, ...]]:
+        """The names of the stem's layers, then of each block's, if it can be frozen in part."""
+        return []
+
     def dropout(self, rows: jax.Array, rate: float) -> jax.Array:
         """Dropout whose mask follows from each row's place in the global batch, whichever device holds it."""
         first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * len(rows)

@@ -56,6 +56,11 @@ class ResNet(Backbone):
     depths: tuple[int, ...] = (2, 2, 2, 2)  # Blocks at each of the four resolutions.
     bottleneck_blocks: bool = False
 
+    @nn.nowrap
+    def blocks(self) -> list[tuple[str, ...]]:
+        levels = enumerate(self.depths, start=1)
+        return [("conv1", "bn1"), *((f"layer{level}.{index}",) for level, depth in levels for index in range(depth))]
+
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         on_cpu = self.on_one_cpu and jnp.dtype(self.dtype) == jnp.float32

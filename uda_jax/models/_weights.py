@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from flax import traverse_util
 from uda_jax._errors import InputError, first_few
 
 _PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-_UNUSED = re.compile(r"(fc|classifier\.6)\..*|.*batches_tracked")  # ImageNet's classifier, and batch norm's counter.
+# What served pretraining alone, and batch norm's counter.
+_UNUSED = re.compile(r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|mask_token|.*batches_tracked")
 _REMEDY = (
     "Set model.weights to a hub name that you can reach, such as timm/resnet50.a1_in1k, to a local .safetensors file, "
     "or to none to start from random weights."
@@ -22,22 +24,23 @@ _REMEDY = (
 _log = logging.getLogger(__name__)
 
 
-def load_weights(weights: str, shapes: dict[str, Any], backbone: str) -> dict[str, Any]:
+def load_weights(weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str]) -> dict[str, Any]:
     """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other."""
     path = _locate(weights)
     try:
-        stored = safetensors.numpy.load_file(path)
+        stored = {own_name(name): array for name, array in safetensors.numpy.load_file(path).items()}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"model.weights: {path} is not a readable safetensors file ({error}). {_REMEDY}") from error
 
     variables, problems = {}, []
     for key, expected in traverse_util.flatten_dict(shapes).items():
-        name = ".".join((*key[1:-1], _PYTORCH_NAMES[key[-1]]))
+        name = ".".join((*key[1:-1], _PYTORCH_NAMES.get(key[-1], key[-1])))
         if name not in stored:
             problems.append(f"{name} is missing")
             continue
         array = stored.pop(name)
-        array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T  # Stored [out, in, y, x], or [out, in].
+        if key[-1] == "kernel":  # Stored [out, in, y, x], or [out, in].
+            array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
         if array.shape != expected.shape:
             problems.append(f"{name} has another shape")
         variables[key] = np.ascontiguousarray(array, np.float32)
@@ -45,7 +48,8 @@ def load_weights(weights: str, shapes: dict[str, Any], backbone: str) -> dict[st
     if problems:
         raise InputError(
             f"model.weights: {weights} does not fit model.backbone={backbone} ({first_few(problems, limit=2)}). "
-            "Name the backbone that these weights are for, or give weights in timm's or torchvision's layout."
+            "Name the backbone that these weights are for, or give weights in the layout of its default ones: timm's "
+            "or torchvision's for a convolutional network, and the transformers library's for a transformer."
         )
     return traverse_util.unflatten_dict(variables)
 

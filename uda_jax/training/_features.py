@@ -46,7 +46,11 @@ class FrozenFeatures:
     def __init__(self, variables: dict[str, Any], fingerprint: str, settings: Settings) -> None:
         self._extract, data = feature_extractor(variables, settings), settings.data
         self._view = data.stored_side, data.resize, data.image_size
-        self._network = settings.model.backbone, fingerprint, settings.train.precision
+        self._network = (
+            settings.model.backbone + BACKBONES[settings.model.backbone].own_code,
+            fingerprint,
+            settings.train.precision,
+        )
 
     def __call__(self, role: str, domain: Domain) -> StoredRows:
         shards = shards_of(domain.hashes, "features", self._view, self._network)

@@ -11,6 +11,7 @@ import jax
 
 from uda_jax._errors import InputError, TrainingError
 from uda_jax.data._cache import cache_folder, shared_folder
+from uda_jax.models._backbones import BACKBONES
 from uda_jax.training._settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def computing(settings: Settings) -> Iterator[None]:
         if not settings.data.stream:
             remedies.append("set data.stream=True, which keeps the data off the device")
         if not settings.model.freeze_backbone:
-            if settings.model.backbone.startswith("resnet") and not settings.model.gradient_checkpointing:
+            if BACKBONES[settings.model.backbone].build().blocks() and not settings.model.gradient_checkpointing:
                 remedies.append("set model.gradient_checkpointing=True")
             remedies.append("set model.freeze_backbone=True")
         if settings.train.precision == "float32" and jax.default_backend() != "cpu":

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
+from uda_jax._errors import InputError
 from uda_jax.data._cache import digest
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation._scores import positions
 from uda_jax.methods._own import own_fingerprints
-from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, initial_variables
+from uda_jax.models._backbones import BACKBONES, NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training._duration import announce_time_on_cpu
 from uda_jax.training._examples import Examples
 from uda_jax.training._features import FrozenFeatures, weights_fingerprint
@@ -47,6 +48,9 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     # A backbone that the other run trained leaves nothing for `model.weights` to say.
     model = dataclasses.replace(settings.model, weights=NO_WEIGHTS) if trained else settings.model
     check_backbone(model, settings.data.image_size)
+    own_code = BACKBONES[model.backbone].own_code
+    if own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
+        raise InputError("Under pmap, a backbone of your own would see one device's images alone. Set parallel=jit.")
     prepare_domains = locate_domains(settings.data, settings.run.seed)
     if will_train:
         announce_time_on_cpu(settings)
@@ -56,6 +60,7 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
         "backbone_weights": f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone),
         "starting_weights": weights_fingerprint(warm_start.variables) if warm_start else "none",
         **own_fingerprints(name for name, _ in settings.methods),
+        **({"definitions_of_the backbone": own_code} if own_code else {}),
     }
     if warm_start:
         warm_start.require_fitting_backbone(settings, fingerprints["backbone_weights"])

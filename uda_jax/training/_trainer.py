@@ -1,5 +1,6 @@
 """A method's network and stages, joined with the data and the devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +15,9 @@ from uda_jax.evaluation._inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.evaluation._validation import Rows
 from uda_jax.methods._interface import Batch, Outputs, Round, Sizes, Stage, Survey
 from uda_jax.methods._network import Network
+from uda_jax.methods._recipe import Optimiser, in_backbone
 from uda_jax.methods._registry import host_class
-from uda_jax.models._backbones import BACKBONES, jit_for_one_call
+from uda_jax.models._backbones import BACKBONES, frozen_layers, jit_for_one_call
 from uda_jax.training._dispatch import Dispatcher
 from uda_jax.training._feed import Feed, TrainingData
 from uda_jax.training._rounds import make_begin_round, make_streamed_begin_round, make_update_from_outputs
@@ -32,7 +34,8 @@ class Trainer:
         self.settings, self.layout = settings, layout
         self.data = data
         host, host_settings = settings.methods[0]
-        self.stages = host_class(host).stages(host_settings, settings.recipe)
+        stages = host_class(host).stages(host_settings, settings.recipe)
+        self.stages = tuple(_leaving_alone(frozen_layers(settings.model), stage) for stage in stages)
 
         build = functools.partial(
             BACKBONES[settings.model.backbone].build,
@@ -129,3 +132,16 @@ class Trainer:
 
     def _view(self, inputs: jax.Array) -> jax.Array:
         return inputs if self.settings.model.freeze_backbone else evaluation_view(inputs, self.settings.data)
+
+
+def _leaving_alone(layers: set[str], stage: Stage) -> Stage:
+    """No optimiser of the new stage selects those layers of the backbone, so no gradient is computed for them."""
+
+    def narrowed(optimiser: Optimiser) -> Optimiser:
+        def selects(path: str) -> bool:
+            return optimiser.selects(path) and not (in_backbone(path) and path.split("/")[1] in layers)
+
+        return dataclasses.replace(optimiser, selects=selects)
+
+    phases = (dataclasses.replace(it, optimisers=tuple(map(narrowed, it.optimisers))) for it in stage.phases)
+    return dataclasses.replace(stage, phases=tuple(phases))

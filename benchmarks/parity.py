@@ -1,6 +1,6 @@
-"""Compares the ResNets' features with timm's and AlexNet's with torchvision's, on two photos and a folder of images.
+"""Compares the backbones' features with timm's, torchvision's or transformers', on two photos and a folder.
 
-python benchmarks/timm_parity.py --peer-python=/path/to/env-with-timm/bin/python --images=data/office31
+python benchmarks/parity.py --peer-python=peer/bin/python --images=data/office31
 """
 
 import argparse
@@ -28,6 +28,8 @@ WEIGHTS = {
     "resnet101": "none",
     "resnet152": "none",
     "alexnet": "none",
+    "vit_b16": "google/vit-base-patch16-224",
+    "dinov2_small": "facebook/dinov2-small",
 }
 _ALEXNET_SHAPES = {
     "features.0": (64, 3, 11, 11),
@@ -70,13 +72,13 @@ def main() -> None:
             np.save(f"{folder}/pixels.npy", pixels)
             if backbone == "alexnet":
                 write_random_alexnet(f"{folder}/weights.safetensors")
-            peer = Path(__file__).parent / "peers" / "timm_features.py"
+            peer = Path(__file__).parent / "peers" / "torch_features.py"
             subprocess.run([arguments.peer_python, peer, folder, backbone, weights], check=True)
             theirs = np.load(f"{folder}/features.npy")
             model = ModelSettings(backbone, f"{folder}/weights.safetensors" if weights == "none" else weights)
             images = evaluation_view(jax.numpy.asarray(pixels), DataSettings(image_size=side))
             variables = initial_variables(model, side, seed=0)
-            for on_one_cpu in (False, True):
+            for on_one_cpu in (False, True) if backbone.startswith("resnet") else (False,):
                 encode = jax.jit(BACKBONES[backbone].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
                 difference = np.abs(encode(variables, images, train=False).pooled - theirs).max()
                 print(f"{backbone}, {weights=}, {on_one_cpu=}: off by {difference:.1e}, in up to {theirs.max():.1f}")

@@ -1,4 +1,4 @@
-"""Writes timm's or torchvision's features of some images, and their weights. Runs in an environment with PyTorch."""
+"""Writes a peer's features of some images, and its weights. Runs in an environment with PyTorch."""
 
 import sys
 from pathlib import Path
@@ -18,10 +18,23 @@ def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
     return model(torchvision.transforms.functional.normalize(pixels, preset.mean, preset.std)).detach()
 
 
+@torch.no_grad()
+def transformer_features(weights: str, pixels: torch.Tensor) -> torch.Tensor:
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(weights).eval()
+    processor = transformers.AutoImageProcessor.from_pretrained(weights)
+    images = torchvision.transforms.functional.normalize(pixels, processor.image_mean, processor.image_std)
+    return model(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+
+
 def main(folder: Path, backbone: str, weights: str) -> None:
     pixels = torch.from_numpy(np.load(folder / "pixels.npy")).permute(0, 3, 1, 2) / 255
     if backbone == "alexnet":
         np.save(folder / "features.npy", alexnet_features(folder, pixels).numpy())
+        return
+    if not backbone.startswith("resnet"):
+        np.save(folder / "features.npy", transformer_features(weights, pixels).numpy())
         return
     torch.manual_seed(0)
     if weights == "none":
