@@ -14,7 +14,7 @@ CLASSES = 31
 def on_features(method: str, steps: int) -> Stretch:
     features, labels = torch.rand(2048, 2048, device=DEVICE), torch.randint(CLASSES, (2048,), device=DEVICE)
     model = Model(torch.nn.Identity(), 2048, 20_000, tuned=False, per_pair=False)
-    train: Any = model.step if method == "scda" else with_pytorch_adapts_mcc(model)
+    train = model.step if method == "scda" else with_pytorch_adapts_mcc(model)
 
     def step() -> None:
         source, target = torch.randint(len(features), (2, 32), device=DEVICE)
@@ -39,7 +39,12 @@ def fine_tuning(backbone: str, batch: int, steps: int, data: str, tuned: bool) -
     network = timm.create_model(backbone, num_classes=0)
     model = Model(network, network.num_features, 20_000, tuned=tuned, per_pair=not tuned)
     source, target = (batches(photos(data, domain, train=True), batch) for domain in ("amazon", "webcam"))
-    return repeated(lambda: model.step(*next(source), next(target)[0]), steps, 2 * batch)
+
+    def step() -> None:
+        (images, labels), (unlabelled, _) = next(source), next(target)
+        model.step(images, labels, unlabelled)
+
+    return repeated(step, steps, 2 * batch)
 
 
 def extraction(images: int, tuned: bool) -> Stretch:

@@ -82,9 +82,11 @@ def test_frozen_blocks_keep_their_bits_and_all_others_train(tiny, tmp_path, back
 @pytest.mark.full
 @pytest.mark.parametrize("method", ["dcan+scda", "tada"])
 def test_methods_act_inside_it_alike_on_eight_devices_and_with_checkpointing(tiny, tmp_path, use_eight_devices, method):
-    train_and_evaluate(tiny(method=method), tmp_path / "one")
+    # At random weights all class tokens are nearly alike, and the bottleneck's batch norm would magnify rounding.
+    tiny = functools.partial(tiny, method=method, model__bottleneck=0)
+    train_and_evaluate(tiny(), tmp_path / "one")
     use_eight_devices()
-    train_and_evaluate(tiny(method=method, model__gradient_checkpointing=True), tmp_path / "eight")
+    train_and_evaluate(tiny(model__gradient_checkpointing=True), tmp_path / "eight")
     assert_same_run_but_for_rounding(tmp_path / "eight", tmp_path / "one")
     if method == "dcan+scda":
         assert read_checkpoint(tmp_path / "one")["params/dcan/gates/block0.expand"].any()

@@ -17,7 +17,7 @@ _LARGEST_SIDE_FOR_PRODUCTS = 128  # Their work grows as its fourth power.
 
 def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
     """The normalised centre of one image `[side, side, 3]`, or of each in a batch."""
-    return _normalise(_centre(pixels, settings.image_size))
+    return _normalise(_centre(pixels, settings.image_size)) if settings.has_images else pixels
 
 
 def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> jax.Array:

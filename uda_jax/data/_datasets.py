@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from uda_jax._errors import InputError, first_few, unknown
-from uda_jax.data import _own_data
+from uda_jax.data import _feature_files, _own_data
 from uda_jax.data._benchmarks import _digits, _domainnet, _imageclef, _office, _tinted_digits
 from uda_jax.data._benchmarks._copies import plain_name
 from uda_jax.data._classes import aligned
@@ -36,9 +36,9 @@ _BENCHMARKS = {
 
 def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domains]:
     """Makes the checks that are quick, and says what must be downloaded. The function that it returns does the rest."""
-    if settings.dataset == "custom":
+    if settings.dataset not in _BENCHMARKS:
         sources = _once_each(_own_data.source_names(settings))
-        prepare = _own_data.locate(settings, sources)
+        prepare = (_own_data if settings.has_images else _feature_files).locate(settings, sources)
     else:
         benchmark = _BENCHMARKS[settings.dataset]
         if settings.target_test:

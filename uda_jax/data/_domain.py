@@ -13,7 +13,7 @@ from uda_jax.data._rows import StoredRows, concatenated
 @dataclasses.dataclass(frozen=True)
 class Domain:
     name: str
-    pixels: StoredRows  # [images, side, side, 3], in uint8.
+    pixels: StoredRows  # [images, side, side, 3], in uint8; or features that the user gave.
     paths: Sequence[str]
     labels: Sequence[str | None]  # Class names.
     hashes: Sequence[str]  # Of each image's content.

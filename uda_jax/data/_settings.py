@@ -4,7 +4,8 @@ import dataclasses
 
 from uda_jax._fields import bounded, one_of
 
-DATASETS = ("custom", "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
+FEATURES = "features"  # The dataset of a run on .npz files.
+DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,10 @@ class DataSettings:
     balanced: bool = False
     skip_unreadable: bool = False
     stream: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return self.dataset != FEATURES
 
     @property
     def stored_side(self) -> int:

@@ -36,7 +36,7 @@ class Analysis:
     probes: np.ndarray  # The stored pixels of the first scored images, which are as good as a random sample.
     uncertain: np.ndarray  # The rows of the least confident scored images.
     uncertain_paths: np.ndarray
-    uncertain_pixels: np.ndarray
+    uncertain_pixels: np.ndarray  # Like the probes, empty for a run on features.
 
     @classmethod
     def of(cls, domains: Domains, logits: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
@@ -44,7 +44,8 @@ class Analysis:
         scored, confidence = domains.scored, special.softmax(logits, axis=1).max(axis=1)
         uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
         num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
-        side = min(_THUMBNAIL_SIDE, scored.pixels.shape[1])
+        side, has_images = min(_THUMBNAIL_SIDE, scored.pixels.shape[1]), len(scored.pixels.row_shape) == 3
+        thumbnails = [Image.fromarray(it).resize((side, side)) for it in scored.pixels[uncertain] if has_images]
         return cls(
             predicted=logits.argmax(axis=1).astype(np.int32),
             confidence=confidence,
@@ -54,10 +55,10 @@ class Analysis:
             target_features=sample.target.features[:_POINTS],
             target_predicted=sample.target.logits[:_POINTS].argmax(axis=1),
             target_labels=positions(domains.target.labels, domains.classes)[target_indices[:_POINTS]],
-            probes=scored.pixels[:num_probes],
+            probes=scored.pixels[: num_probes * has_images],
             uncertain=uncertain,
             uncertain_paths=np.array([scored.paths[row] for row in uncertain]),
-            uncertain_pixels=np.array([Image.fromarray(it).resize((side, side)) for it in scored.pixels[uncertain]]),
+            uncertain_pixels=np.array(thumbnails),
         )
 
     def write(self, folder: Location) -> None:

@@ -11,6 +11,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 import uda_jax
+from uda_jax._errors import InputError
 from uda_jax._files import Location, atomically
 from uda_jax._imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.evaluation._finished_run import FinishedRun
@@ -97,6 +98,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     stored = read_model(run.folder, checkpoint)
     forward = Forward(stored)
     data, weights = forward.data, forward.weights
+    if not data.has_images:
+        raise InputError("An export takes images, but this run took features. Use uda-jax predict, or uda_jax.load.")
     shape = data.stored_side, data.stored_side, 3
     preprocessing = {
         "resize": data.resize,

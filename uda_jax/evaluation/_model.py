@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from uda_jax._buckets import failures_as_os_errors
 from uda_jax._errors import InputError
 from uda_jax._files import located
 from uda_jax.data._augment import evaluation_view
+from uda_jax.data._feature_files import checked_rows, read_features
 from uda_jax.data._new_images import NewImage, decoded, list_new_images, pixels_of
 from uda_jax.data._settings import DataSettings
 from uda_jax.evaluation._inference import ROWS_PER_DEVICE
@@ -111,7 +113,8 @@ class Model:
         Args:
             images: A folder, an archive, a list or a CSV file; one image; or several, in any iterable or one array
                 `[images, height, width, channels]`. An image is a file, a Pillow image, or a uint8 array
-                `[height, width]` or `[height, width, channels]`.
+                `[height, width]` or `[height, width, channels]`. If the run took features, so does this: an `.npz`
+                file, or an array `[images, width]`.
 
         Returns:
             A row for each image, in the order given, or for a folder in the order of the files' names.
@@ -119,12 +122,29 @@ class Model:
         Raises:
             InputError: If there is no image, or one cannot be read.
         """
+        if not self._data.has_images:
+            return self._predict_features(images)
         if isinstance(images, str | os.PathLike):
             with failures_as_os_errors():
                 return self._predict_pixels(decoded(list_new_images("images", images, self.classes), self._data))
         alone = isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3)
         several: Any = [images] if alone else images
         return self._predict_pixels(pixels_of(image, number, self._data) for number, image in enumerate(several))
+
+    def _predict_features(self, features: Any, paths: Sequence[str] = ()) -> Predictions:
+        if isinstance(features, str | os.PathLike):
+            with failures_as_os_errors():
+                _, features, paths, _ = read_features("images", features)
+        try:
+            rows = checked_rows(features)
+        except ValueError as error:
+            raise InputError(f"This model takes features, and {error}. Compute them as for its run.") from error
+        try:
+            return self._predict_pixels(zip(paths or map(str, range(len(rows))), rows, strict=True))
+        except flax.errors.ScopeParamShapeError as error:
+            raise InputError(
+                f"The features are {rows.shape[1]} wide, unlike the run's. Compute them as for it."
+            ) from error
 
     def _predict_pixels(self, named_pixels: Iterator[tuple[str, np.ndarray]]) -> Predictions:
         paths: list[str] = []

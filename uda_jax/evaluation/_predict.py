@@ -12,7 +12,8 @@ from uda_jax._errors import InputError, first_few
 from uda_jax._files import Location, atomically, located, output_file
 from uda_jax._progress import progress_bar
 from uda_jax._spreadsheets import csv_lines, write_csv
-from uda_jax.data._classes import in_order
+from uda_jax.data._classes import in_order, matcher
+from uda_jax.data._feature_files import FeatureFile, read_features
 from uda_jax.data._listing import Listing
 from uda_jax.data._new_images import decoded, list_new_images
 from uda_jax.evaluation import _predictions, _scores
@@ -48,7 +49,7 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
         raise InputError(f"--top_k is {options.top_k}. Set it between 1 and {len(classes)}, the number of classes.")
     if not 0 <= options.min_confidence <= 1:
         raise InputError(f"--min_confidence is {options.min_confidence}. Set it to a probability, such as 0.8.")
-    listing = list_new_images("--input", options.input, classes)
+    listing = _read_input(model, options.input)
     outputs = _outputs(options, listing)
     if options.scores and set(classes).isdisjoint(listing.labels):
         raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
@@ -84,7 +85,14 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
         _log.info("Wrote %s", ", ".join(map(str, outputs.values())))
 
 
-def _outputs(options: PredictOptions, listing: Listing) -> dict[str, Location]:
+def _read_input(model: Model, name: str) -> Listing | FeatureFile:
+    if model._data.has_images:
+        return list_new_images("--input", name, model.classes)
+    file, match = read_features("--input", name), matcher(model.classes)
+    return file._replace(labels=[label and (match(label) or label) for label in file.labels])
+
+
+def _outputs(options: PredictOptions, listing: Listing | FeatureFile) -> dict[str, Location]:
     endings = {"output": ".csv", "features": ".npz", "scores": ".json"}
     given = {name: getattr(options, name) for name in endings if getattr(options, name)}
     outputs = {name: output_file(f"--{name}", value, endings[name]) for name, value in given.items()}
@@ -94,21 +102,32 @@ def _outputs(options: PredictOptions, listing: Listing) -> dict[str, Location]:
     return outputs
 
 
-def _predicted(model: Model, listing: Listing, options: PredictOptions, title: str) -> _predictions.Predictions:
+def _predicted(
+    model: Model, listing: Listing | FeatureFile, options: PredictOptions, title: str
+) -> _predictions.Predictions:
+    if isinstance(listing, FeatureFile):
+        return model._predict_features(listing.rows, listing.paths)
     pixels = decoded(listing, model._data, skip=options.skip_unreadable)
     with progress_bar(title, len(listing.files), "image", iterable=pixels, delay=2) as bar:
         return model._predict_pixels(iter(bar))
 
 
+def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence[str | None]:
+    """`paths` lacks the images that were skipped."""
+    if isinstance(listing, FeatureFile):
+        return listing.labels
+    label_of = {listing.path(index): label for index, label in enumerate(listing.labels)}
+    return [label_of[path] for path in paths]
+
+
 def _scored(
-    workdir: str, listing: Listing, predictions: _predictions.Predictions, options: PredictOptions
+    workdir: str, listing: Listing | FeatureFile, predictions: _predictions.Predictions, options: PredictOptions
 ) -> dict[str, Any] | None:
     """The floor plays no part. If the run has a baseline, that is scored on the same images."""
     classes: Sequence[str] = predictions.classes
-    label_of = {listing.path(index): label for index, label in enumerate(listing.labels)}
     if strangers := in_order(set(filter(None, listing.labels)) - set(classes)):
         _log.warning("The model lacks these classes, so their images get no score: %s", first_few(strangers))
-    labels = _scores.positions(map(label_of.get, predictions.paths), classes)
+    labels = _scores.positions(_labels_of(listing, predictions.paths), classes)
     predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
     scores = _scores.scores(predicted, labels, classes)
     if scores and (baseline / FILE).exists():

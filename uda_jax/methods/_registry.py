@@ -84,7 +84,10 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
     for name in parts:
         needs = METHODS[name].needs
         if "maps" in needs and frozen_backbone:
-            raise InputError(f"{name} needs the backbone's feature maps. Set model.freeze_backbone=False.")
+            raise InputError(
+                f"{name} needs the backbone's feature maps, and cannot work on features alone. "
+                "Set model.freeze_backbone=False."
+            )
         if lacking := needs - {"maps"} - host_class(parts[0]).provides:
             raise InputError(
                 f"method={method}: {name} needs {', '.join(sorted(lacking))}, which {parts[0]} does not provide. "

@@ -14,13 +14,14 @@ from flax import traverse_util
 from uda_jax._errors import InputError, first_few
 from uda_jax._fields import bounded, one_of
 from uda_jax.models._alexnet import AlexNet
-from uda_jax.models._layers import Backbone
+from uda_jax.models._layers import Backbone, NoBackbone
 from uda_jax.models._lenet import LeNet
 from uda_jax.models._resnet import ResNet
 from uda_jax.models._small_cnn import SmallCnn
 from uda_jax.models._vit import VisionTransformer, own_name
 from uda_jax.models._weights import load_weights
 
+NO_BACKBONE = "none"
 NO_WEIGHTS, REGISTERED_WEIGHTS = "none", "registered"
 _ALEXNET_REMEDY = (
     " Where torchvision and safetensors are installed, this writes AlexNet's ImageNet weights to a file:\n"
@@ -50,6 +51,7 @@ def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
 
 
 BACKBONES = {
+    NO_BACKBONE: Architecture(NoBackbone, NO_WEIGHTS),
     "small_cnn": Architecture(SmallCnn, NO_WEIGHTS),
     "lenet": Architecture(LeNet, NO_WEIGHTS, range(16, 65)),
     "lenet_plain": Architecture(functools.partial(LeNet, normalised=False), NO_WEIGHTS, range(16, 65)),

@@ -54,6 +54,13 @@ class Backbone(nn.Module):
         return jnp.where(kept, rows / (1 - rate), 0)
 
 
+class NoBackbone(Backbone):
+    """For inputs that are features already."""
+
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
+        return Encoding(images, None)
+
+
 def batch_norm(train: bool, **options: Any) -> nn.BatchNorm:
     """Batch norm with PyTorch's momentum and epsilon, which the pretrained weights and the papers' recipes assume."""
     return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5, **options)

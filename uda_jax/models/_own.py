@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from uda_jax._errors import InputError
 from uda_jax._own_code import code_fingerprint
-from uda_jax.models._backbones import BACKBONES, NO_WEIGHTS, REGISTERED_WEIGHTS, Architecture
+from uda_jax.models._backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, REGISTERED_WEIGHTS, Architecture
 from uda_jax.models._layers import NO_ATTENTION, Attention, Backbone, Encoding
 
 
@@ -26,8 +26,8 @@ def register(name: str, module: nn.Module, variables: Mapping[str, Any] | None =
             It returns maps `[batch, height, width, channels]`, which are averaged, or features `[batch, width]`.
         variables: Its `params`, and its `batch_stats` if it has any. Without them, it starts at random.
     """
-    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
-        raise InputError(f'A backbone cannot be named {name!r}. Use a word in lower case: register("mine", ...).')
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)) or name == NO_BACKBONE:
+        raise InputError(f'A backbone cannot be named {name!r}. Use another word in lower case: register("mine", ...).')
     if not isinstance(module, nn.Module):
         raise InputError(f"The backbone {name} must be an instance of a flax.linen.Module, but is {module!r}.")
     if not (variables is None or (isinstance(variables, Mapping) and "params" in variables)):

@@ -67,6 +67,8 @@ def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[st
 def imagined_trainer(settings: Settings, devices: Sequence[Any], memory: int) -> Trainer:
     """One that can only compile."""
     model, data = settings.model, settings.data
+    if not data.has_images:
+        raise InputError("compile sizes a backbone's work, and a run on features has none. Simply start the run.")
     check_backbone(dataclasses.replace(model, weights=NO_WEIGHTS), data.image_size)
     layout = make_layout(settings.run.parallel, settings.recipe.batch_size, devices)
     row: tuple[tuple[int, ...], np.dtype] = (data.stored_side, data.stored_side, 3), np.dtype(np.uint8)

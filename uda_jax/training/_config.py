@@ -15,11 +15,12 @@ from ml_collections import ConfigDict, config_dict
 
 from uda_jax._errors import InputError, unknown
 from uda_jax._fields import check
-from uda_jax.data._settings import DataSettings
+from uda_jax.data._feature_files import is_feature_file
+from uda_jax.data._settings import FEATURES, DataSettings
 from uda_jax.evaluation._validation import VALIDATORS, running
 from uda_jax.methods._recipe import Recipe
 from uda_jax.methods._registry import BASELINE, METHODS, compose, recipe_of
-from uda_jax.models._backbones import BACKBONES, ModelSettings, spelt_out
+from uda_jax.models._backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, ModelSettings, spelt_out
 from uda_jax.training._settings import RunSettings, Settings, TrainSettings
 
 Values = dict[str, Any]
@@ -82,6 +83,8 @@ def resolve(given: Values, stored: Values, *, precision: str | None = None) -> V
     Without a default `precision`, it starts JAX to find the hardware's.
     """
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
+    given = given | _implied_by_data(values)
+    values |= given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
     if precision is None:
         precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
@@ -131,6 +134,19 @@ def _keys(methods: Iterable[str]) -> dict[str, _Key]:
 @functools.cache
 def _keys_of(section: type) -> list[_Key]:
     return [_Key(field, typing.get_type_hints(section)[field.name]) for field in dataclasses.fields(section)]
+
+
+def _implied_by_data(values: Values) -> Values:
+    """Features that were computed elsewhere leave nothing for a backbone to do."""
+    in_files = values["data.dataset"] == "custom" and any(
+        map(is_feature_file, (values["data.source"], values["data.target"]))
+    )
+    if in_files or values["data.dataset"] == FEATURES:
+        model = {"backbone": NO_BACKBONE, "weights": NO_WEIGHTS, "freeze_backbone": True, "frozen_blocks": 0}
+        return {"data.dataset": FEATURES} | {f"model.{name}": value for name, value in model.items()}
+    if values["model.backbone"] == NO_BACKBONE:
+        raise InputError("model.backbone=none is for features in .npz files. For images, choose a backbone.")
+    return {}
 
 
 def _following_defaults(parts: Sequence[str], backbone: str, precision: str, holdout: float) -> Values:

@@ -33,8 +33,10 @@ def _prepare_and_check(given: _config.Values, workdir: str | os.PathLike[str], s
         inputs = load_inputs(lenient, will_train=False)
         checks = folder.folder / "data_check"
         show(write_data_report(checks, inputs.domains))
-        write_contact_sheet(checks / "contact_sheet.png", inputs.domains, settings.data, settings.model.freeze_backbone)
-        show(f"The full tables and a contact sheet are in {checks}")
+        if has_images := settings.data.has_images:
+            frozen = settings.model.freeze_backbone
+            write_contact_sheet(checks / "contact_sheet.png", inputs.domains, settings.data, frozen)
+        show(f"The full tables{' and a contact sheet' * has_images} are in {checks}")
         if inputs.domains.unreadable and not settings.data.skip_unreadable:
             raise unreadable(inputs.domains.unreadable)
         inputs.examples(settings)

@@ -28,8 +28,9 @@ class Inputs:
     def examples(self, settings: Settings) -> Examples:
         """Extracts a frozen backbone's features, if the cache lacks them."""
         domains = self.domains
-        frozen, fingerprint = settings.model.freeze_backbone, self.fingerprints["backbone_weights"]
-        features = FrozenFeatures(self.backbone, fingerprint, settings) if frozen else None
+        extracts = settings.model.freeze_backbone and settings.data.has_images
+        fingerprint = self.fingerprints["backbone_weights"]
+        features = FrozenFeatures(self.backbone, fingerprint, settings) if extracts else None
 
         def rows(role: str, domain: Domain) -> StoredRows:
             return features(role, domain) if features else domain.pixels
@@ -57,7 +58,9 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     backbone = trained or initial_variables(model, settings.data.image_size, settings.run.seed)
     drawn_from_seed = model.weights == NO_WEIGHTS and not trained  # Their last bits depend on the hardware.
     fingerprints = {
-        "backbone_weights": f"seed {settings.run.seed}" if drawn_from_seed else weights_fingerprint(backbone),
+        "backbone_weights": f"seed {settings.run.seed}"
+        if drawn_from_seed and backbone
+        else weights_fingerprint(backbone),
         "starting_weights": weights_fingerprint(warm_start.variables) if warm_start else "none",
         **own_fingerprints(name for name, _ in settings.methods),
         **({"definitions_of_the backbone": own_code} if own_code else {}),

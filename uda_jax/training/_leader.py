@@ -98,10 +98,11 @@ class Leader:
             "Target: %d images%s, %d of them with a label to score against.",
             *(len(domains.target.paths), test_set, labelled),
         )
+        extent = "frozen" if model.freeze_backbone else "part of" if model.frozen_blocks else "all of"
+        network = f"{extent} {model.backbone} (weights: {settings.train.start_from or model.weights})"
         _log.info(
-            "Training %s on %s %s (weights: %s) in %s, on %d × %s%s.",
-            *(settings.run.method, "frozen" if model.freeze_backbone else "all of", model.backbone),
-            *(settings.train.start_from or model.weights, settings.train.precision),
+            "Training %s on %s in %s, on %d × %s%s.",
+            *(settings.run.method, network if settings.data.has_images else "the features", settings.train.precision),
             *(jax.device_count(), jax.devices()[0].device_kind),
             f" in {_hosts.count()} hosts" if _hosts.count() > 1 else "",
         )

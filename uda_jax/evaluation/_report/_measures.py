@@ -59,7 +59,9 @@ class Subject:
 
     @functools.cached_property
     def probed(self) -> Probed | None:
-        """None for a user's method or backbone that is not registered."""
+        """None for a user's method or backbone that is not registered, and for a run on features."""
+        if not len(self.run.analysis.probes):
+            return None
         stored, pixels = read_model(self.run.folder), self.run.analysis.probes
         try:
             forward = Forward(stored)

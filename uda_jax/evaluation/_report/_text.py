@@ -123,11 +123,12 @@ def every_class(subjects: Sequence[Subject]) -> Markup:
 
 def least_certain(subject: Subject) -> Markup:
     analysis, classes, cards = subject.run.analysis, subject.run.result["classes"], []
-    for row, path, pixels in zip(analysis.uncertain, analysis.uncertain_paths, analysis.uncertain_pixels, strict=True):
+    for number, (row, path) in enumerate(zip(analysis.uncertain, analysis.uncertain_paths, strict=True)):
+        photos = [photo(pixels, str(path)) for pixels in analysis.uncertain_pixels[number : number + 1]]
         lines = [element("b", f"{classes[analysis.predicted[row]]} {analysis.confidence[row]:.0%}")]
         lines += [element("span", f"label: {classes[analysis.labels[row]]}")] if analysis.labels[row] >= 0 else []
         lines.append(element("small", "/".join(str(path).split("/")[-2:])))
-        cards.append(element("figure", photo(pixels, str(path)), element("figcaption", *lines), title=str(path)))
+        cards.append(element("figure", *photos, element("figcaption", *lines), title=str(path)))
     return element("div", *cards, class_="photos")
 
 
