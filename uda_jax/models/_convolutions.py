@@ -8,6 +8,7 @@ size, and each side is padded with `size // 2` zeros.
 import functools
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,8 +31,8 @@ def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 def max_pool(maps: jax.Array) -> jax.Array:
     """3×3 pooling at stride 2, of maps that have been through a ReLU."""
-    # jax2onnx would drop the pooling's own padding.
-    return jax.lax.reduce_window(_framed(maps), -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "VALID")
+    # jax2onnx needs Flax's own layer, and would drop its padding.
+    return nn.max_pool(_framed(maps), window_shape=(3, 3), strides=(2, 2))
 
 
 @jax.custom_jvp
