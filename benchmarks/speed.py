@@ -68,7 +68,8 @@ class Steady(Contender):
     def finish(self) -> list[str]:
         self.wait(self.process)
         self.peak_bytes = self.latest["device_peak"] or self.peak_bytes
-        return [f"{statistics.median(self.speeds):,.1f} img/s", f"{self.until_warm - self.latest['seconds']:.0f} s"]
+        start_up = max(0, self.until_warm - self.latest["seconds"])
+        return [f"{statistics.median(self.speeds):,.1f} img/s", f"{start_up:.0f} s"]
 
     def _answer(self) -> dict[str, Any]:
         return json.loads(self.process.stdout.readline() or self.wait(self.process))
