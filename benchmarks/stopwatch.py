@@ -26,6 +26,7 @@ def serve(makers: dict[str, Callable[..., Stretch]], device_peak: Callable[[], i
     stretch.run()
     print(json.dumps({"until_warm": time.perf_counter() - started}), flush=True)
     for _ in sys.stdin:
+        stretch.run()  # Untimed. After a wait, a virtual machine is slow to hand back the memory that it took.
         started, on_its_clock = time.perf_counter(), stretch.clock()
         stretch.run()
         rate, seconds = stretch.images / (stretch.clock() - on_its_clock), time.perf_counter() - started
