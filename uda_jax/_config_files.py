@@ -1,9 +1,9 @@
 """Reading a config file, and the `--config.<key>=<value>` flags that override it."""
 
 import os
-import runpy
 import sys
 import traceback
+import types
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from uda_jax import configs
 from uda_jax._errors import InputError, unknown
 from uda_jax.training._config import kind_of
 
+_MODULE = "<config>"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number, such as 0.01"}
 
@@ -27,9 +28,12 @@ def load_config_and_sweep(name: str, overrides: dict[str, str]) -> tuple[ConfigD
     path = _locate(name)
     folder = str(path.resolve().parent)
     sys.path.append(folder)  # So that it can import a method from a file beside it. Last, so that it hides no package.
+    # It is listed while its functions run too, so that the code of a class that they register can be found.
+    sys.modules[_MODULE] = module = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
     try:
-        defined = runpy.run_path(str(path))
-        config, sweep = (defined.get(function, dict)() for function in ("get_config", "get_sweep"))
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        config, sweep = (getattr(module, function, dict)() for function in ("get_config", "get_sweep"))
     except Exception as error:  # The file is the user's own program.
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename == str(path) or os.path.dirname(frame.filename) == folder]
@@ -37,6 +41,7 @@ def load_config_and_sweep(name: str, overrides: dict[str, str]) -> tuple[ConfigD
         raise InputError(f"The config file failed ({place}): {type(error).__name__}: {error}") from error
     finally:
         sys.path.remove(folder)
+        del sys.modules[_MODULE]
     if not isinstance(config, ConfigDict):
         raise InputError(f"{path} must define get_config(), which returns a changed uda_jax.configs.base_config().")
 

@@ -34,7 +34,7 @@ def stand_in(tmp_path):
 
 
 def test_every_dataset_has_a_loader():
-    assert set(_settings.DATASETS) == {"custom", *_datasets._BENCHMARKS}
+    assert set(_settings.DATASETS) == {"custom", "features", *_datasets._BENCHMARKS}
 
 
 def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_path, caplog, capsys, monkeypatch):
