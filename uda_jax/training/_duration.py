@@ -12,9 +12,8 @@ from uda_jax.models._backbones import BACKBONES, NO_WEIGHTS
 from uda_jax.training._settings import Settings
 
 _PASSES_PER_STEP = 3  # The gradients by input and by weight each cost as much as the forward pass.
-# A network also normalises, pools and updates, and its other convolutions run less well than the one that is timed.
-# This share is from ResNet-50 on 2 cores of a Xeon.
-_EFFICIENCY = 0.3
+# A step's speed over that of the timed convolution, which is XLA's own. From ResNet-18 and -50 on 2 cores of an EPYC.
+_EFFICIENCY = 1.2
 
 _log = logging.getLogger(__name__)
 
