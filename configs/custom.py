@@ -1,4 +1,4 @@
-"""SCDA on your own images.
+"""Our most accurate recipe, on your own images.
 
 uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
 """
@@ -9,13 +9,14 @@ from uda_jax.configs import base_config
 
 def get_config() -> ConfigDict:
     config = base_config()
-    config.method = "scda"
+    config.method = "consensus"
 
     config.data.dataset = "custom"
     config.data.source = ""  # A folder of class folders, a list, a CSV file or tfds:NAME. Commas part several.
     config.data.target = ""  # Any of those, or a flat folder. Labels are optional, and only score.
 
-    config.model.backbone = "resnet50"
+    config.model.backbone = "dinov2_small"
+    config.model.freeze_backbone = None  # Frozen on a CPU, and fine-tuned on an accelerator.
 
     config.train.steps = 3000
     return config

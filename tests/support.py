@@ -134,6 +134,7 @@ def small_cnn_weights(seed):
 def tiny_config(source, target, **changes):
     config = custom.get_config()
     defaults = {
+        "method": "scda",
         "data__source": str(source),
         "data__target": str(target),
         "data__image_size": 16,
@@ -145,6 +146,8 @@ def tiny_config(source, target, **changes):
         "model__bottleneck": 16,
         "model__discriminator": 16,
         "pfan__rounds": 2,
+        "consensus__rounds": 2,
+        "consensus__gated": False,  # These domains are alike.
         "att__rounds": 2,
         "att__threshold": 0.3,
         "mada__width": 8,

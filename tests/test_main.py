@@ -24,7 +24,7 @@ def run_command(*arguments, cwd, **environment):
 @pytest.fixture
 def flags(folders):
     sizes = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps", "4"]
-    sizes.append("--config.train.report=False")
+    sizes += ["--config.train.report=False", "--config.method=scda"]
     return ["--config=custom", f"--config.data.source={folders[0]}", f"--config.data.target={folders[1]}", *sizes]
 
 

@@ -153,7 +153,14 @@ LOSSES = [
     Case(losses.symmetric_confusion, "source labels target"),
     Case(losses.weight_overlap, "source source_2"),
 ]
+WITH_A_PRIOR = (
+    losses.batch_nuclear_norm,
+    losses.class_imbalance,
+    losses.minimum_class_confusion,
+    losses.mutual_information,
+)
 VARIANTS = [
+    *(Case(loss, "source", prior=np.arange(1.0, 7.0)) for loss in WITH_A_PRIOR),
     Case(losses.correction_discrepancy, "source source_2 labels subsets", scales=[1], bandwidth=20.0),
     Case(losses.discriminative_clustering, "source labels", margin=10.0),
     Case(losses.domain_cross_entropy, "source target"),

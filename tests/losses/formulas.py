@@ -106,8 +106,9 @@ def batch_spectral_penalty(source_features, target_features):
     return squared_singular_values(source_features)[-1] + squared_singular_values(target_features)[-1]
 
 
-def batch_nuclear_norm(logits):
-    return np.sum(np.sqrt(squared_singular_values(np.array([softmax(row) for row in logits])))) / len(logits)
+def batch_nuclear_norm(logits, prior=1):
+    scaled = np.array([softmax(row) * np.sqrt(prior / np.mean(prior)) for row in logits])
+    return np.sum(np.sqrt(squared_singular_values(scaled))) / len(logits)
 
 
 def js_divergence(logits_p, logits_q):
@@ -123,8 +124,11 @@ def prediction_distribution_discrepancy(source_logits, source_labels, target_log
     )
 
 
-def mutual_information(logits):
-    return h(np.mean([softmax(row) for row in logits], axis=0)) - entropy(logits)
+def mutual_information(logits, prior=None):
+    mean = np.mean([softmax(row) for row in logits], axis=0)
+    if prior is None:
+        return h(mean) - entropy(logits)
+    return h(prior / prior.sum()) - np.sum(mean * np.log(mean * prior.sum() / prior)) - entropy(logits)
 
 
 def entropy(logits, weights=1):
@@ -135,13 +139,13 @@ def certainty(logits):
     return np.array([np.exp(-h(softmax(row))) for row in logits])
 
 
-def class_imbalance(logits):
-    return -np.mean(np.log(sum(softmax(row) for row in logits) / len(logits) + 1e-6))
+def class_imbalance(logits, prior=None):
+    return -np.average(np.log(sum(softmax(row) for row in logits) / len(logits) + 1e-6), weights=prior)
 
 
-def minimum_class_confusion(logits):
+def minimum_class_confusion(logits, prior=None):
     confusion = sum((1 + np.exp(-h(p.real))) * np.outer(p, p) for p in map(softmax, logits / 2.5))
-    return np.mean([np.delete(row, j).sum() / row.sum() for j, row in enumerate(confusion)])
+    return np.average([np.delete(row, j).sum() / row.sum() for j, row in enumerate(confusion)], weights=prior)
 
 
 def margin_disparity_discrepancy(source_logits, source_aux_logits, target_logits, target_aux_logits, offset=1e-6):

@@ -109,7 +109,7 @@ def test_a_finished_run_predicts_exports_and_has_activation_maps(tiny, folders, 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model__backbone": "dinov2_small", "data__image_size": 96}, "takes 14 to 1022, in steps of 14"),
+        ({"model__backbone": "dinov2_small", "data__image_size": 8}, "takes 14 to 1024"),
         ({"model__backbone": "vit_b16", "model__frozen_blocks": 13}, "vit_b16 has 12 that can be frozen"),
         ({"model__frozen_blocks": 1}, "small_cnn has 0 that can be frozen"),
     ],

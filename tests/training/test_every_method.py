@@ -27,7 +27,7 @@ from uda_jax.training._finished import open_finished
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
 # Those whose state or stages depend on the backbone.
-FROZEN = ["scda", "pfan", "adda"]
+FROZEN = ["scda", "pfan", "adda", "consensus"]
 
 
 def choices(*, quick):

@@ -23,6 +23,7 @@ class DataSettings:
     target_test: str = ""
     subsample: bool = True
     balanced: bool = False
+    class_prior: str = ""
     skip_unreadable: bool = False
     stream: bool = False
 

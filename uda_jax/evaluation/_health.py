@@ -86,6 +86,6 @@ def warnings_of(
             "classes. Either the target's classes are far from equally frequent, or the model favours some wrongly."
         ) + bool(balancing) * (
             f" A term of {' and '.join(balancing)} assumes an even spread, and may push images into classes that are "
-            "rare or absent. Compare with a run in which its weight is 0."
+            "rare or absent. Set data.class_prior, or compare with a run in which its weight is 0."
         )
     return [{"kind": kind, "message": message} for kind, message in found.items()]

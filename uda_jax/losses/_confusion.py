@@ -7,25 +7,33 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from uda_jax.losses._entropy import certainty
-from uda_jax.losses._rows import any_row, check_above_zero, masked_rows, mean_of_rows
+from uda_jax.losses._rows import any_row, check_above_zero, class_shares, masked_rows, mean_of_rows
 
 # Guards the division for a class that no row predicts. Its square is still a normal float32, as derivatives need.
 _LEAST_MASS = 1e-12
 
 
 def minimum_class_confusion(
-    logits: ArrayLike, *, temperature: ArrayLike = 2.5, mask: ArrayLike | None = None, axis_name: Hashable | None = None
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 2.5,
+    prior: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """MCC's loss: the mean share of a class's probability mass that it has in common with other classes.
 
     With `p = softmax(logits / T)` and the weights `w_i = 1 + exp(−H(p_i))`, which are held constant:
 
         M_jk = Σ_i w_i p_ij p_ik
-        L = 1 − mean_j (M_jj / Σ_k M_jk)
+        L = 1 − Σ_j π_j M_jj / Σ_k M_jk
+
+    `π` holds the prior's shares. By default they are even, so that even an absent class is urged to take some rows.
 
     Args:
         logits: `[rows, classes]`, of the target.
         temperature: `T`, above 0.
+        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
@@ -46,4 +54,5 @@ def minimum_class_confusion(
     weighted = jax.lax.stop_gradient(1 + certainty(logits))[:, None] * p
     # Each p_i sums to 1, so neither the diagonal of M nor its row sums need the matrix itself.
     diagonal, mass = mean_of_rows(weighted * p, mask, axis_name), mean_of_rows(weighted, mask, axis_name)
-    return jnp.where(any_row(mask, axis_name), 1 - jnp.mean(diagonal / jnp.maximum(mass, _LEAST_MASS)), 0)
+    purity = jnp.sum(class_shares(prior, logits) * diagonal / jnp.maximum(mass, _LEAST_MASS))
+    return jnp.where(any_row(mask, axis_name), 1 - purity, 0)

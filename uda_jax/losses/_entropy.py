@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses._rows import any_row, masked_rows, masked_weights, mean_of_rows, row_entropies
+from uda_jax.losses._rows import any_row, class_shares, masked_rows, masked_weights, mean_of_rows, row_entropies
 
 
 def entropy(
@@ -69,21 +69,26 @@ def certainty(logits: ArrayLike, *, mask: ArrayLike | None = None, axis_name: Ha
 
 
 def class_imbalance(
-    logits: ArrayLike, *, mask: ArrayLike | None = None, axis_name: Hashable | None = None
+    logits: ArrayLike,
+    *,
+    prior: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """MCD's balance term, which grows when a batch's predictions neglect a class.
 
-    With `p = softmax(logits)`:
+    With `p = softmax(logits)`, and the prior's shares `π`, which are even by default:
 
-        L = −mean_k log(mean_i p_ik + 1e-6)
+        L = −Σ_k π_k log(mean_i p_ik + 1e-6)
 
     Args:
         logits: `[rows, classes]`.
+        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
-        A scalar. Its least value, about the logarithm of the number of classes, means that all are used equally.
+        A scalar. Its least value, about the entropy of `π`, means that the classes are used in those shares.
 
     Example:
         >>> round(float(class_imbalance(jnp.array([[99.0, 0.0], [0.0, 99.0]]))), 4)
@@ -94,4 +99,4 @@ def class_imbalance(
     """
     logits, mask = masked_rows("logits", logits, "mask", mask)
     shares = mean_of_rows(jax.nn.softmax(logits), mask, axis_name)
-    return jnp.where(any_row(mask, axis_name), -jnp.mean(jnp.log(shares + 1e-6)), 0)
+    return jnp.where(any_row(mask, axis_name), -jnp.sum(class_shares(prior, logits) * jnp.log(shares + 1e-6)), 0)

@@ -86,6 +86,16 @@ def masked_weights(
     return jnp.where(mask, one_per_row(name, weights, matrix_name, matrix).astype(matrix.dtype), 0)
 
 
+def class_shares(prior: ArrayLike | None, logits: jax.Array) -> jax.Array:
+    """`prior` scaled to a sum of 1. Without one, or if it is all 0, the classes are equally frequent."""
+    classes = logits.shape[1]
+    weights = jnp.ones(classes, logits.dtype) if prior is None else jnp.asarray(prior, logits.dtype)
+    if weights.shape != (classes,):
+        raise ValueError(f"prior must have shape {(classes,)}, one entry for each class, but has {weights.shape}.")
+    weights = jax.lax.stop_gradient(jnp.where(jnp.any(weights > 0), weights, 1))
+    return weights / jnp.sum(weights)
+
+
 def log_probabilities(logits: jax.Array) -> jax.Array:
     """A log-softmax that stays finite when a class is ruled out with a logit of -inf."""
     return jnp.maximum(jax.nn.log_softmax(logits), LOG_ZERO)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses._rows import global_mean, masked_domains, masked_rows, replicated, whole_batch
+from uda_jax.losses._rows import class_shares, global_mean, masked_domains, masked_rows, replicated, whole_batch
 
 
 def batch_spectral_penalty(
@@ -47,22 +47,28 @@ def batch_spectral_penalty(
 
 
 def batch_nuclear_norm(
-    logits: ArrayLike, *, mask: ArrayLike | None = None, axis_name: Hashable | None = None
+    logits: ArrayLike,
+    *,
+    prior: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> jax.Array:
     """BNM's nuclear norm of a batch's predictions.
 
         BNM = Σ (the singular values of softmax(logits)) / rows
 
     It is highest when the predictions are certain and varied, so subtract it from the loss. The authors' code divides
-    by `min(rows, classes)`, which is the same unless there are more rows than classes.
+    by `min(rows, classes)`, which is the same unless there are more rows than classes. With a prior `π`, each class's
+    column is first multiplied by `√(classes · π_k)`, so that predictions in those shares give the highest value.
 
     Args:
         logits: `[rows, classes]`.
+        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
-        A scalar between 0 and 1.
+        A scalar. Without a prior, it lies between 0 and 1.
 
     Example:
         >>> round(float(batch_nuclear_norm(jnp.array([[99.0, 0.0], [0.0, 99.0]]))), 4)
@@ -73,7 +79,8 @@ def batch_nuclear_norm(
         Situations", CVPR 2020.
     """
     logits, mask = whole_batch(*masked_rows("logits", logits, "mask", mask), axis_name=axis_name)
-    values = _singular_values(jnp.where(mask[:, None], jax.nn.softmax(logits), 0))
+    p = jnp.where(mask[:, None], jax.nn.softmax(logits), 0)
+    values = _singular_values(p if prior is None else p * jnp.sqrt(p.shape[1] * class_shares(prior, p))[None])
     # A singular value that is only rounding error has arbitrary vectors, and its gradient would vary with the padding.
     significant = values > 10 * jnp.finfo(values.dtype).eps * values[:1]
     return replicated(global_mean(jnp.sum(jnp.where(significant, values, 0)), jnp.sum(mask), None), axis_name)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from uda_jax.methods._recipe import Optimiser, Recipe
@@ -26,6 +27,7 @@ class Sizes(NamedTuple):
     num_targets: int
     bottleneck: int
     discriminator: int
+    class_prior: tuple[float, ...] = ()
 
 
 class Batch(NamedTuple):
@@ -138,9 +140,14 @@ class Method(nn.Module):
     needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.
     recipe: ClassVar[Recipe] = Recipe()  # A regulariser's counts only on the plain classifier.
 
+    @property
+    def class_prior(self) -> np.ndarray | None:
+        """The shares of the target's classes, if `data.class_prior` gives them."""
+        return np.array(self.sizes.class_prior, np.float32) if self.sizes.class_prior else None
+
     @classmethod
     def assumes_balance(cls, settings: Any) -> bool:
-        """Whether a term spreads the target's predictions evenly, in which case an uneven target gets a warning."""
+        """Whether a term spreads the predictions evenly without a prior, so that an uneven target gets a warning."""
         return False
 
 

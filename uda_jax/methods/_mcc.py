@@ -19,5 +19,7 @@ class Mcc(Regulariser):
     recipe = Recipe(steps=10_000, learning_rate=0.005, rate_decay=10.0)
 
     def __call__(self, record: Record) -> dict[str, Term]:
-        confusion = losses.minimum_class_confusion(record.target.logits, temperature=self.settings.temperature)
+        confusion = losses.minimum_class_confusion(
+            record.target.logits, temperature=self.settings.temperature, prior=self.class_prior
+        )
         return {"confusion": Term(confusion, self.settings.weight)}

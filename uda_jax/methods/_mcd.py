@@ -53,7 +53,10 @@ class Mcd(Host):
 
     def loss(self, record: Record) -> dict[str, Term]:
         first, second = (cross_entropy(logits, record.source_labels) for logits in record.source.extras)
-        imbalance = losses.class_imbalance(record.target.extras[0]) + losses.class_imbalance(record.target.extras[1])
+        of_first, of_second = (
+            losses.class_imbalance(logits, prior=self.class_prior) for logits in record.target.extras
+        )
+        imbalance = of_first + of_second
         return {"cross_entropy": Term(first + second), "imbalance": Term(imbalance, self.settings.balance_weight)}
 
     def disagree(self, record: Record) -> dict[str, Term]:

@@ -9,6 +9,7 @@ from uda_jax.methods._bnm import Bnm
 from uda_jax.methods._bsp import Bsp
 from uda_jax.methods._cat import Cat
 from uda_jax.methods._cdan import Cdan
+from uda_jax.methods._consensus import Consensus
 from uda_jax.methods._coral import Coral
 from uda_jax.methods._dan import Dan
 from uda_jax.methods._dann import Dann
@@ -34,6 +35,7 @@ METHODS: dict[str, type[Method]] = {
     "source_only": SourceOnly,
     "scda": Scda,
     "pfan": Pfan,
+    "consensus": Consensus,
     "adda": Adda,
     "att": Att,
     "bnm": Bnm,

@@ -51,5 +51,6 @@ class Scda(Regulariser):
             if settings.inter:
                 terms["pdd_inter"] = Term(inter, weight)
         if settings.mi_weight:
-            terms["mutual_information"] = Term(losses.mutual_information(record.target.logits), -settings.mi_weight)
+            information = losses.mutual_information(record.target.logits, prior=self.class_prior)
+            terms["mutual_information"] = Term(information, -settings.mi_weight)
         return terms

@@ -47,7 +47,7 @@ def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> d
 
 def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
     build = functools.partial(VisionTransformer, patch=patch, **options)
-    return Architecture(build, weights, range(patch, 1025, patch), own_name)
+    return Architecture(build, weights, range(patch, 1025), own_name)
 
 
 BACKBONES = {
@@ -88,9 +88,8 @@ def spelt_out(weights: str, backbone: str) -> str:
 def check_backbone(settings: ModelSettings, image_size: int) -> None:
     sides = BACKBONES[settings.backbone].sides
     if image_size not in sides:
-        multiples = f", in steps of {sides.step}" * (sides.step > 1)
         raise InputError(
-            f"data.image_size is {image_size}, but {settings.backbone} takes {sides[0]} to {sides[-1]}{multiples}. "
+            f"data.image_size is {image_size}, but {settings.backbone} takes {sides[0]} to {sides[-1]}. "
             "Set a size in that range, or another model.backbone."
         )
     if settings.frozen_blocks > (count := len(BACKBONES[settings.backbone].build().blocks()[1:])):

@@ -45,7 +45,7 @@ def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[st
     """Reads no image and no weight. Raises a `TrainingError` if a program does not fit the chips."""
     given = _config.flatten(config)
     devices, memory = imagined_devices(devices_name)
-    settings = _config.to_settings(_config.resolve({"train.precision": "bfloat16"} | given, {}))
+    settings = _config.to_settings(_config.resolve(given, {}, on_cpu=False))
     with _hardware.computing(settings):
         trainer = imagined_trainer(settings, devices, memory)
         source, target = trainer.data.source.shape[0], trainer.data.target.shape[0]

@@ -34,6 +34,7 @@ _FREE_ON_RESUME = (
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
     | {"train.report", "train.other_validators"}
 )
+BY_HARDWARE = ("train.precision", "model.freeze_backbone")  # Unless they are set.
 _HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def base_config() -> ConfigDict:
 
     A key whose default follows from the recipe, the backbone, the validator or the hardware holds a typed placeholder.
     """
-    following = _following_defaults((BASELINE,), ModelSettings.backbone, precision="", holdout=0.0)
+    following = _following_defaults((BASELINE,), ModelSettings.backbone, on_cpu=True, holdout=0.0)
     values = {
         name: config_dict.placeholder(key.kind) if name in following else key.field.default
         for name, key in _keys(METHODS).items()
@@ -77,20 +78,20 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
     return values
 
 
-def resolve(given: Values, stored: Values, *, precision: str | None = None) -> Values:
+def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Values:
     """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults.
 
-    Without a default `precision`, it starts JAX to find the hardware's.
+    Unless `on_cpu` says what the hardware is, it starts JAX to find out.
     """
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     given = given | _implied_by_data(values)
     values |= given
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
-    if precision is None:
-        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    on_cpu = jax.default_backend() == "cpu" if on_cpu is None else on_cpu
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
-    following = _following_defaults(parts, values["model.backbone"], precision, _HOLDOUT if holding_out else 0.0)
+    following = _following_defaults(parts, values["model.backbone"], on_cpu, _HOLDOUT if holding_out else 0.0)
+    following["model.freeze_backbone"] = on_cpu and _may_freeze(values | following | stored | given, parts)
     values |= following | stored | given
     if holding_out and not values["train.holdout"]:
         raise InputError(
@@ -149,11 +150,17 @@ def _implied_by_data(values: Values) -> Values:
     return {}
 
 
-def _following_defaults(parts: Sequence[str], backbone: str, precision: str, holdout: float) -> Values:
+def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
+    """Whether the backbone is pretrained, and nothing in the config asks for it to train."""
+    pretrained = spelt_out(values["model.weights"], values["model.backbone"]) != NO_WEIGHTS
+    return pretrained and not (values["model.frozen_blocks"] or any("maps" in METHODS[it].needs for it in parts))
+
+
+def _following_defaults(parts: Sequence[str], backbone: str, on_cpu: bool, holdout: float) -> Values:
     recipe = {f"train.{name}": value for name, value in dataclasses.asdict(recipe_of(parts)).items()}
     return recipe | {
         "model.weights": BACKBONES[backbone].weights,
-        "train.precision": precision,
+        "train.precision": "float32" if on_cpu else "bfloat16",
         "train.holdout": holdout,
     }
 

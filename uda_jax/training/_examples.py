@@ -20,6 +20,7 @@ class Examples(NamedTuple):
     num_classes: int
     held_out: StoredRows | None = None  # Source images that only the validators see.
     held_out_labels: np.ndarray = np.zeros(0, np.int32)
+    class_prior: np.ndarray = np.zeros(0)  # What the user says of the target, if anything.
 
     def holding_out(self, share: float, seed: int) -> "Examples":
         """Moves that share of each class out of the source. A class keeps at least one image."""

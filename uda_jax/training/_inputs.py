@@ -3,10 +3,13 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from uda_jax._errors import InputError
 from uda_jax.data._cache import digest
 from uda_jax.data._datasets import locate_domains
 from uda_jax.data._domain import Domain, Domains
+from uda_jax.data._prior import class_prior
 from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation._scores import positions
 from uda_jax.methods._own import own_fingerprints
@@ -24,6 +27,7 @@ class Inputs:
     backbone: dict[str, Any]
     fingerprints: dict[str, str]
     warm_start: WarmStart | None
+    class_prior: tuple[float, ...]
 
     def examples(self, settings: Settings) -> Examples:
         """Extracts a frozen backbone's features, if the cache lacks them."""
@@ -38,7 +42,7 @@ class Inputs:
         labels = positions(domains.source.labels, domains.classes)
         source, target = rows("source", domains.source), rows("target", domains.target)
         test = rows("test set", domains.test) if domains.test else None
-        examples = Examples(source, labels, target, test, len(domains.classes))
+        examples = Examples(source, labels, target, test, len(domains.classes), class_prior=np.array(self.class_prior))
         return examples.holding_out(settings.train.holdout, settings.run.seed)
 
 
@@ -68,8 +72,9 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     if warm_start:
         warm_start.require_fitting_backbone(settings, fingerprints["backbone_weights"])
     domains = prepare_domains()
+    prior = class_prior(settings.data.class_prior, domains.classes, domains.source.labels)
 
     for role, domain in {"source": domains.source, "target": domains.target, "test": domains.test}.items():
         images, classes = (domain.fingerprint, digest(domain.labels)) if domain else ("none", "none")
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
-    return Inputs(domains, backbone, fingerprints, warm_start)
+    return Inputs(domains, backbone, fingerprints, warm_start, prior)

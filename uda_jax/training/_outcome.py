@@ -55,7 +55,8 @@ def write_outcome(
         accuracy = {"last": history[-1], "selected": scores["accuracy"], "oracle": max(*history, scores["accuracy"])}
     validator = settings.train.validator
     score = next(record for record in records if record["step"] == outcome.step).get(metric_of(validator))
-    balancing = [name for name, own in settings.methods if METHODS[name].assumes_balance(own)]
+    even = len(set(inputs.class_prior)) <= 1
+    balancing = [name for name, own in settings.methods if even and METHODS[name].assumes_balance(own)]
     result = {
         "method": settings.run.method,
         "source": settings.data.source,

@@ -85,7 +85,7 @@ def _train(settings: Settings, examples: Examples, layout: Layout, leader: Leade
     if stream:
         _log.info("The data is streamed from the cache.")
     data = _hosts.together(lambda: place(examples, layout, stream=stream))
-    trainer = Trainer(settings, data, examples.num_classes, layout)
+    trainer = Trainer(settings, data, examples.num_classes, layout, tuple(examples.class_prior.tolist()))
     arrays = _hosts.arrays_from_leader(lambda: leader.starting_state(trainer))
     state = layout.replicate(flax.serialization.from_state_dict(trainer.state_shapes(), arrays))
 

@@ -30,7 +30,14 @@ _ROWS_PER_PART = 2**15
 
 
 class Trainer:
-    def __init__(self, settings: Settings, data: TrainingData, num_classes: int, layout: Layout) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        data: TrainingData,
+        num_classes: int,
+        layout: Layout,
+        class_prior: tuple[float, ...] = (),
+    ) -> None:
         self.settings, self.layout = settings, layout
         self.data = data
         host, host_settings = settings.methods[0]
@@ -44,7 +51,8 @@ class Trainer:
             on_one_cpu=layout.is_one_cpu,
         )
         frozen = settings.model.freeze_backbone
-        sizes = Sizes(num_classes, data.target.shape[0], settings.model.bottleneck, settings.model.discriminator)
+        widths = settings.model.bottleneck, settings.model.discriminator
+        sizes = Sizes(num_classes, data.target.shape[0], *widths, class_prior)
         self._network = Network(
             None if frozen else build(axis_name=layout.axis_name), settings.methods, sizes, layout.gather
         )

@@ -1,0 +1,43 @@
+"""`data.class_prior`: what the user knows of how frequent the target's classes are."""
+
+import collections
+import math
+import re
+from collections.abc import Sequence
+
+from uda_jax._errors import InputError, first_few, unknown
+
+_OTHERS = "*"
+# A name may hold any of the separators, since only a weight ends it.
+_ENTRY = re.compile(r"\s*(.+?)\s*[=:]\s*(\d+\.?\d*|\.\d+)\s*%?\s*(?:[,;]\s*|\s+|$)")
+
+
+def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str]) -> tuple[float, ...]:
+    """Each class's share, or nothing if `text` is empty."""
+    if not (text := text.strip()):
+        return ()
+    presets = {"even": {_OTHERS: 1.0}, "source": dict(collections.Counter(source_labels))}
+    given = presets.get(text.lower()) or _weights(text, classes)
+    if _OTHERS not in given and (lacking := [name for name in classes if name not in given]):
+        raise InputError(f"data.class_prior lacks {first_few(lacking)}. Add them, or *=WEIGHT for all that it lacks.")
+    weights = [given.get(name, given.get(_OTHERS, 0)) for name in classes]
+    if not 0 < (total := sum(weights)) < math.inf:
+        raise InputError(f"The weights in data.class_prior add up to {total}. Give counts or shares, not all 0.")
+    return tuple(weight / total for weight in weights)
+
+
+def _weights(text: str, classes: Sequence[str]) -> dict[str, float]:
+    spellings = {name.lower(): name for name in classes} | {name: name for name in (*classes, _OTHERS)}
+    weights, start = {}, 0
+    while start < len(text):
+        if not (entry := _ENTRY.match(text, start)):
+            raise InputError(
+                f"Cannot read {text[start:]!r} in data.class_prior. Give even, source, or weights of 0 or more with a "
+                "decimal point, such as cat=2.5,dog=0,*=1."
+            )
+        if not (name := spellings.get(entry[1]) or spellings.get(entry[1].lower())):
+            raise unknown("class in data.class_prior:", entry[1], classes)
+        if name in weights:
+            raise InputError(f"data.class_prior names {name} twice. Name it once.")
+        weights[name], start = float(entry[2]), entry.end()
+    return weights

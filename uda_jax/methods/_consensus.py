@@ -1,0 +1,82 @@
+"""Consensus, our own method: the network learns the labels that three votes on the backbone's features agree on."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from uda_jax._fields import bounded
+from uda_jax.methods import _voting
+from uda_jax.methods._classifier import Classifier
+from uda_jax.methods._interface import STATE, Outputs, Phase, Record, Round, Stage, Survey, Term
+from uda_jax.methods._neighbours import mutual_neighbours
+from uda_jax.methods._recipe import Recipe
+from uda_jax.models._layers import Encoding
+
+# The separations at which the target's labels begin to count, and count fully. Absent classes alone can give the first.
+_MIXED, _APART = 2.0, 4.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ConsensusSettings:
+    weight: float = bounded(1.0, at_least=0)
+    pretraining: float = bounded(0.15, at_least=0, below=1)
+    rounds: int = bounded(10, at_least=1, at_most=10_000)
+    neighbours: int = bounded(40, at_least=1, at_most=256)
+    balance: float = bounded(0.3, at_least=0, at_most=1)
+    gated: bool = True
+
+
+class Consensus(Classifier):
+    Settings = ConsensusSettings
+    recipe = Recipe(steps=3000)
+
+    @classmethod
+    def stages(cls, settings: ConsensusSettings, recipe: Recipe) -> tuple[Stage, ...]:
+        on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
+        on_both = Phase(cls.loss, recipe.optimisers())
+        return (
+            Stage((on_source,), share=settings.pretraining),
+            Stage((on_both,), 1 - settings.pretraining, settings.rounds, cls.begin_round, cls.describe_round),
+        )
+
+    def setup(self) -> None:
+        super().setup()
+        self.labels = self.variable(STATE, "pseudo_labels", jnp.zeros, self.sizes.num_targets, int)
+        self.confidence = self.variable(STATE, "confidence", jnp.zeros, self.sizes.num_targets)
+        self.trust = self.variable(STATE, "trust", jnp.zeros, ())
+
+    def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
+        # The votes are taken below the bottleneck, which has learnt the source and the last round's mistakes.
+        return super().predict(encoding, train=train)._replace(extras=encoding.pooled)
+
+    def begin_round(self, survey: Survey) -> None:
+        kept = self.labels.value, self.confidence.value, self.trust.value
+        settings, classes, prior = self.settings, self.sizes.num_classes, self.class_prior
+
+        def voted() -> tuple[jax.Array, ...]:
+            source, target = _voting.common_space(survey.source.extras, survey.target.extras)
+            graph, known = (
+                mutual_neighbours(source, target, settings.neighbours),
+                jax.nn.one_hot(survey.source_labels, classes),
+            )
+            shares = jnp.full(classes, 1 / classes) if prior is None else jnp.asarray(prior)
+            guess = _voting.probabilities(source, known, target, graph, shares, settings.balance)
+            trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
+            # It never falls, since a backbone that adapts mixes the domains.
+            return guess.argmax(axis=1), guess.max(axis=1), jnp.clip(trust, kept[2], 1)
+
+        settled = jnp.any(kept[1] > 0) & (not survey.backbone)  # A frozen backbone would give the same votes again.
+        with jax.default_matmul_precision("highest"):
+            self.labels.value, self.confidence.value, self.trust.value = jax.lax.cond(settled, lambda: kept, voted)
+
+    def describe_round(self) -> Round:
+        return Round({"trust": self.trust.value, "confidence": self.confidence.value.mean()}, self.labels.value)
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        index = record.target_index
+        each = optax.softmax_cross_entropy_with_integer_labels(record.target.logits, self.labels.value[index])
+        on_target = Term(jnp.mean(self.confidence.value[index] * each), self.settings.weight * self.trust.value)
+        return super().loss(record) | {"pseudo_labels": on_target}
