@@ -12,7 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from uda_jax.methods._neighbours import Graph
 
 _WIDTH = 256  # Of the space in which the votes are taken.
-_PASSES, _HOPS = 15, 3
+_PASSES = 15
 _PROTOTYPE_VOTE, _LINEAR_VOTE, _NEIGHBOUR_VOTE = 10.0, 4.0, 8.0  # Their weights in a logit.
 _SOURCE_IMAGES = 5.0  # How many target images a source prototype counts for.
 _TARGET_SCATTER = 2 / 3  # The target's share of the scatter within classes.
@@ -46,11 +46,7 @@ def probabilities(
     def vote(_: int, guess: jax.Array) -> jax.Array:
         logits = _PROTOTYPE_VOTE * by_prototypes(guess) + _LINEAR_VOTE * by_regression(guess)
         logits = _leaning(logits, prior, balance)
-
-        def hop(_: int, guess: jax.Array) -> jax.Array:
-            return jax.nn.softmax(logits + _NEIGHBOUR_VOTE * graph.votes(known, guess))
-
-        return jax.lax.fori_loop(0, _HOPS, hop, jax.nn.softmax(logits))
+        return jax.nn.softmax(logits + _NEIGHBOUR_VOTE * graph.votes(known, jax.nn.softmax(logits)))
 
     return jax.lax.fori_loop(0, _PASSES, vote, jnp.zeros((len(target), known.shape[1])))
 
