@@ -50,11 +50,11 @@ use_environment() {
     "$python" -m venv "$venv" || fail "could not make $venv. On Debian or Ubuntu, install python3-venv."
   fi
   # The stamp is written last, so an install that was cut short is done again.
-  local stamp="$venv/.installed-$extras" wanted
-  wanted="$repository $(cksum <"$repository/setup.cfg")"
+  local stamp="$venv/.installed-$extras" constraints="$repository/launch/constraints.txt" wanted
+  wanted="$repository $(cat "$repository/setup.cfg" "$constraints" | cksum)"
   if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then
     echo "Installing uda-jax into $venv. The first time, this takes a few minutes." >&2
-    "$venv/bin/python" -m pip install --quiet --editable "$repository${extras:+[$extras]}" >&2
+    "$venv/bin/python" -m pip install --quiet --constraint "$constraints" --editable "$repository${extras:+[$extras]}" >&2
     echo "$wanted" >"$stamp"
   fi
   PATH="$(cd "$venv/bin" && pwd):$PATH"

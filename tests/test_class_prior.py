@@ -47,7 +47,7 @@ def test_a_mistake_is_named(text, message):
 @pytest.mark.parametrize("loss", WITH_A_PRIOR)
 def test_an_even_prior_changes_nothing_and_absent_classes_stay_finite(loss):
     logits, compiled = batch()["source"], jax.jit(jax.value_and_grad(lambda rows, prior: loss(rows, prior=prior)))
-    assert compiled(logits, np.full(6, 7.0))[0] == pytest.approx(jax.jit(loss)(logits), abs=1e-5)
+    assert compiled(logits, np.full(6, 7.0))[0] == pytest.approx(float(jax.jit(loss)(logits)), abs=1e-5)
     assert all(np.isfinite(each).all() for each in compiled(1e3 * logits, np.eye(6)[2]))
     with pytest.raises(ValueError, match="prior must have shape"):
         loss(logits, prior=[1, 2])

@@ -90,3 +90,23 @@ def test_a_mistake_in_a_config_file_is_explained(tmp_path, body, message):
 def test_an_unknown_config_names_the_nearest():
     with pytest.raises(InputError, match="Did you mean 'scda_office31'"):
         resolved("scda_office")
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "frozen"),
+    [
+        ("cpu", {}, True),
+        ("gpu", {}, False),
+        ("tpu", {"model__freeze_backbone": "True"}, True),
+        ("cpu", {"model__freeze_backbone": "False"}, False),
+        ("cpu", {"model__backbone": "small_cnn"}, False),
+        ("cpu", {"model__weights": "None"}, False),
+        ("cpu", {"model__frozen_blocks": "2"}, False),
+        ("cpu", {"method": "dcan"}, False),
+        ("gpu", {"stored": {"model.freeze_backbone": True}}, True),
+        ("cpu", {"stored": {"model.freeze_backbone": False}}, False),
+    ],
+)
+def test_custom_freezes_a_pretrained_backbone_on_a_cpu(monkeypatch, backend, changes, frozen):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    assert resolved("custom", **changes)["model.freeze_backbone"] is frozen

@@ -61,7 +61,7 @@ def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> V
         # Against each image's own class, so that other class frequencies do not pass for a shift.
         shift = (guess.sum(axis=1) @ target - guess.sum(axis=0) @ centres)[None] / len(target)
         scatter = of_source + _TARGET_SCATTER * guess.sum() / len(target) * (_scatter(target, guess) - of_source)
-        root = jnp.linalg.cholesky(scatter + (_SHRINKAGE * jnp.trace(scatter) / width + 1e-6) * jnp.eye(width))
+        root = jnp.linalg.cholesky(scatter + (_SHRINKAGE * jnp.trace(scatter) / width).clip(min=1e-4) * jnp.eye(width))
         whitening = solve_triangular(root, jnp.eye(width), lower=True).T
         sources, targets = (_directions((rows - middle) @ whitening) for rows in (source, target - shift))
         sums = _SOURCE_IMAGES * members.T @ sources + guess.T @ targets

@@ -18,6 +18,7 @@ import numpy as np
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _TILE, _WINDOW = 4, 6
 _SMALLEST_SIDE = 6  # On smaller maps, transforming the kernel costs more than is saved.
+_TINY_SIDE = 4  # Up to here, XLA's convolution or its gradient takes up to 80 times as long as a matrix product.
 _FEWEST_CHANNELS = 128  # With fewer, transforming the maps does, unless the result has two uses, as in `_gradients`.
 
 
@@ -63,7 +64,7 @@ def convolve_on_cpu(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Arra
         return _pointwise(maps, kernel, stride)
     if _suits_tiles(maps, kernel, stride) and maps.shape[-1] >= _FEWEST_CHANNELS:
         return _in_tiles(maps, kernel)
-    return convolve(maps, kernel, stride)
+    return _directly(maps, kernel, stride)
 
 
 def _gradients(stride: int, inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -77,8 +78,7 @@ def _gradients(stride: int, inputs: tuple[jax.Array, jax.Array], gradient: jax.A
     if size == 1:
         forward, patches = _pointwise, maps[:, ::stride, ::stride]
     else:
-        windows = _windows(maps, size, stride, before=size // 2)
-        forward, patches = convolve, _gathered(maps, windows.reshape(size**2, -1).T)
+        forward, patches = _directly, _patches(maps, size, stride)
     (of_maps,) = jax.linear_transpose(lambda maps: forward(maps, kernel, stride), maps)(gradient)
     # JAX's own rule has the factors the other way round, for which XLA transposes the gradient in memory.
     of_kernel = jax.lax.dot_general(patches.reshape(len(rows), -1), rows, (((0,), (0,)), ((), ())))
@@ -90,6 +90,19 @@ convolve_on_cpu.defvjp(lambda maps, kernel, stride: (convolve_on_cpu(maps, kerne
 
 def _pointwise(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return maps[:, ::stride, ::stride] @ kernel[0, 0]
+
+
+def _directly(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if max(maps.shape[1:3]) > _TINY_SIDE:
+        return convolve(maps, kernel, stride)
+    flat = kernel.reshape(-1, kernel.shape[-1])
+    rows = _patches(maps, len(kernel), stride).reshape(-1, len(flat)) @ flat
+    return rows.reshape(*maps[:, ::stride, ::stride].shape[:3], -1)
+
+
+def _patches(maps: jax.Array, size: int, stride: int) -> jax.Array:
+    """The pixels under the kernel, for one output after another."""
+    return _gathered(maps, _windows(maps, size, stride, before=size // 2).reshape(size**2, -1).T)
 
 
 def _suits_tiles(maps: jax.Array, kernel: jax.Array, stride: int) -> bool:
