@@ -1,4 +1,4 @@
-"""Balanced accuracy on Office-31 when the target's classes are uneven or absent, or nothing shifts, as a Markdown table.
+"""Balanced accuracy on Office-31 when classes are uneven or absent, or nothing shifts, as a Markdown table.
 
     python benchmarks/label_shift.py --workdir=runs/label-shift --data=data --backbone=dinov2_small
 

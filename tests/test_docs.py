@@ -42,3 +42,15 @@ def test_the_docs_name_every_config_key_and_no_others():
     files = {f"model.{ending}" for ending in ("safetensors", "jax", "onnx", "json")}
     sections = "|".join(["data", "model", "train", *METHODS])
     assert set(re.findall(rf"(?:`|--config\.)((?:{sections})\.\w+)", text)) <= keys | files
+
+
+def test_every_link_between_the_pages_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / name if name else page
+            assert linked.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(linked), (page.name, name, anchor)

@@ -110,3 +110,9 @@ def test_an_unknown_config_names_the_nearest():
 def test_custom_freezes_a_pretrained_backbone_on_a_cpu(monkeypatch, backend, changes, frozen):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     assert resolved("custom", **changes)["model.freeze_backbone"] is frozen
+
+
+def test_dinov2_is_fine_tuned_more_gently_unless_the_rate_is_set():
+    changes = {}, {"model__backbone": "resnet50"}, {"train__backbone_rate": "0.5"}
+    assert [resolved("custom", **each)["train.backbone_rate"] for each in changes] == [0.001, 0.1, 0.5]
+    assert [resolved("custom", **each)["train.backbone_optimiser"] for each in changes] == ["adam", "sgd", "adam"]

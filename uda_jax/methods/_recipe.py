@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import optax
 
-from uda_jax._fields import bounded
+from uda_jax._fields import bounded, one_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Recipe:
     momentum: float = bounded(0.9, at_least=0, below=1)
     nesterov: bool = True
     weight_decay: float = bounded(1e-3, at_least=0)
+    backbone_optimiser: str = one_of("sgd", ("sgd", "adam"))  # Adam has its usual moments, and no decay.
 
     def sgd(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
         """SGD at the rate `factor · learning_rate · (1 + rate_decay · progress)^-0.75`."""
@@ -45,10 +46,10 @@ class Recipe:
 
     def optimisers(self, selects: Callable[[str], bool] = lambda path: True, name: str = "") -> tuple[Optimiser, ...]:
         """Trains what `selects`, the backbone at its lower rate. Each such group needs a `name` of its own."""
-        return (
-            self.sgd(f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate),
-            self.sgd(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path)),
-        )
+        backbone = self.sgd(f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate)
+        if self.backbone_optimiser == "adam":
+            backbone = dataclasses.replace(backbone, direction=optax.scale_by_adam())
+        return backbone, self.sgd(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path))
 
 
 def in_backbone(path: str) -> bool:

@@ -28,6 +28,8 @@ _ALEXNET_REMEDY = (
     '  python -c "import safetensors.torch as s, torchvision; '
     "s.save_file(torchvision.models.alexnet(weights='IMAGENET1K_V1').state_dict(), 'alexnet.safetensors')\""
 )
+# Under SGD, DINOv2 loses its features within twenty steps, even at a hundredth of a ResNet's rate.
+_DINOV2_RECIPE = {"backbone_optimiser": "adam", "backbone_rate": 0.001}
 _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}
 
 
@@ -36,6 +38,7 @@ class Architecture(NamedTuple):
     weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
     sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
     own_name: Callable[[str], str] = str  # From an array's name in a file of weights.
+    recipe: Mapping[str, Any] = {}  # Defaults of `train.` keys, which beat the method's.
     own_code: str = ""  # These two are for a user's backbone: a fingerprint, and what it was registered with.
     own_variables: Mapping[str, Any] | None = None
 
@@ -47,7 +50,7 @@ def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> d
 
 def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
     build = functools.partial(VisionTransformer, patch=patch, **options)
-    return Architecture(build, weights, range(patch, 1025), own_name)
+    return Architecture(build, weights, range(patch, 1025), own_name, _DINOV2_RECIPE if build().dinov2 else {})
 
 
 BACKBONES = {

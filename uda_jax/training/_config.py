@@ -157,8 +157,8 @@ def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
 
 
 def _following_defaults(parts: Sequence[str], backbone: str, on_cpu: bool, holdout: float) -> Values:
-    recipe = {f"train.{name}": value for name, value in dataclasses.asdict(recipe_of(parts)).items()}
-    return recipe | {
+    recipe = dataclasses.asdict(recipe_of(parts)) | dict(BACKBONES[backbone].recipe)
+    return {f"train.{name}": value for name, value in recipe.items()} | {
         "model.weights": BACKBONES[backbone].weights,
         "train.precision": "float32" if on_cpu else "bfloat16",
         "train.holdout": holdout,

@@ -1,0 +1,66 @@
+"""The `uda-jax` commands in the docs. Those on own data run, shrunk; those that need a benchmark are only checked."""
+
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support import REPOSITORY, write_class_folders
+from uda_jax._config_files import load_config
+from uda_jax._flags import parse
+from uda_jax.main import main
+from uda_jax.training import _config
+
+SHRUNK = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps=4"]
+SHRUNK += ["--config.train.report=False"]
+# What comes before the arguments: the program, or a launcher that passes them on.
+COMMAND = re.compile(r"^ *(?:\w+=\S+ |sbatch .*)?(?:uda-jax|launch/(?:local|slurm)\.sh|launch/tpu\.sh run .* --) +(.*)")
+
+
+def documented():
+    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL):
+            for found in filter(None, map(COMMAND.match, block.splitlines())):
+                words = shlex.split(found[1], comments=True)
+                if words and words[0][0] not in "[(":  # Not the synopsis.
+                    yield words
+
+
+def is_on_own_data(words):
+    return words[0] in ("predict", "report", "export") or "--config=custom" in words
+
+
+# The file of the page on own methods has its own tests.
+COMMANDS = [words for words in documented() if "--config=my_config.py" not in words]
+
+
+@pytest.mark.parametrize("words", [words for words in COMMANDS if not is_on_own_data(words)], ids=" ".join)
+def test_a_command_on_a_benchmark_has_valid_flags_and_settings(words, tmp_path):
+    arguments, overrides = parse(words)
+    if arguments.command == "sweep":
+        assert main([*words, "--table_only", f"--workdir={tmp_path}"]) == 0
+    else:
+        values = _config.resolve(_config.flatten(load_config(arguments.config, overrides)), {})
+        assert values["data.source"] != values["data.target"]
+
+
+@pytest.mark.full
+def test_the_commands_on_own_data_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["photos/studio", "photos/field", "new_photos"]):
+        write_class_folders(tmp_path / name, per_class=5, seed=seed)
+    for seed, name in enumerate(["studio", "field"]):
+        np.savez(name, features=np.random.default_rng(seed).normal(size=(12, 4)), labels=np.arange(12) % 3)
+
+    training = [words for words in COMMANDS if "--config=custom" in words]
+    for words in training:
+        assert main([*words, *SHRUNK]) == 0, words
+    for name in ("NAME", "a2w", "scda", "pfan"):
+        shutil.copytree("runs/custom-consensus-studio-field-seed0", f"runs/{name}")
+    afterwards = [words for words in COMMANDS if is_on_own_data(words) and words not in training]
+    assert {words[0] for words in afterwards} == {"predict", "report", "export"}
+    for words in afterwards:
+        assert main(words) == 0, words
+    assert all((tmp_path / name).exists() for name in ("labels.csv", "exported", "figures", "comparison.html"))
