@@ -31,3 +31,11 @@ def test_the_direction_is_pytorchs_sgd(nesterov):
         decayed = gradient + 1e-3 * weight
         buffer = 0.9 * buffer + decayed
         np.testing.assert_allclose(update, decayed + 0.9 * buffer if nesterov else buffer, rtol=1e-6)
+
+
+def test_relative_adam_moves_each_of_the_backbones_arrays_by_its_own_size():
+    backbone, _ = Recipe(backbone_optimiser="relative_adam").optimisers()
+    weights = {"small": jnp.full(2, 0.01), "large": jnp.full(2, 3.0)}
+    gradients = {"small": jnp.array([500.0, -20.0]), "large": jnp.array([0.1, 7.0])}
+    update, _ = backbone.direction.update(gradients, backbone.direction.init(weights), weights)
+    np.testing.assert_allclose([update["small"], update["large"]], [[0.01, -0.01], [3, 3]], rtol=1e-4)

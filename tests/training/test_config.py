@@ -114,5 +114,9 @@ def test_custom_freezes_a_pretrained_backbone_on_a_cpu(monkeypatch, backend, cha
 
 def test_dinov2_is_fine_tuned_more_gently_unless_the_rate_is_set():
     changes = {}, {"model__backbone": "resnet50"}, {"train__backbone_rate": "0.5"}
-    assert [resolved("custom", **each)["train.backbone_rate"] for each in changes] == [0.001, 0.1, 0.5]
-    assert [resolved("custom", **each)["train.backbone_optimiser"] for each in changes] == ["adam", "sgd", "adam"]
+    assert [resolved("custom", **each)["train.backbone_rate"] for each in changes] == [0.01, 0.1, 0.5]
+    assert [resolved("custom", **each)["train.backbone_optimiser"] for each in changes] == [
+        "relative_adam",
+        "sgd",
+        "relative_adam",
+    ]

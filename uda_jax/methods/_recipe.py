@@ -31,7 +31,7 @@ class Recipe:
     momentum: float = bounded(0.9, at_least=0, below=1)
     nesterov: bool = True
     weight_decay: float = bounded(1e-3, at_least=0)
-    backbone_optimiser: str = one_of("sgd", ("sgd", "adam"))  # Adam has its usual moments, and no decay.
+    backbone_optimiser: str = one_of("sgd", ("sgd", "relative_adam"))
 
     def sgd(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
         """SGD at the rate `factor · learning_rate · (1 + rate_decay · progress)^-0.75`."""
@@ -47,8 +47,9 @@ class Recipe:
     def optimisers(self, selects: Callable[[str], bool] = lambda path: True, name: str = "") -> tuple[Optimiser, ...]:
         """Trains what `selects`, the backbone at its lower rate. Each such group needs a `name` of its own."""
         backbone = self.sgd(f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate)
-        if self.backbone_optimiser == "adam":
-            backbone = dataclasses.replace(backbone, direction=optax.scale_by_adam())
+        if self.backbone_optimiser == "relative_adam":  # Each array moves by a share of its own size, as in Adafactor.
+            direction = optax.chain(optax.scale_by_adam(), optax.scale_by_param_block_rms())
+            backbone = dataclasses.replace(backbone, direction=direction)
         return backbone, self.sgd(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path))
 
 

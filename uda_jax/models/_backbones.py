@@ -28,8 +28,8 @@ _ALEXNET_REMEDY = (
     '  python -c "import safetensors.torch as s, torchvision; '
     "s.save_file(torchvision.models.alexnet(weights='IMAGENET1K_V1').state_dict(), 'alexnet.safetensors')\""
 )
-# Under SGD, DINOv2 loses its features within twenty steps, even at a hundredth of a ResNet's rate.
-_DINOV2_RECIPE = {"backbone_optimiser": "adam", "backbone_rate": 0.001}
+# Its patch embedding has tiny weights and large gradients: SGD ruins it even at a hundredth of a ResNet's rate.
+_DINOV2_RECIPE = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
 _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}
 
 
