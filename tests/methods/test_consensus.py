@@ -75,7 +75,7 @@ def test_a_link_weighs_by_the_worse_of_its_two_ranks():
     angles = np.float32([0, 1.0, 0.1, 0.3])
     rows = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     graph = jax.jit(functools.partial(_neighbours.mutual_neighbours, count=2))(rows[:2], rows[2:])
-    np.testing.assert_array_equal(graph.index, [[0, 3], [2, 0]])
+    np.testing.assert_array_equal(graph.ends, [[0, 3], [2, 0]])
     np.testing.assert_allclose(graph.weights, np.array([[1, 1 / 2], [1 / 2, 1 / 2]]) / 1.5, rtol=1e-6)
 
 

@@ -3,7 +3,8 @@
 import collections
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from uda_jax._errors import InputError, first_few, unknown
 
@@ -12,11 +13,11 @@ _OTHERS = "*"
 _ENTRY = re.compile(r"\s*(.+?)\s*[=:]\s*(\d+\.?\d*|\.\d+)\s*%?\s*(?:[,;]\s*|\s+|$)")
 
 
-def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str]) -> tuple[float, ...]:
+def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str | None]) -> tuple[float, ...]:
     """Each class's share, or nothing if `text` is empty."""
     if not (text := text.strip()):
         return ()
-    presets = {"even": {_OTHERS: 1.0}, "source": dict(collections.Counter(source_labels))}
+    presets: dict[str, Mapping[Any, float]] = {"even": {_OTHERS: 1}, "source": collections.Counter(source_labels)}
     given = presets.get(text.lower()) or _weights(text, classes)
     if _OTHERS not in given and (lacking := [name for name in classes if name not in given]):
         raise InputError(f"data.class_prior lacks {first_few(lacking)}. Add them, or *=WEIGHT for all that it lacks.")

@@ -14,7 +14,7 @@ _ROUNDING = 1e-5
 class Graph(NamedTuple):
     """Each target image's links."""
 
-    index: jax.Array  # [targets, neighbours], into the source's rows followed by the target's.
+    ends: jax.Array  # [targets, neighbours], into the source's rows followed by the target's.
     weights: jax.Array  # Of the same shape. A row's sum is at most 1.
     # The odds that a target image's nearest neighbours are target images too, over those odds if the domains were one.
     separation: jax.Array
@@ -26,7 +26,7 @@ class Graph(NamedTuple):
         def add(total: jax.Array, link: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             return total + link[1][:, None] * rows[link[0]], None
 
-        return jax.lax.scan(add, jnp.zeros_like(target), (self.index.T, self.weights.T))[0]
+        return jax.lax.scan(add, jnp.zeros_like(target), (self.ends.T, self.weights.T))[0]
 
 
 def mutual_neighbours(source: jax.Array, target: jax.Array, count: int) -> Graph:

@@ -19,7 +19,7 @@ class Published(NamedTuple):
 
 
 def published(table: str, dataset: str, backbone: str) -> Published:
-    """The figures of `table` for `dataset`. With no `table`, the first that has the dataset, by choice the backbone."""
+    """The figures of `table` for `dataset`. With no `table`, one with the same backbone, or else with a ResNet."""
     with importlib.resources.files(__package__).joinpath("published.csv").open(encoding="utf-8") as file:
         records = list(csv.DictReader(file))
     if table and table not in (tables := dict.fromkeys(record["table"] for record in records)):
@@ -27,7 +27,7 @@ def published(table: str, dataset: str, backbone: str) -> Published:
     fitting = [record for record in records if record["dataset"] == dataset and table in ("", record["table"])]
     if not fitting:
         return Published("", {})
-    first = min(fitting, key=lambda record: record["backbone"] != backbone)
+    first = min(fitting, key=lambda record: (record["backbone"] != backbone, record["backbone"] == "alexnet"))
     cells: dict[str, dict[Task, str]] = {}
     for record in fitting:
         if record["table"] == first["table"]:
