@@ -87,3 +87,15 @@ def test_the_target_trains_on_its_votes_only_if_it_lies_apart():
         assert np.mean(kept["pseudo_labels"] == LABELS) > 0.7
         assert kept["trust"] == (not gated)
         assert metrics["loss"] == pytest.approx(metrics["cross_entropy"] + (not gated) * metrics["pseudo_labels"])
+
+
+@pytest.mark.full
+def test_without_trust_the_target_changes_no_weight():
+    def after_a_step(shift):
+        bench = Bench("consensus", model__bottleneck=8)
+        bench.target += shift
+        bench.step()
+        return jax.tree.leaves((bench.params, bench.state.batch_stats))
+
+    for first, second in zip(after_a_step(0), after_a_step(5), strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-7)

@@ -49,8 +49,11 @@ class Consensus(Classifier):
         self.trust = self.variable(STATE, "trust", jnp.zeros, ())
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
+        # Without trust the target stays out of batch norm too, so these layers train as `source_only`'s do.
+        counted = jnp.logical_or(self.trust.value > 0, ~jnp.asarray(encoding.is_target))
+        features = self.bottleneck(encoding.pooled, train=train, counted=counted)
         # The votes are taken below the bottleneck, which has learnt the source and the last round's mistakes.
-        return super().predict(encoding, train=train)._replace(extras=encoding.pooled)
+        return Outputs(features, self.head(features), encoding.maps, extras=encoding.pooled)
 
     def begin_round(self, survey: Survey) -> None:
         kept = self.labels.value, self.confidence.value, self.trust.value

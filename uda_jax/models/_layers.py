@@ -73,11 +73,13 @@ class Bottleneck(nn.Module):
     bare: bool = False  # The dense layer alone, as the older papers have it.
 
     @nn.compact
-    def __call__(self, pooled: jax.Array, *, train: bool) -> jax.Array:
+    def __call__(self, pooled: jax.Array, *, train: bool, counted: jax.Array | None = None) -> jax.Array:
+        """`counted` marks the rows from which batch norm takes its statistics. By default, all."""
         if not self.width:
             return pooled
         features = linear(self.width, name="dense")(pooled)
-        return features if self.bare else nn.relu(batch_norm(train, name="norm")(features))
+        mask = None if counted is None else counted[:, None]
+        return features if self.bare else nn.relu(batch_norm(train, name="norm")(features, mask=mask))
 
 
 def linear(width: int, **options: Any) -> nn.Dense:

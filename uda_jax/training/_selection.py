@@ -24,8 +24,14 @@ class Judge:
         self.target_indices = random.permutation(len(examples.target))[:limit]
         self._source_indices = random.permutation(len(examples.source))[: min(limit, _SOURCE_IMAGES)]
         self._held_out_indices = random.permutation(len(examples.held_out_labels))[:limit]
+        self._latest: tuple[int, Sample] | None = None
 
     def sample(self, state: TrainState) -> Sample:
+        if self._latest is None or self._latest[0] != int(state.step):
+            self._latest = int(state.step), self._computed(state)
+        return self._latest[1]
+
+    def _computed(self, state: TrainState) -> Sample:
         examples, outputs = self._examples, self._trainer.outputs
         source = outputs(state, examples.source.selection(self._source_indices))
         target = outputs(state, examples.target.selection(self.target_indices))
