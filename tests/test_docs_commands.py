@@ -29,7 +29,8 @@ def documented():
 
 
 def is_on_own_data(words):
-    return words[0] in ("predict", "report", "export") or "--config=custom" in words
+    names_a_benchmark = any(word.startswith("--config.data.dataset") for word in words)
+    return words[0] in ("predict", "report", "export") or ("--config=custom" in words and not names_a_benchmark)
 
 
 # The file of the page on own methods has its own tests.
@@ -54,7 +55,7 @@ def test_the_commands_on_own_data_run(tmp_path, monkeypatch):
     for seed, name in enumerate(["studio", "field"]):
         np.savez(name, features=np.random.default_rng(seed).normal(size=(12, 4)), labels=np.arange(12) % 3)
 
-    training = [words for words in COMMANDS if "--config=custom" in words]
+    training = [words for words in COMMANDS if is_on_own_data(words) and "--config=custom" in words]
     for words in training:
         assert main([*words, *SHRUNK]) == 0, words
     for name in ("NAME", "a2w", "scda", "pfan"):

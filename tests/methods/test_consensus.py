@@ -90,12 +90,12 @@ def test_the_target_trains_on_its_votes_only_if_it_lies_apart():
 
 
 @pytest.mark.full
-def test_without_trust_the_target_changes_no_weight():
-    def after_a_step(shift):
-        bench = Bench("consensus", model__bottleneck=8)
-        bench.target += shift
+def test_without_trust_a_step_is_that_of_source_only():
+    ours, baseline = (Bench(method, model__bottleneck=8) for method in ("consensus", "source_only"))
+    ours.state = ours.state.replace(params={"consensus": baseline.state.params["source_only"]})
+    for bench in (ours, baseline):
         bench.step()
-        return jax.tree.leaves((bench.params, bench.state.batch_stats))
-
-    for first, second in zip(after_a_step(0), after_a_step(5), strict=True):
-        np.testing.assert_allclose(first, second, atol=1e-7)
+    for found, expected in zip(
+        *(jax.tree.leaves((it.params, it.state.batch_stats)) for it in (ours, baseline)), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-6)

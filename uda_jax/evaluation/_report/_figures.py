@@ -183,6 +183,7 @@ def _curves(subjects: Sequence[Subject], names: Sequence[str]) -> Figure | None:
         each.set(title=_TITLES.get(name, name), xlabel="Step")
         each.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if name.endswith(("_accuracy", "_share", EVENNESS)):
+            each.set_ylim(*np.clip(each.get_ylim(), -0.002, 1.002))
             each.yaxis.set_major_formatter(PercentFormatter(1))
     titles = list(lines)[:_IN_LEGEND]
     figure.legend([lines[title] for title in titles], titles, loc="outside upper left", ncols=3)
