@@ -16,8 +16,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from accuracy import OFFICE31, mean_and_spread
-
+OFFICE31 = ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:amazon", "webcam:amazon"]
 # Means over Office-31's six tasks, fine-tuned: with ResNet-50 from Table 3 of the SCDA paper, and with AlexNet from
 # Table 1 of the PFAN paper. Then MNIST→USPS, from the PFAN paper's Table 3.
 PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
@@ -107,6 +106,10 @@ def train_missing(root: Path, runs: list[Run], data: str, flags: list[str], jobs
         pool.starmap(train, [(run, workdir_of(root, run), data, flags) for run in missing], chunksize=1)
         pool.close()
         pool.join()
+
+
+def mean_and_spread(by_seed: list[float]) -> str:
+    return f"{statistics.mean(by_seed):.1f}" + (f" ± {statistics.stdev(by_seed):.1f}" if len(by_seed) > 1 else "")
 
 
 def cell(root: Path, benchmark: str, tasks: list[str], method: str, seeds: list[int]) -> str:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from accuracy import mean_and_spread
+from all_methods import mean_and_spread
 from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from accuracy import OFFICE31
+from all_methods import OFFICE31
 
 from uda_jax._config_files import load_config
 from uda_jax.evaluation._scores import positions

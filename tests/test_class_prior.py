@@ -18,7 +18,7 @@ NAMES, SOURCE = ["Cat", "dog", "sea lion, young"], ["Cat", "dog", "dog", "sea li
         (" ", []),
         ("Even", [1 / 3] * 3),
         ("source", [0.25, 0.5, 0.25]),
-        ("Cat=3,dog=1,sea lion, young=0", [0.75, 0.25, 0]),
+        ("Cat=3,dog=1,Sea_Lion, young=0", [0.75, 0.25, 0]),
         ("cat: 75%; DOG: 25%; *: 0%;", [0.75, 0.25, 0]),
         ("*=.5 dog = 1.", [0.25, 0.5, 0.25]),
     ],

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import string
 
 import numpy as np
 import pytest
@@ -22,8 +23,9 @@ COMMAND = re.compile(r"^ *(?:\w+=\S+ |sbatch .*)?(?:uda-jax|launch/(?:local|slur
 def documented():
     for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL):
+            variables = dict(re.findall(r'^(\w+)="(.*?)"', block, re.DOTALL | re.MULTILINE))
             for found in filter(None, map(COMMAND.match, block.splitlines())):
-                words = shlex.split(found[1], comments=True)
+                words = shlex.split(string.Template(found[1]).substitute(variables), comments=True)
                 if words and words[0][0] not in "[(":  # Not the synopsis.
                     yield words
 

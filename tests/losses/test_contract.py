@@ -165,6 +165,8 @@ def test_one_row_or_one_class_gives_finite_values_and_gradients(case, only_one):
     changes = {}
     if "projections" in case.options:
         changes["projections"] = [matrix[: arrays["source"].shape[1]] for matrix in case.options["projections"]]
+    if "prior" in case.options:
+        changes["prior"] = case.options["prior"][: arrays["source"].shape[1]]
     differentiated = functools.partial(value_and_gradients, lambda arrays: total(case.call(arrays, **changes)))
     assert_finite(jax.jit(differentiated)(without_masks(arrays)))
 

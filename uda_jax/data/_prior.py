@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from uda_jax._errors import InputError, first_few, unknown
+from uda_jax.data._classes import matcher
 
 _OTHERS = "*"
 # A name may hold any of the separators, since only a weight ends it.
@@ -28,15 +29,14 @@ def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str |
 
 
 def _weights(text: str, classes: Sequence[str]) -> dict[str, float]:
-    spellings = {name.lower(): name for name in classes} | {name: name for name in (*classes, _OTHERS)}
-    weights, start = {}, 0
+    match, weights, start = matcher([*classes, _OTHERS]), {}, 0
     while start < len(text):
         if not (entry := _ENTRY.match(text, start)):
             raise InputError(
                 f"Cannot read {text[start:]!r} in data.class_prior. Give even, source, or weights of 0 or more with a "
                 "decimal point, such as cat=2.5,dog=0,*=1."
             )
-        if not (name := spellings.get(entry[1]) or spellings.get(entry[1].lower())):
+        if not (name := match(entry[1])):
             raise unknown("class in data.class_prior:", entry[1], classes)
         if name in weights:
             raise InputError(f"data.class_prior names {name} twice. Name it once.")
