@@ -27,6 +27,11 @@ def test_it_is_read_as_people_type_it(text, shares):
     assert list(class_prior(text, NAMES, SOURCE)) == pytest.approx(shares)
 
 
+def test_a_class_with_no_source_image_gets_no_share_from_the_source():
+    """DomainNet's painting has such a class."""
+    assert class_prior("source", NAMES, ["Cat", "dog"]) == (0.5, 0.5, 0)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -14,11 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses._rows import global_rows, global_sum, masked_rows, one_per_row, unsharded
+from uda_jax.losses._rows import directions, global_rows, global_sum, masked_rows, one_per_row, unsharded
 
 __all__ = ["Prototypes", "Selection", "initialise", "select", "threshold", "update"]
 
-_LEAST_SQUARED_NORM = 1e-18  # Guards the direction of a zero vector. Its derivatives are still normal float32s.
 _EXACT = jax.lax.Precision.HIGHEST  # Similarities are compared with thresholds near 1, which bfloat16 cannot resolve.
 
 
@@ -115,7 +114,7 @@ def select(
     for name, value in (("threshold", threshold), ("floor", floor)):
         if jnp.ndim(value) != 0:
             raise ValueError(f"{name} must be a scalar, but has shape {jnp.shape(value)}.")
-    cosines = jnp.matmul(_directions(features), _directions(source_prototypes.centres).T, precision=_EXACT)
+    cosines = jnp.matmul(directions(features), directions(source_prototypes.centres).T, precision=_EXACT)
     cosines = jnp.where(source_prototypes.present & mask[:, None], cosines, -2)
     labels, similarities = jnp.argmax(cosines, axis=-1), jnp.clip(jnp.max(cosines, axis=-1), -1, 1)
     mask &= jnp.any(source_prototypes.present)
@@ -162,14 +161,10 @@ def update(
     counts = old.counts + local.present
     step = local.present / jnp.maximum(counts, 1)
     running_means = old.running_means + step[:, None] * (local.centres - old.running_means)
-    agreement = jnp.square(jnp.sum(_directions(running_means) * _directions(old.centres), axis=-1))
+    agreement = jnp.square(jnp.sum(directions(running_means) * directions(old.centres), axis=-1))
     share = jnp.where(local.present, jnp.where(old.present, agreement, 1), 0)[:, None]
     centres = share * running_means + (1 - share) * old.centres
     return Prototypes(centres, old.present | local.present, running_means, counts)
-
-
-def _directions(rows: jax.Array) -> jax.Array:
-    return rows * jax.lax.rsqrt(jnp.maximum(jnp.sum(jnp.square(rows), axis=-1, keepdims=True), _LEAST_SQUARED_NORM))
 
 
 def _cutoffs(labels: jax.Array, similarities: jax.Array, num_classes: int, floor: ArrayLike) -> jax.Array:

@@ -3,8 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from uda_jax._errors import InputError, first_few, unknown
 from uda_jax.data._classes import matcher
@@ -18,7 +17,8 @@ def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str |
     """Each class's share, or nothing if `text` is empty."""
     if not (text := text.strip()):
         return ()
-    presets: dict[str, Mapping[Any, float]] = {"even": {_OTHERS: 1}, "source": collections.Counter(source_labels)}
+    of_source = {name: float(count) for name, count in collections.Counter(source_labels).items() if name}
+    presets = {"even": {_OTHERS: 1.0}, "source": {_OTHERS: 0.0} | of_source}
     given = presets.get(text.lower()) or _weights(text, classes)
     if _OTHERS not in given and (lacking := [name for name in classes if name not in given]):
         raise InputError(f"data.class_prior lacks {first_few(lacking)}. Add them, or *=WEIGHT for all that it lacks.")

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 # Its exponential is 0 in every float type, and unlike -inf it can be multiplied by 0.
 LOG_ZERO = -1e4
+_LEAST_SQUARED_NORM = 1e-18  # Guards the direction of a zero vector. Its derivatives are still normal float32s.
 
 
 def check_above_zero(name: str, value: Any) -> None:
@@ -111,6 +112,11 @@ def row_entropies(logits: jax.Array) -> jax.Array:
     """The entropy of each row's softmax."""
     log_p = log_probabilities(logits)
     return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+
+def directions(rows: jax.Array) -> jax.Array:
+    """Each row scaled to length 1."""
+    return rows * jax.lax.rsqrt(jnp.maximum(jnp.sum(jnp.square(rows), axis=-1, keepdims=True), _LEAST_SQUARED_NORM))
 
 
 def at_labels(rows: jax.Array, labels: jax.Array) -> jax.Array:

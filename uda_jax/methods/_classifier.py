@@ -1,9 +1,12 @@
 """The network and the loss that most hosts start from."""
 
+from typing import Any
+
 import jax
 import optax
 
-from uda_jax.methods._interface import Host, Outputs, Record, Term
+from uda_jax.methods._interface import Host, Outputs, Phase, Record, Stage, Term
+from uda_jax.methods._recipe import Recipe
 from uda_jax.models._layers import Bottleneck, Encoding, linear
 
 
@@ -28,6 +31,21 @@ class Classifier(Host):
     def loss(self, record: Record) -> dict[str, Term]:
         """The terms of a step's loss, by name. Here, the source's cross-entropy."""
         return {"cross_entropy": Term(cross_entropy(record.source.logits, record.source_labels))}
+
+
+def pretraining_then_rounds(host: Any, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
+    """The source alone for `settings.pretraining` of the steps, and then `settings.rounds` of the host's own loss."""
+    on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
+    return (
+        Stage((on_source,), share=settings.pretraining),
+        Stage(
+            (Phase(host.loss, recipe.optimisers()),),
+            share=1 - settings.pretraining,
+            rounds=settings.rounds,
+            begin_round=host.begin_round,
+            describe_round=host.describe_round,
+        ),
+    )
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> jax.Array:

@@ -9,8 +9,8 @@ import optax
 
 from uda_jax._fields import bounded
 from uda_jax.methods import _voting
-from uda_jax.methods._classifier import Classifier
-from uda_jax.methods._interface import STATE, Outputs, Phase, Record, Round, Stage, Survey, Term
+from uda_jax.methods._classifier import Classifier, pretraining_then_rounds
+from uda_jax.methods._interface import STATE, Outputs, Record, Round, Stage, Survey, Term
 from uda_jax.methods._neighbours import mutual_neighbours
 from uda_jax.methods._recipe import Recipe
 from uda_jax.models._layers import Encoding
@@ -35,12 +35,7 @@ class Consensus(Classifier):
 
     @classmethod
     def stages(cls, settings: ConsensusSettings, recipe: Recipe) -> tuple[Stage, ...]:
-        on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
-        on_both = Phase(cls.loss, recipe.optimisers())
-        return (
-            Stage((on_source,), share=settings.pretraining),
-            Stage((on_both,), 1 - settings.pretraining, settings.rounds, cls.begin_round, cls.describe_round),
-        )
+        return pretraining_then_rounds(cls, settings, recipe)
 
     def setup(self) -> None:
         super().setup()
@@ -61,17 +56,16 @@ class Consensus(Classifier):
 
         def voted() -> tuple[jax.Array, ...]:
             source, target = _voting.common_space(survey.source.extras, survey.target.extras)
-            graph, known = (
-                mutual_neighbours(source, target, settings.neighbours),
-                jax.nn.one_hot(survey.source_labels, classes),
-            )
+            graph = mutual_neighbours(source, target, settings.neighbours)
+            known = jax.nn.one_hot(survey.source_labels, classes)
             shares = jnp.full(classes, 1 / classes) if prior is None else jnp.asarray(prior)
             guess = _voting.probabilities(source, known, target, graph, shares, settings.balance)
             trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
             # It never falls, since a backbone that adapts mixes the domains.
-            return guess.argmax(axis=1), guess.max(axis=1), jnp.clip(trust, kept[2], 1)
+            return guess.argmax(axis=1), guess.max(axis=1), jnp.clip(trust, self.trust.value, 1)
 
-        settled = jnp.any(kept[1] > 0) & (not survey.backbone)  # A frozen backbone would give the same votes again.
+        # A frozen backbone would give the same votes again.
+        settled = jnp.any(self.confidence.value > 0) & (not survey.backbone)
         with jax.default_matmul_precision("highest"):
             self.labels.value, self.confidence.value, self.trust.value = jax.lax.cond(settled, lambda: kept, voted)
 

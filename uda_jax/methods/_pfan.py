@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from uda_jax import losses, prototypes
 from uda_jax._fields import bounded, one_of
 from uda_jax.methods._adversarial import Discriminator, ramp
-from uda_jax.methods._classifier import Classifier
-from uda_jax.methods._interface import STATE, Phase, Record, Round, Stage, Survey, Term
+from uda_jax.methods._classifier import Classifier, pretraining_then_rounds
+from uda_jax.methods._interface import STATE, Record, Round, Stage, Survey, Term
 from uda_jax.methods._recipe import Recipe
 from uda_jax.models._layers import Bottleneck, linear
 
@@ -35,17 +35,7 @@ class Pfan(Classifier):
 
     @classmethod
     def stages(cls, settings: PfanSettings, recipe: Recipe) -> tuple[Stage, ...]:
-        on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
-        return (
-            Stage((on_source,), share=settings.pretraining),
-            Stage(
-                (Phase(cls.loss, recipe.optimisers()),),
-                share=1 - settings.pretraining,
-                rounds=settings.rounds,
-                begin_round=cls.begin_round,
-                describe_round=cls.describe_round,
-            ),
-        )
+        return pretraining_then_rounds(cls, settings, recipe)
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self.settings.literal)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from uda_jax.losses._rows import directions
 from uda_jax.methods._neighbours import Graph
 
 _WIDTH = 256  # Of the space in which the votes are taken.
@@ -24,9 +25,9 @@ Vote = Callable[[jax.Array], jax.Array]  # From the target's probabilities, all 
 
 def common_space(source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Rows of length 1, seen from midway between the domains, along their main axes."""
-    source, target = _directions(source), _directions(target)
+    source, target = directions(source), directions(target)
     middle = (source.mean(axis=0, keepdims=True) + target.mean(axis=0, keepdims=True)) / 2
-    source, target = _directions(source - middle), _directions(target - middle)
+    source, target = directions(source - middle), directions(target - middle)
     if source.shape[1] <= _WIDTH:
         return source, target
 
@@ -34,7 +35,7 @@ def common_space(source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.A
         return jnp.linalg.qr(sum(rows.T @ (rows @ axes) / len(rows) for rows in (source, target)))[0]
 
     axes = jax.lax.fori_loop(0, 8, refined, jax.random.normal(jax.random.key(0), (source.shape[1], _WIDTH)))
-    return _directions(source @ axes), _directions(target @ axes)
+    return directions(source @ axes), directions(target @ axes)
 
 
 def probabilities(
@@ -63,7 +64,7 @@ def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> V
         scatter = of_source + _TARGET_SCATTER * guess.sum() / len(target) * (_scatter(target, guess) - of_source)
         root = jnp.linalg.cholesky(scatter + (_SHRINKAGE * jnp.trace(scatter) / width).clip(min=1e-4) * jnp.eye(width))
         whitening = solve_triangular(root, jnp.eye(width), lower=True).T
-        sources, targets = (_directions((rows - middle) @ whitening) for rows in (source, target - shift))
+        sources, targets = (directions((rows - middle) @ whitening) for rows in (source, target - shift))
         sums = _SOURCE_IMAGES * members.T @ sources + guess.T @ targets
         products, squares = targets @ sums.T, jnp.sum(sums**2, axis=1)[None]
         # With the image itself taken out of each sum.
@@ -101,7 +102,3 @@ def _leaning(logits: jax.Array, prior: jax.Array, balance: float) -> jax.Array:
 def _scatter(rows: jax.Array, membership: jax.Array) -> jax.Array:
     sums = membership.T @ rows
     return (rows.T @ rows - sums.T @ (sums / (membership.sum(axis=0)[:, None] + 1e-6))) / len(rows)
-
-
-def _directions(rows: jax.Array) -> jax.Array:
-    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True).clip(min=_TINY)

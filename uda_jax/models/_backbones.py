@@ -28,8 +28,6 @@ _ALEXNET_REMEDY = (
     '  python -c "import safetensors.torch as s, torchvision; '
     "s.save_file(torchvision.models.alexnet(weights='IMAGENET1K_V1').state_dict(), 'alexnet.safetensors')\""
 )
-# Its patch embedding has tiny weights and large gradients: SGD ruins it even at a hundredth of a ResNet's rate.
-_DINOV2_RECIPE = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
 _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}
 
 
@@ -50,7 +48,13 @@ def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> d
 
 def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
     build = functools.partial(VisionTransformer, patch=patch, **options)
-    return Architecture(build, weights, range(patch, 1025), own_name, _DINOV2_RECIPE if build().dinov2 else {})
+    return Architecture(build, weights, range(patch, 1025), own_name)
+
+
+def _dinov2(weights: str, **options: Any) -> Architecture:
+    # Its patch embedding has tiny weights and large gradients: SGD ruins it even at a hundredth of a ResNet's rate.
+    recipe = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
+    return _transformer(weights, patch=14, trained_grid=37, dinov2=True, **options)._replace(recipe=recipe)
 
 
 BACKBONES = {
@@ -65,8 +69,8 @@ BACKBONES = {
     **_resnet("resnet101", (3, 4, 23, 3), bottleneck_blocks=True),
     **_resnet("resnet152", (3, 8, 36, 3), bottleneck_blocks=True),
     "vit_b16": _transformer("google/vit-base-patch16-224", patch=16),
-    "dinov2_small": _transformer("facebook/dinov2-small", patch=14, trained_grid=37, dinov2=True, width=384, heads=6),
-    "dinov2_base": _transformer("facebook/dinov2-base", patch=14, trained_grid=37, dinov2=True),
+    "dinov2_small": _dinov2("facebook/dinov2-small", width=384, heads=6),
+    "dinov2_base": _dinov2("facebook/dinov2-base"),
 }
 
 

@@ -7,7 +7,7 @@ from uda_jax.data._domain import Domains
 from uda_jax.data._rows import StoredRows
 from uda_jax.evaluation import _scores
 from uda_jax.training import _hosts
-from uda_jax.training._state import TrainState
+from uda_jax.training._state import TrainState, once_per_step
 from uda_jax.training._trainer import Trainer
 
 
@@ -18,9 +18,9 @@ class Scorer:
     """
 
     def __init__(self, trainer: Trainer, inputs: StoredRows, domains: Domains | None) -> None:
-        self._trainer, self._inputs, self._domains = trainer, inputs, domains
+        self._domains = domains
         self._labelled = _hosts.from_leader(lambda: domains is not None and any(domains.scored.labels))
-        self._latest: tuple[int, np.ndarray] | None = None
+        self.logits = once_per_step(lambda state: trainer.logits(state, inputs))
 
     def accuracy(self, state: TrainState) -> float | None:
         if not self._labelled:
@@ -35,8 +35,3 @@ class Scorer:
             return None
         labels = _scores.positions(self._domains.target.labels, self._domains.classes)
         return _scores.accuracy(np.asarray(pseudo_labels), labels)
-
-    def logits(self, state: TrainState) -> np.ndarray:
-        if self._latest is None or self._latest[0] != int(state.step):
-            self._latest = int(state.step), self._trainer.logits(state, self._inputs)
-        return self._latest[1]

@@ -8,7 +8,7 @@ from uda_jax.evaluation._health import vital_signs
 from uda_jax.evaluation._validation import LAST, VALIDATORS, Rows, Sample, metric_of, running
 from uda_jax.training import _hosts
 from uda_jax.training._examples import Examples
-from uda_jax.training._state import TrainState
+from uda_jax.training._state import TrainState, once_per_step
 from uda_jax.training._trainer import Trainer
 
 _SOURCE_IMAGES = 1000
@@ -24,14 +24,9 @@ class Judge:
         self.target_indices = random.permutation(len(examples.target))[:limit]
         self._source_indices = random.permutation(len(examples.source))[: min(limit, _SOURCE_IMAGES)]
         self._held_out_indices = random.permutation(len(examples.held_out_labels))[:limit]
-        self._latest: tuple[int, Sample] | None = None
+        self.sample = once_per_step(self._sample)
 
-    def sample(self, state: TrainState) -> Sample:
-        if self._latest is None or self._latest[0] != int(state.step):
-            self._latest = int(state.step), self._computed(state)
-        return self._latest[1]
-
-    def _computed(self, state: TrainState) -> Sample:
+    def _sample(self, state: TrainState) -> Sample:
         examples, outputs = self._examples, self._trainer.outputs
         source = outputs(state, examples.source.selection(self._source_indices))
         target = outputs(state, examples.target.selection(self.target_indices))

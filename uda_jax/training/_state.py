@@ -1,7 +1,7 @@
 """Everything that changes during training, and so everything that a checkpoint holds."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import flax.serialization
 import jax
@@ -13,6 +13,8 @@ from flax.training import train_state
 from uda_jax.methods._interface import STATE, Batch, Stage
 from uda_jax.methods._network import Network
 from uda_jax.methods._recipe import Optimiser
+
+_Result = TypeVar("_Result")
 
 
 class TrainState(train_state.TrainState):
@@ -43,6 +45,19 @@ def restored(state: TrainState, step: int, variables: dict[str, Any]) -> TrainSt
     shape = traverse_util.flatten_dict(flax.serialization.to_state_dict(state.variables), keep_empty_nodes=True)
     whole = traverse_util.unflatten_dict(shape | traverse_util.flatten_dict(variables))
     return state.with_variables(flax.serialization.from_state_dict(state.variables, whole)).replace(step=step)
+
+
+def once_per_step(function: Callable[[TrainState], _Result]) -> Callable[[TrainState], _Result]:
+    """Keeps the latest result, since the last evaluation's is wanted again for the run's files."""
+    latest: dict[int, _Result] = {}
+
+    def remembering(state: TrainState) -> _Result:
+        if (step := int(state.step)) not in latest:
+            latest.clear()
+            latest[step] = function(state)
+        return latest[step]
+
+    return remembering
 
 
 def selected_params(params: Mapping[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:
