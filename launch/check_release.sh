@@ -8,7 +8,7 @@ set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-python="$(find_python)" || exit
+python="${PYTHON:-$(find_python)}" || fail "found no Python 3.11 or 3.12. Set PYTHON to the path of one."
 [[ $# -gt 0 ]] || set -- wheel git lowest
 scratch="$(mktemp -d)"
 trap 'rm -rf "$scratch"' EXIT

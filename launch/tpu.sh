@@ -6,16 +6,19 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 helper="bash uda-jax-worker.sh"
+protocol=2 # Raise it when this script can no longer work with an earlier copy of tpu_worker.sh.
 if_installed="test ! -f uda-jax-worker.sh || $helper"
-shape_fields="acceleratorType,runtimeVersion,schedulingConfig.spot,schedulingConfig.preemptible"
+fields="state,networkEndpoints[].ipAddress,acceleratorType,runtimeVersion,schedulingConfig.spot,schedulingConfig.preemptible"
+# A v5e of up to 8 chips counts against the quota for serving, which is usually 4.
+default_type=v5litepod-4
 
 usage() {
   cat <<'END'
 Usage: launch/tpu.sh COMMAND --name=NAME --zone=ZONE [OPTION...] [-- ARGUMENTS OF uda-jax]
 
 Commands:
-  run       creates and installs if need be, starts uda-jax on all workers, follows the log, and starts it again after
-            a preemption. Ctrl-C leaves it running, and the same command attaches to it again
+  run       creates and installs if need be, runs `uda-jax check`, starts uda-jax on all workers, follows the log, and
+            starts it again after a preemption. Ctrl-C leaves it running, and the same command attaches to it
   create    only creates the TPU
   install   only creates the TPU and installs
   logs      follows a worker's log
@@ -24,11 +27,12 @@ Commands:
 
 Options:
   --project=ID        default: gcloud's
-  --type=TYPE         default: v5litepod-8, or what this TPU was before
+  --type=TYPE         default: v5litepod-4, or what this TPU was before
   --runtime=VERSION   default: the one for the type's generation
   --spot              cheaper, and may be preempted
   --cache=gs://...    for prepared data and weights (default: $UDA_JAX_CACHE). `run` needs it
   --delete-when-done  deletes the TPU once the run has finished or failed
+  --skip-check        starts without `uda-jax check`, which takes a few minutes
   --max-restarts=N    gives up after N restarts, counted since the run last went 10 minutes until a preemption
                       (default: 10)
   --patience=MINUTES  how long to wait for capacity, or for gcloud to answer (default: 720)
@@ -64,7 +68,7 @@ quote() {
 
 read_options() {
   action="" name="" zone="" project="" type="" runtime="" spot="" cache="${UDA_JAX_CACHE:-}"
-  delete_when_done="" max_restarts=10 patience=720 worker="" dry_run="" arguments=()
+  delete_when_done="" max_restarts=10 patience=720 worker="" dry_run="" skip_check="" arguments=()
   while [[ $# -gt 0 ]]; do
     case "$1" in
       run | create | install | logs | stop | delete)
@@ -87,6 +91,7 @@ read_options() {
       --worker=*) worker="${1#*=}" ;;
       --spot) spot=yes ;;
       --delete-when-done) delete_when_done=yes ;;
+      --skip-check) skip_check=yes ;;
       --dry-run) dry_run=yes ;;
       -h | --help) usage && exit ;;
       --) arguments=("${@:2}") && break ;;
@@ -104,8 +109,7 @@ read_options() {
   check --patience "$patience" '0|[1-9][0-9]*' "a whole number of minutes"
   check --worker "${worker:-0}" '0|[1-9][0-9]*' "a worker's number"
   [[ -z "$type" || -n "$runtime$(runtime_for "$type")" ]] ||
-    fail "no runtime is known for --type=$type. Give a type such as v4-32, v5litepod-8, v5p-8 or v6e-8, or --runtime."
-  [[ "$action" != run ]] || read_arguments
+    fail "no runtime is known for --type=$type. Give a type such as v4-32, v5litepod-4, v5p-8 or v6e-8, or --runtime."
   [[ -n "$dry_run" ]] || command -v gcloud >/dev/null || fail "found no gcloud. Install the Google Cloud CLI."
 }
 
@@ -125,10 +129,11 @@ runtime_for() {
 
 # Refuses what would fail only once the TPU is paid for, and points --config at the copy that the workers get.
 read_arguments() {
-  local index config="" config_index=0 prefix="" workdir="" stem
+  local index config="" config_index=0 prefix="" stem
   for ((index = 0; index < ${#arguments[@]}; index++)); do
     case "${arguments[index]}" in
       sweep) sweep=yes ;;
+      data | compile) skip_check=yes ;;
       --workdir) workdir="${arguments[index + 1]:-}" ;;
       --workdir=*) workdir="${arguments[index]#*=}" ;;
       --config) config="${arguments[index + 1]:-}" config_index=$((index + 1)) prefix="" ;;
@@ -174,31 +179,31 @@ on_workers() {
   # Without the keep-alive, ssh waits for hours on a host that has vanished.
   tpu ssh "$name" "--worker=$1" --ssh-flag=-oServerAliveInterval=15 --ssh-flag=-oConnectTimeout=20 "--command=$2" \
     "${@:3}" 2>"$scratch/ssh" || status=$?
-  [[ $status -eq 0 ]] || tail -n 30 "$scratch/ssh" >&2
+  [[ $status -eq 0 || ! -d "$scratch" ]] || tail -n 30 "$scratch/ssh" >&2
   return $status
 }
 
 # Sets `state`. Only NOT_FOUND means that the TPU is gone: any other failure may be the network's or a login's.
 read_state() {
   local description
-  if description="$(tpu describe "$name" "--format=value(state,$shape_fields)" 2>"$scratch/describe")"; then
-    read -r state description <<<"$description"
+  if description="$(tpu describe "$name" "--format=value[separator='|']($fields)" 2>"$scratch/describe")"; then
+    IFS='|' read -r state addresses description <<<"$description"
     exists=yes
     [[ -z "$description" ]] || { mkdir -p "$record" && echo "$description" >"$record/shape"; }
   elif grep -q 'NOT_FOUND:' "$scratch/describe"; then
     state=ABSENT exists=""
   else
     cat "$scratch/describe" >&2
-    state=UNANSWERED
+    state=UNANSWERED exists="${exists:-perhaps}"
   fi
 }
 
 # Fills in what the options leave out from the TPU as it was last seen, so that its replacement is like it.
 choose_shape() {
   local old_type="" old_runtime="" old_spot=""
-  [[ ! -f "$record/shape" ]] || read -r old_type old_runtime old_spot <"$record/shape"
+  [[ ! -f "$record/shape" ]] || IFS=$'|\t' read -r old_type old_runtime old_spot <"$record/shape"
   if [[ -z "$type" || "$type" == "$old_type" ]]; then
-    type="${old_type:-v5litepod-8}" runtime="${runtime:-$old_runtime}"
+    type="${old_type:-$default_type}" runtime="${runtime:-$old_runtime}"
     [[ "$old_spot" != *True* ]] || spot=yes
   elif [[ "$state" == READY ]]; then
     fail "$name exists as a $old_type, not a $type. Delete it, or choose another --name."
@@ -208,12 +213,18 @@ choose_shape() {
 
 create_tpu() {
   [[ -n "$dry_run" ]] || say "Creating $name, a $type${spot:+ (spot)}. This takes a few minutes."
-  exists=yes # Even if this is interrupted, the request goes on.
+  exists=perhaps # Even if gcloud fails or is interrupted, the request may go on.
   # With no --scopes, the TPU may use every API that its service account may, Cloud Storage included.
   tpu create "$name" "--accelerator-type=$type" "--version=$runtime" ${spot:+--spot} 2>"$scratch/create" && return
   cat "$scratch/create" >&2
-  exists=""
   return 1
+}
+
+explain_quota() {
+  say "The project's TPU quota in $zone does not allow a $type${spot:+ (spot)}. The limit is in gcloud's message above."
+  say "Spot and on-demand TPUs have separate quotas, and so do v5e types of up to 8 chips (serving) and larger ones."
+  say "Delete TPUs that you no longer use, choose a smaller --type or another --zone, $([[ -n "$spot" ]] && echo drop || echo add) --spot,"
+  say "or ask for more under Cloud TPU API at https://console.cloud.google.com/iam-admin/quotas?project=$project"
 }
 
 wait_a_minute() {
@@ -251,7 +262,11 @@ make_ready() {
         wait_a_minute "$zone has no $type free."
       else
         # With flags that have worked before, the fault may pass.
-        [[ $restarts -gt 0 ]] || give_up "gcloud could not create $name, as shown above."
+        if grep -qi 'quota' "$scratch/create"; then explain_quota; fi
+        if [[ $restarts -eq 0 ]]; then
+          read_state # It tells whether the failure left a TPU behind.
+          give_up "gcloud could not create $name, as shown above."
+        fi
         count_failure "Creating $name failed"
       fi
     fi
@@ -267,7 +282,7 @@ delete_tpu() {
   say "There is now no $name in $zone."
 }
 
-# The code and the versions. They are kept on this machine, in `record`, since they must outlive the TPU.
+# The code and the list of versions. They are kept on this machine, in `record`, since they must outlive the TPU.
 
 take_snapshot() {
   mkdir -p "$record" "$scratch/own_config"
@@ -278,42 +293,29 @@ take_snapshot() {
   done
   # Only what the install needs, since a checkout often holds datasets too.
   COPYFILE_DISABLE=1 tar -czhf "$record/uda-jax-code.tar.gz" --exclude=__pycache__ \
-    -C "$repository" setup.cfg pyproject.toml README.md LICENSE uda_jax configs -C "$scratch" own_config
+    -C "$repository" setup.cfg pyproject.toml README.md LICENSE uda_jax configs launch/environment.sh \
+    launch/constraints.txt -C "$scratch" own_config
   cp "$repository/launch/tpu_worker.sh" "$record/uda-jax-worker.sh"
-  # The versions hold until the TPU is deleted, unless the requirements change.
-  if ! cmp -s "$repository/setup.cfg" "$record/setup.cfg"; then
-    echo "# Python 3.12" >"$record/uda-jax-versions.txt"
-    cp "$repository/setup.cfg" "$record/setup.cfg"
-  fi
-}
-
-install_on() {
-  tpu scp "$record/uda-jax-code.tar.gz" "$record/uda-jax-versions.txt" "$record/uda-jax-worker.sh" "$name:" \
-    "--worker=$1" && on_workers "$1" "$helper install"
 }
 
 install_everywhere() {
-  # Worker 0 chooses the versions, once, for all the workers and for every TPU that replaces this one.
-  if ! grep -qs == "$record/uda-jax-versions.txt"; then
-    [[ -n "$dry_run" ]] || say "Installing. The first time, this takes a few minutes."
-    install_on 0 && tpu scp "$name:uda-jax/versions.txt" "$scratch/versions.txt" --worker=0 || return
-    [[ -n "$dry_run" ]] || mv "$scratch/versions.txt" "$record/uda-jax-versions.txt"
-  fi
-  install_on all
+  [[ -n "$dry_run" ]] || say "Installing on the workers, if need be. On a new TPU this takes a few minutes."
+  tpu scp "$record/uda-jax-code.tar.gz" "$record/uda-jax-worker.sh" "$name:" --worker=all >&2 &&
+    on_workers all "$helper install"
 }
 
 # The run. A launch lasts, through any number of attempts, until uda-jax finishes, fails or is stopped.
 
 begin_launch() {
   local request status=0
-  request="$(quote "$cache" "${arguments[@]}")"
+  request="$(quote "$protocol" "$cache" "${arguments[@]}")"
   if [[ -f "$record/launch" && "$(<"$record/request")" == "$request" ]]; then
     say "Going on with the code that this run was launched with. For the code as it is now, stop the run first."
   else
-    [[ "$state" != READY ]] || on_workers all "$if_installed require_idle" || status=$?
+    [[ "$state" != READY ]] || on_workers all "$if_installed require_idle" >&2 || status=$?
     [[ $status -ne 3 ]] || fail "$name is busy with another run. Follow that with logs, or end it with stop."
     [[ $status -eq 0 ]] || give_up "could not reach the workers of $name, as shown above."
-    rm -f "$record/launch"
+    rm -f "$record/launch" "$record/checked"
     take_snapshot
     printf '%s\n' "$request" >"$record/request"
     echo 1 >"$record/attempt"
@@ -330,11 +332,23 @@ require_same_launch() {
   exit 130
 }
 
+# Each launch begins with the self-check.
+is_checking() { [[ -z "$skip_check" && ! -e "$record/checked" ]]; }
+
+start_workers() {
+  local label="${launch:-launch}-${attempt:-1}"
+  [[ "$1" != check ]] || label="$label-check"
+  on_workers all "$helper start $(quote "$label" "$cache" "$@")"
+}
+
 start_attempt() {
   install_everywhere || return
   require_same_launch
-  on_workers all "$helper start $(quote "${launch:-launch}-${attempt:-1}" "$cache" "${arguments[@]}")"
+  if is_checking; then start_workers check "--workdir=$workdir"; else start_workers "${arguments[@]}"; fi
 }
+
+# If this script was killed, its scratch folder is gone by now.
+note_disconnection() { [[ ! -d "$scratch" ]] || : >"$scratch/disconnected"; }
 
 # Takes a time limit, and prints the lines of worker `followed`'s log after the first `shown`.
 show_log() {
@@ -345,15 +359,23 @@ show_log() {
       printf '%s\n' "${line#* }"
       shown="$number"
     fi
-  done < <(on_workers "$followed" "$if_installed follow $((shown + 1)) $1" || : >"$scratch/disconnected")
+  done < <(on_workers "$followed" "$if_installed follow $((shown + 1)) $1" || note_disconnection)
 }
 
-# Sets `statuses` to a line for each worker: running, lost, or an exit code.
+# Sets `reports` to a line for each worker: its number, its status (running, lost, or an exit code) and the length of its
+# log. `statuses` has the statuses alone. gcloud's --output-directory cannot do this: in gcloud 588 it is broken.
 read_statuses() {
-  rm -rf "$scratch/workers"
-  mkdir "$scratch/workers"
-  on_workers all "$1" "--output-directory=$scratch/workers" || return
-  [[ -n "$dry_run" ]] || statuses="$(cat "$scratch"/workers/*.log | sed -n 's/^status: //p')"
+  local output address number=0 report
+  output="$(on_workers all "$1")" || return
+  [[ -z "$dry_run" ]] || return 0
+  reports=""
+  for address in ${addresses//;/ }; do
+    # gcloud runs a command again if its connection drops, so a worker may have answered twice.
+    report="$(sed -n "s/^uda-jax-status $address //p" <<<"$output" | tail -n 1)"
+    [[ -z "$report" ]] || reports="$reports$((number++)) $report"$'\n'
+  done
+  [[ -n "$reports" ]] || return 1
+  statuses="$(cut -d ' ' -f 2 <<<"${reports%?}")"
 }
 
 any_worker() { grep -qxE "$1" <<<"$statuses"; }
@@ -363,7 +385,7 @@ all_workers() { ! grep -qvxE "$1" <<<"$statuses"; }
 follow_longest_log() {
   local longest
   if [[ -n "$worker" ]] || ! all_workers 'running|0'; then return; fi
-  longest="$(cd "$scratch/workers" && grep -H '^lines: ' -- *.log | sort -s -k 2,2nr | sed -n '1s/[.].*//p')"
+  longest="$(sort -s -k 3,3nr <<<"${reports%?}" | sed -n '1s/ .*//p')"
   if [[ "$longest" != "$followed" ]]; then
     say "Following worker $longest, which logs the most."
     followed="$longest" shown=0
@@ -372,7 +394,7 @@ follow_longest_log() {
 
 # A run's workers end together. A sweep's each end when their own share is done, though some of it may have failed.
 goes_on() {
-  all_workers running || { [[ -n "$sweep" ]] && any_worker running && all_workers 'running|0|1'; }
+  all_workers running || { [[ -n "$sweep" ]] && ! is_checking && any_worker running && all_workers 'running|0|1'; }
 }
 
 # Returns once every worker has ended, and fails if one cannot be reached.
@@ -393,14 +415,10 @@ watch_attempt() {
 }
 
 show_failing_worker() {
-  local file
-  for file in "$scratch"/workers/*.log; do
-    if grep -qxE "status: ($1)" "$file"; then
-      say "The log of worker $(basename "$file" .log) ends:"
-      sed -n '/^status: /,$p' "$file" >&2
-      return
-    fi
-  done
+  local number
+  number="$(sed -nE "s/^([0-9]+) ($1) .*/\1/p" <<<"$reports" | sed -n 1p)"
+  say "uda-jax ended with status $1. The log of worker $number ends:"
+  on_workers "$number" "$helper last_lines" >&2 || true
 }
 
 end_launch() {
@@ -416,6 +434,9 @@ end_launch_on() {
   for code in "$@"; do
     if any_worker "$code"; then
       [[ "$code" == 130 ]] || show_failing_worker "$code"
+      if [[ "$code" != 130 ]] && is_checking; then
+        say "The self-check failed, so the run was not started. To start it all the same, add --skip-check."
+      fi
       end_launch "$code"
     fi
   done
@@ -442,7 +463,13 @@ run() {
     make_ready
     [[ $started -gt 0 ]] || started="$(date +%s)"
     start_attempt && watch_attempt || statuses=unreachable
-    if all_workers 0; then end_launch 0; fi
+    if all_workers 0; then
+      is_checking || end_launch 0
+      : >"$record/checked"
+      echo "$((++attempt))" >"$record/attempt"
+      shown=0
+      continue
+    fi
     end_launch_on 130 2
     # The state lags behind a shutdown, which can also make a worker fail.
     sleep 30
@@ -476,7 +503,9 @@ print_commands() {
   esac
   [[ "$action" != install ]] || install_everywhere
   [[ "$action" == run ]] || return 0
-  start_attempt
+  install_everywhere
+  is_checking && start_workers check "--workdir=$workdir"
+  start_workers "${arguments[@]}"
   show_log 60
   read_statuses "$helper status"
   [[ -z "$delete_when_done" ]] || tpu delete "$name"
@@ -485,11 +514,14 @@ print_commands() {
 leave() {
   local deletion=("$0" delete "--name=$name" "--zone=$zone" ${project:+"--project=$project"})
   rm -rf "$scratch"
-  [[ -z "$exists" || -n "$dry_run" ]] || say "$name costs money until you run: $(quote "${deletion[@]}")"
+  [[ -n "$exists" && -z "$dry_run" ]] || return 0
+  [[ "$exists" == yes ]] || say "$name may exist. If it does:"
+  say "$name costs money until you run: $(quote "${deletion[@]}")"
 }
 
 main() {
-  own_config="" sweep="" state="" exists="" launch="" restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
+  own_config="" workdir="" sweep="" state="" addresses="" exists="" launch=""
+  restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
   read_options "$@"
   followed="${worker:-0}"
   # Read once, or a change of gcloud's project during the run would look like the TPU being gone.
@@ -497,12 +529,16 @@ main() {
   [[ -n "$project$dry_run" ]] || fail "gcloud has no project set. Give --project."
   record="${XDG_STATE_HOME:-$HOME/.local/state}/uda_jax/tpu/${project:-PROJECT}/$zone/$name"
   scratch="$(mktemp -d)"
+  [[ ! -f "$record/shape" ]] || exists=perhaps
   trap leave EXIT
+  [[ "$action" != run ]] || read_arguments
   if [[ -n "$dry_run" ]]; then
     print_commands 3>&1
     return
   fi
 
+  # If an ssh agent runs and lacks gcloud's key, gcloud refuses to copy files to several workers. It needs no agent.
+  ssh-add -T "$HOME/.ssh/google_compute_engine.pub" >/dev/null 2>&1 || unset SSH_AUTH_SOCK
   # First, so that a `run` in another terminal does not take what follows for a preemption.
   [[ "$action" != stop && "$action" != delete ]] || rm -f "$record/launch"
   read_state

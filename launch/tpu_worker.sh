@@ -5,7 +5,6 @@ set -euo pipefail
 
 base="$HOME/uda-jax"
 code="$HOME/uda-jax-code.tar.gz"
-versions="$HOME/uda-jax-versions.txt"
 latest="$base/attempts/latest"
 mkdir -p "$base/attempts"
 
@@ -22,24 +21,18 @@ require_idle() {
 }
 
 install() {
-  local wanted uv="$base/uv/bin/uv"
+  local wanted
   exec 8>"$base/install.lock"
   flock 8
-  wanted="$(cat "$code" "$versions" | cksum)"
+  wanted="$(cksum <"$code")"
   [[ "$(cat "$base/installed" 2>/dev/null)" != "$wanted" ]] || return 0
   require_idle
-  rm -rf "$base/installed" "$base/code" "$base/venv"
+  rm -rf "$base/installed" "$base/code"
   mkdir "$base/code"
-  cd "$base/code"
-  tar -xzf "$code" --warning=no-unknown-keyword
-  # The runtime images have Python 3.10, which is too old. uv fetches a newer one.
-  [[ -x "$uv" ]] || python3 -m pip install --quiet --upgrade --target "$base/uv" uv
-  "$uv" venv --quiet --python "$(sed -n 's/^# Python //p' "$versions")" "$base/venv"
-  "$uv" pip install --quiet --python "$base/venv" --constraint "$versions" --editable '.[tpu]'
-  {
-    echo "# $("$base/venv/bin/python" --version)"
-    "$uv" pip freeze --quiet --python "$base/venv" --exclude-editable
-  } >"$base/versions.txt"
+  tar -xzf "$code" -C "$base/code" --warning=no-unknown-keyword
+  # shellcheck source=launch/environment.sh
+  source "$base/code/launch/environment.sh"
+  UDA_JAX_VENV="$base/venv" UDA_JAX_EXTRA=tpu use_environment
   echo "$wanted" >"$base/installed"
 }
 
@@ -89,18 +82,22 @@ follow() {
   done
 }
 
+# Prints one short line, since gcloud mixes the output of all workers. The address at which ssh reached this worker tells
+# the launcher whose line it is.
 status() {
-  echo "lines: $(grep -cs '' "$latest/log")"
+  local address outcome
+  read -r _ _ address _ <<<"$SSH_CONNECTION"
   if running; then
-    echo "status: running"
-    return
+    outcome=running
   elif [[ -e "$latest/stopped" ]]; then
-    echo "status: 130"
+    outcome=130
   else
-    echo "status: $(cat "$latest/status" 2>/dev/null || echo lost)"
+    outcome="$(cat "$latest/status" 2>/dev/null || echo lost)"
   fi
-  tail -n 20 "$latest/log" 2>/dev/null | sed 's/^/  /' || true
+  echo "uda-jax-status $address $outcome $(grep -cs '' "$latest/log")"
 }
+
+last_lines() { tail -n 20 "$latest/log" 2>/dev/null | sed 's/^/  /' || true; }
 
 # Gives the run time to save, or to notice that another host is gone, then frees the chips whatever it does.
 finish() {

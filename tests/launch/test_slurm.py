@@ -29,7 +29,7 @@ def test_the_tasks_get_the_arguments_unchanged_and_the_environment_is_made_once(
         result = submit(*awkward_arguments, SLURM_GPUS_ON_NODE="4", SLURM_NTASKS_PER_NODE="4", SLURM_CPUS_PER_TASK="6")
         assert result.returncode == 0, result.stderr
     assert world.words("arguments") == ["-m", "uda_jax.main", *awkward_arguments]
-    assert world.lines("installs") == [f"{world.checkout}[cuda]"]
+    assert world.lines("installs") == [".[cuda]"]
     assert "--cpus-per-task=6" in world.lines("srun")
     assert not [flag for flag in world.lines("srun") if "gpu" in flag]
     assert world.lines("scontrol") == []

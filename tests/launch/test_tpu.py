@@ -9,9 +9,20 @@ import pytest
 TPU = ["--name=uda", "--zone=us-west4-a"]
 CACHE = "--cache=gs://bucket/cache"
 ARGUMENTS = ["--config=quickstart", "--workdir=gs://bucket/run"]
-CREATE = "create v5litepod-8 v2-alpha-tpuv5-lite"
+CREATE = "create v5litepod-4 v2-alpha-tpuv5-lite"
 NO_CAPACITY = '{"code": 8, "message": "There is no more capacity in the zone"}\n'
-CHANGE_EVERYTHING = 'echo "second code" >"$WORLD/my checkout/uda_jax/main.py"; echo 3.12.2 2.0 >"$WORLD/newest"'
+NO_QUOTA = (
+    "RESOURCE_EXHAUSTED: Quota limit 'TPUV5sLitepodServingPerProjectPerZoneForTPUAPI' has been exceeded. "
+    "Limit: 4 in zone us-west4-a.\n"
+)
+CHANGE_EVERYTHING = (
+    '(cd "$WORLD/my checkout"; echo "second code" >uda_jax/main.py; sed -i s/jax==1/jax==2/ launch/constraints.txt)'
+)
+BILL = "uda costs money until you run: launch/tpu.sh delete --name=uda --zone=us-west4-a --project=my-project\n"
+
+either_gcloud = pytest.mark.parametrize(
+    "world", ["stand-in", pytest.param("real", marks=pytest.mark.full)], indirect=True
+)
 
 
 def command(action, *options):
@@ -59,6 +70,7 @@ def detach(process):
     assert process.wait(timeout=30) == 130
 
 
+@either_gcloud
 def test_one_command_trains_on_every_worker_with_the_arguments_unchanged(world, awkward_arguments):
     arguments = ["train", *ARGUMENTS, *awkward_arguments]
     result = world.run(*command("run", "--cache", "gs://bucket/it's $a cache", "--", *arguments))
@@ -68,10 +80,60 @@ def test_one_command_trains_on_every_worker_with_the_arguments_unchanged(world, 
         assert world.words(f"starts/{start}")[2:] == ["gs://bucket/it's $a cache", "-m", "uda_jax.main", *arguments]
     assert not list(world.root.rglob("injected"))
     assert changes(world) == [CREATE]
-    assert "costs money until you run: launch/tpu.sh delete --name=uda --zone=us-west4-a" in result.stderr
+    assert result.stderr.endswith(BILL)
+    assert world.lines("checks") == ["-m uda_jax.main check --workdir=gs://bucket/run"] * 2
+
+
+def test_a_self_check_that_fails_keeps_the_run_from_starting(world):
+    world.write("check_fails", "")
+    result = world.run(*run_command())
+    assert (result.returncode, result.stdout, starts(world)) == (1, "A check failed.\n", [])
+    assert "add --skip-check" in result.stderr
+    assert result.stderr.endswith(BILL)
+    assert world.run(*run_command("--skip-check")).returncode == 0
+    assert (len(world.lines("checks")), starts(world)) == (2, ["1-0", "1-1"])
+
+
+@either_gcloud
+def test_a_lack_of_quota_is_explained(world):
+    world.write("create.errors", NO_QUOTA * 9)
+    result = world.run(*run_command("--type=v5litepod-8"))
+    assert (result.returncode, "costs money" in result.stderr) == (1, False)
+    for part in [
+        "Limit: 4 in zone",
+        "quota in us-west4-a does not allow a v5litepod-8",
+        "smaller --type",
+        "add --spot",
+    ]:
+        assert part in result.stderr
+
+
+def test_every_failure_with_a_tpu_ends_with_how_to_delete_it(world):
+    world.write("answer_is_lost", "")
+    results = [world.run(*run_command()), world.run(*run_command(arguments=ARGUMENTS[:1]))]
+    world.write("describe.errors", "Reauthentication failed.\n")
+    results.append(world.run(*run_command()))
+    assert [(result.returncode, result.stderr.endswith(BILL)) for result in results] == [
+        (1, True),
+        (2, True),
+        (1, True),
+    ]
+    process = train(world)
+    process.terminate()
+    world.write("end", "")
+    assert process.communicate(timeout=30)[1].endswith(BILL)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("world", ["real"], indirect=True)
+def test_an_ssh_agent_with_other_keys_does_not_stop_the_install(world):
+    script = 'ssh-keygen -q -t ed25519 -N "" -f "$HOME/other" && ssh-add "$HOME/other" && "$@"'
+    result = world.run("ssh-agent", "bash", "-c", script, "bash", *command("install"))
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("state", ["PREEMPTED", pytest.param("TERMINATED", marks=pytest.mark.full)])
+@either_gcloud
 def test_a_preempted_tpu_is_replaced_with_the_same_code_and_versions(world, state):
     world.write(
         "program", f"((START > 1)) || {{ ((WORKER)) || {{ {CHANGE_EVERYTHING}; }}; preempt {state}; exit 75; }}"
@@ -81,10 +143,11 @@ def test_a_preempted_tpu_is_replaced_with_the_same_code_and_versions(world, stat
     assert result.returncode == 0, result.stderr
     assert result.stdout.endswith("start 2 on worker 0\n")
     assert starts(world) == ["1-0", "1-1", "2-0", "2-1"]
-    assert installed(world) == {("first code", "Python 3.12.1 jax==1.0")}
+    assert installed(world) == {("first code", "Python 3.12 jax==1.0")}
     assert changes(world) == [f"{CREATE} spot", "delete", *[f"{CREATE} spot"] * 3, "delete"]
     assert world.lines("pauses").count("60") == 2
     assert "costs money" not in result.stderr
+    assert len(world.lines("checks")) == 2
 
 
 def test_a_gcloud_that_fails_is_not_taken_for_a_preemption(world):
@@ -98,6 +161,7 @@ def test_a_gcloud_that_fails_is_not_taken_for_a_preemption(world):
 
 
 @pytest.mark.parametrize(("code", "others"), [(2, 2), (1, 75)])
+@either_gcloud
 def test_a_failure_is_shown_and_not_retried(world, code, others):
     world.write("program", f'((WORKER == 1)) || exit {others}; echo "Error: it broke" >&2; exit {code}')
     result = world.run(*run_command())
@@ -108,6 +172,7 @@ def test_a_failure_is_shown_and_not_retried(world, code, others):
     assert changes(world) == [CREATE]
 
 
+@either_gcloud
 def test_the_run_outlives_ctrl_c_and_the_same_command_attaches_to_it(world):
     detach(train(world))
     world.write(world.checkout / "uda_jax/main.py", "second code")
@@ -122,6 +187,7 @@ def test_the_run_outlives_ctrl_c_and_the_same_command_attaches_to_it(world):
     assert world.run(*command("logs", "--worker=1")).stdout == "start 1 on worker 1\ndone\n"
 
 
+@either_gcloud
 def test_the_progress_is_shown_whichever_worker_prints_it(world):
     world.write("program", "((WORKER == 0)) || echo accuracy")
     for words in [run_command(), command("logs")]:
@@ -153,7 +219,8 @@ def test_a_dry_run_prints_commands_that_a_shell_can_read_and_runs_none(world, aw
     assert words[:6] == ["gcloud", "compute", "tpus", "tpu-vm", "create", "uda"]
     assert "--spot" in words
     assert words.count("--project=mine") == words.count("gcloud")
-    [start] = [word for word in words if "worker.sh start" in word]
+    check, start = [word for word in words if "worker.sh start" in word]
+    assert shlex.split(check)[-2:] == ["check", ARGUMENTS[1]]
     assert shlex.split(start)[-len(arguments) :] == arguments
 
 
@@ -212,11 +279,12 @@ def test_a_missing_gcloud_is_named_and_help_needs_none(world):
 
 
 @pytest.mark.parametrize(("error", "tries"), [(NO_CAPACITY, 3), ("PERMISSION_DENIED: no\n", 1)])
+@either_gcloud
 def test_creating_waits_only_for_capacity_and_not_for_ever(world, error, tries):
     world.write("create.errors", error * 9)
     result = world.run(*command("create", "--patience=2"))
     assert (result.returncode, changes(world)) == (1, [CREATE] * tries)
-    assert error in result.stderr
+    assert ("no more capacity" if error == NO_CAPACITY else "PERMISSION_DENIED") in result.stderr
 
 
 def test_delete_succeeds_only_once_the_tpu_is_gone(world):
@@ -247,6 +315,7 @@ def test_a_worker_that_vanished_without_a_status_is_started_again(world):
 
 
 @pytest.mark.full
+@either_gcloud
 def test_a_tpu_lost_while_nobody_watched_comes_back_as_it_was(world):
     assert world.run(*command("create", "--type=v4-16", "--spot")).returncode == 0
     assert world.run(*run_command("--type=v6e-8")).returncode == 2
@@ -257,12 +326,12 @@ def test_a_tpu_lost_while_nobody_watched_comes_back_as_it_was(world):
     world.run("bash", "-c", CHANGE_EVERYTHING)
     assert world.run(*run_command()).returncode == 0
     assert len(starts(world)) == 4
-    assert installed(world) == {("first code", "Python 3.12.1 jax==1.0")}
+    assert installed(world) == {("first code", "Python 3.12 jax==1.0")}
     assert changes(world) == ["create v4-16 tpu-ubuntu2204-base spot"] * 2
 
 
 @pytest.mark.full
-def test_stop_saves_and_ends_the_run_and_the_next_takes_new_code_with_the_old_versions(world):
+def test_stop_saves_and_ends_the_run_and_the_next_takes_the_new_code_and_versions(world):
     process = train(world, "--delete-when-done")
     assert world.run(*command("stop")).returncode == 0
     assert (process.stdout.read(), process.wait()) == ("saved\n", 130)
@@ -271,10 +340,7 @@ def test_stop_saves_and_ends_the_run_and_the_next_takes_new_code_with_the_old_ve
     world.write("end", "")
     world.run("bash", "-c", CHANGE_EVERYTHING)
     assert world.run(*run_command()).returncode == 0
-    assert world.words("starts/2-1")[:2] == ["second code", "Python 3.12.1 jax==1.0"]
-    world.write(world.checkout / "setup.cfg", "new requirements")
-    assert world.run(*run_command()).returncode == 0
-    assert world.words("starts/3-1")[1] == "Python 3.12.2 jax==2.0"
+    assert world.words("starts/2-1")[:2] == ["second code", "Python 3.12 jax==2.0"]
 
 
 @pytest.mark.full
