@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -16,15 +15,14 @@ from stopwatch import Stretch, serve
 from uda_jax import losses
 from uda_jax._config_files import load_config
 from uda_jax.data._rows import ROWS_FILE, StoredRows, stored_rows
-from uda_jax.models._backbones import BACKBONES, initial_variables
+from uda_jax.models._backbones import initial_variables
 from uda_jax.training import _config
 from uda_jax.training._features import feature_extractor
 from uda_jax.training._feed import Feed, TrainingData
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import Layout
-from uda_jax.training._trainer import Trainer
+from uda_jax.training._timing import NUM_CLASSES, bare_backbone_steps, training_steps
 
-CLASSES = 31
 _random = np.random.default_rng(0)
 
 
@@ -47,20 +45,8 @@ def pixels_on_disk(count: int) -> StoredRows:
 
 
 def training(settings: Settings, inputs: np.ndarray, steps: int) -> Stretch:
-    """The trainer's own feed and program."""
-    layout, labels = one_device(), _random.integers(0, CLASSES, len(inputs), np.int32)
-    trainer = Trainer(settings, TrainingData(*layout.replicate((inputs, labels, inputs))), CLASSES, layout)
-    state = layout.replicate(jax.device_get(trainer.initial_state({})))
-    dispatch, length = trainer.dispatcher(trainer.stages[0], state), min(steps, trainer.feed.max_steps)
-    calls = trainer.feed.calls((range(start, start + length) for start in itertools.count(0, length)), None)
-
-    def run() -> None:
-        nonlocal state
-        for call in itertools.islice(calls, steps // length):
-            state, _ = dispatch(state, call)
-        jax.block_until_ready(state)
-
-    return Stretch(run, 2 * settings.recipe.batch_size * (steps // length * length))
+    run = training_steps(settings, one_device(), inputs, steps)
+    return Stretch(run, 2 * settings.recipe.batch_size * steps)
 
 
 def on_features(method: str, steps: int) -> Stretch:
@@ -74,18 +60,8 @@ def fine_tuning(backbone: str, batch: int, steps: int) -> Stretch:
 
 
 def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
-    settings = settings_with({"model.backbone": backbone})
-    network = BACKBONES[backbone].build(dtype=settings.train.precision, on_one_cpu=one_device().is_one_cpu)
-    variables = jax.device_put(initial_variables(settings.model, 224, 0))
-    images = jnp.asarray(_random.standard_normal((2 * batch, 224, 224, 3), np.float32))
-
-    @jax.jit
-    @jax.grad
-    def gradients(params: Any, images: jax.Array) -> jax.Array:
-        encoding: Any = network.apply(variables | {"params": params}, images, train=True, mutable=["batch_stats"])[0]
-        return jnp.sum(encoding.pooled**2)
-
-    return repeated(functools.partial(gradients, variables["params"], images), steps, 2 * batch)
+    settings = settings_with({"model.backbone": backbone, "train.batch_size": batch})
+    return Stretch(bare_backbone_steps(settings, one_device(), steps), 2 * batch * steps)
 
 
 def extraction(images: int) -> Stretch:
@@ -96,8 +72,8 @@ def extraction(images: int) -> Stretch:
 
 def pdd(batch: int, steps: int) -> Stretch:
     """As late in training: nearly every target row is confident."""
-    labels = _random.integers(0, CLASSES, (2, batch))
-    source, target = jnp.asarray(_random.standard_normal((2, batch, CLASSES)) + 8 * np.eye(CLASSES)[labels])
+    labels = _random.integers(0, NUM_CLASSES, (2, batch))
+    source, target = jnp.asarray(_random.standard_normal((2, batch, NUM_CLASSES)) + 8 * np.eye(NUM_CLASSES)[labels])
     gradients = jax.value_and_grad(lambda *inputs: sum(losses.prediction_distribution_discrepancy(*inputs)), (0, 2))
     return repeated(functools.partial(jax.jit(gradients), source, jnp.asarray(labels[0]), target), steps, 2 * batch)
 

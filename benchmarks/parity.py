@@ -25,6 +25,7 @@ WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet34": "none",
     "resnet50": "timm/resnet50.a1_in1k",
+    "resnet50:paper": "timm/resnet50.tv_in1k",
     "resnet101": "none",
     "resnet152": "none",
     "alexnet": "none",
@@ -66,8 +67,8 @@ def main() -> None:
     photos = [photo[100 : 100 + side, 200 : 200 + side] for photo in load_sample_images().images]
     pixels = np.stack(photos + [decode(file, side) for file in files])
 
-    for backbone in arguments.backbones:
-        weights = WEIGHTS[backbone]
+    for choice in arguments.backbones:
+        backbone, weights = choice.partition(":")[0], WEIGHTS[choice]
         with tempfile.TemporaryDirectory() as folder, jax.default_matmul_precision("highest"):
             np.save(f"{folder}/pixels.npy", pixels)
             if backbone == "alexnet":

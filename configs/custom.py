@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.data.target = ""  # Any of those, or a flat folder. Labels are optional, and only score.
 
     config.model.backbone = "dinov2_small"
-    config.model.freeze_backbone = None  # Frozen on a CPU, and fine-tuned on an accelerator.
+    config.model.freeze_backbone = None  # Frozen if it is pretrained, unless another setting needs it to train.
 
     config.train.steps = 3000
     return config

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
 
     # The whole recipe is set here, so that every method gets the same one.
     config.train.steps = 3000
-    config.train.batch_size = 32
+    config.train.batch_size = 128
     config.train.rate_decay = 10.0
     config.train.nesterov = False
     config.train.weight_decay = 5e-4

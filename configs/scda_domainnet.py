@@ -18,5 +18,6 @@ def get_config() -> ConfigDict:
 
     config.train.steps = 30_000
     config.train.rate_decay = 30.0  # The authors' 0.001 a step.
+    config.scda.reversal_ramp = 15.0  # The authors' tanh(step / 2000).
     config.train.eval_every = 3000  # A test split has up to 52,000 images.
     return config

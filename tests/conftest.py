@@ -27,6 +27,8 @@ import jax
 import pytest
 
 from tests import processes, support
+from uda_jax import _buckets
+from uda_jax.data._benchmarks import _download
 from uda_jax.training import _lock, _sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -55,6 +57,8 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
     monkeypatch.setenv("no_proxy", ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])))
     monkeypatch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(_buckets, "SECONDS_BETWEEN_WRITES", 0)  # The emulator has no such limit.
+    monkeypatch.setattr(_download, "PAUSES", [0] * len(_download.PAUSES))
     log = logging.getLogger("uda_jax")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)

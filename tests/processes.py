@@ -12,6 +12,18 @@ from tests.support import free_port
 from uda_jax.training._config import flatten
 
 _PATIENCE = 300  # Seconds. Only a run that hangs takes that long.
+# As on a TPU pod, JAX's numbers for the two hosts are then not the launcher's.
+NUMBERED_BACKWARDS = """
+import jax._src.distributed, jax._src.xla_bridge
+state, make_client = jax._src.distributed.global_state, jax._src.xla_bridge._backend_factories["cpu"].factory
+def make_client_under_the_other_number(*arguments, **options):
+    state.process_id = 1 - state.process_id
+    try:
+        return make_client(*arguments, **options)
+    finally:
+        state.process_id = 1 - state.process_id
+jax._src.xla_bridge._backend_factories["cpu"].factory = make_client_under_the_other_number
+"""
 
 
 class Process(subprocess.Popen):
@@ -46,9 +58,10 @@ class Launcher:
         """Each host has its own home folder, and starts in it. `before` is code to run first."""
         home = self._folder / f"home{host}"
         home.mkdir(exist_ok=True)
-        overrides = [f"--config.{key}={value}" for key, value in flatten(config).items()]
+        overrides = [f"--config.{key}={value}" for key, value in flatten(config or {}).items()]
+        overrides = [] if config is None else ["--config=custom", *overrides]
         program = f"import sys; from uda_jax.main import main\n{before}\nsys.exit(main())"
-        command = [sys.executable, "-c", program, "--config=custom", f"--workdir={workdir}", *overrides, *flags]
+        command = [sys.executable, "-c", program, f"--workdir={workdir}", *overrides, *flags]
         defaults = {
             "HOME": str(home),
             "UDA_JAX_LOCAL_CACHE": str(home / "local_cache") if "UDA_JAX_LOCAL_CACHE" in os.environ else "",
@@ -64,9 +77,9 @@ class Launcher:
         self._started.append(Process(command, log, cwd=home, env=environment))
         return self._started[-1]
 
-    def two_hosts(self, config, workdir, *, second=(), devices=4, **options):
+    def two_hosts(self, config, workdir, *flags, second=(), devices=4, **options):
         """`second` holds flags that only the second host gets."""
-        cluster = f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2"
+        cluster = *flags, f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2"
         return [
             self.one(config, workdir, *cluster, f"--process_id={host}", *own, devices=devices, host=host, **options)
             for host, own in enumerate([(), second])

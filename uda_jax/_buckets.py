@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +24,13 @@ _COMMIT_FILE = "commit_success.txt"
 _BLOCK_BYTES = 2**24
 _CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
 _REMEDY = "Check the network and the name, and that this machine's account may use the bucket."
+SECONDS_BETWEEN_WRITES = 1.0  # Cloud Storage refuses more frequent writes to one name.
+
+# Otherwise gcsfs first asks over gRPC what kind each bucket is, which takes a permission that objectAdmin lacks.
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+
+_last_writes: dict[str, float] = {}
+_last_writes_lock = threading.Lock()
 
 
 def is_in_bucket(path: str | os.PathLike[str]) -> bool:
@@ -31,14 +41,17 @@ def bucket_path(key: str, url: str) -> epath.Path:
     """The path for a setting, if its bucket can be reached."""
     # Other machines write there too, so no listing may be remembered.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    bucket = SCHEME + url.removeprefix(SCHEME).partition("/")[0]
+    bucket, _, prefix = url.removeprefix(SCHEME).partition("/")
     try:
+        if not bucket:
+            raise FileNotFoundError(url)
         with failures_as_os_errors():
-            found = bucket != SCHEME and epath.Path(bucket).exists()
+            # The roles for objects may list a bucket, but may not ask whether it exists.
+            fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+    except FileNotFoundError:
+        raise InputError(f"{key}: found no bucket {SCHEME}{bucket}. {_REMEDY}") from None
     except (OSError, ValueError) as error:
-        raise InputError(f"{key}: cannot reach {bucket} ({error}). {_REMEDY}") from error
-    if not found:
-        raise InputError(f"{key}: found no bucket {bucket}. {_REMEDY}")
+        raise InputError(f"{key}: cannot reach {SCHEME}{bucket} ({error}). {_REMEDY}") from error
     return epath.Path(url)
 
 
@@ -74,11 +87,24 @@ def _stamp(details: dict[str, Any]) -> str:
 
 def copy_file(source: Path | epath.Path, destination: Path | epath.Path) -> None:
     if is_in_bucket(destination):  # Closing a stream, even after an error or Ctrl-C, would commit what it holds.
-        fsspec.filesystem("gcs").put_file(str(source), str(destination))
+        with _paced(str(destination)):
+            fsspec.filesystem("gcs").put_file(str(source), str(destination))
         return
     destination.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reading, destination.open("wb") as writing:
         shutil.copyfileobj(reading, writing, _BLOCK_BYTES)
+
+
+@contextlib.contextmanager
+def _paced(name: str) -> Iterator[None]:
+    """Waits, if this process has only just written the object."""
+    time.sleep(max(0.0, _last_writes.get(name, -math.inf) + SECONDS_BETWEEN_WRITES - time.monotonic()))
+    yield
+    with _last_writes_lock:
+        now = time.monotonic()
+        for old in [other for other, then in _last_writes.items() if now - then > SECONDS_BETWEEN_WRITES]:
+            del _last_writes[old]
+        _last_writes[name] = now
 
 
 def upload_folder(folder: Path, destination: epath.Path) -> None:

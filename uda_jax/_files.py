@@ -104,6 +104,13 @@ def copy_folder(source: Location, destination: Path) -> None:
         _buckets.download_folder(source, destination)
 
 
+def folder_size(folder: Location) -> int:
+    """In bytes."""
+    if isinstance(folder, Path):
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(size for size, _ in _buckets.objects_below(folder).values())
+
+
 def remove_folder(folder: Location) -> None:
     """Removes a folder that `atomically` made. If that is cut short, what is left does not count as complete."""
     if isinstance(folder, Path):

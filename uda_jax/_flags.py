@@ -21,7 +21,8 @@ _CONFIG, _WORKDIR = {"config": "quickstart"}, {"workdir": "runs/NAME"}
 _COMMANDS = {
     "train": _Command("the default: trains, scores and reports", _CONFIG, _OF_A_RUN),
     "data": _Command("fetches, prepares and checks all that a run needs, without training", _CONFIG, _OF_A_RUN),
-    "compile": _Command("says what a run would take of a TPU", _CONFIG | {"devices": "v5litepod-8"}, _OF_A_RUN),
+    "compile": _Command("says what a run would take of a TPU", _CONFIG | {"devices": "v5litepod-4"}, _OF_A_RUN),
+    "check": _Command("tests this machine's devices and hosts in a few minutes, with no download", {}, _OF_A_RUN),
     "sweep": _Command(
         "trains tasks x methods x seeds x settings, and prints their table",
         {"config": "scda_table3"},
@@ -59,8 +60,9 @@ overrides:
 examples:
   uda-jax --config=quickstart
   uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
+  uda-jax check
   uda-jax data --config=scda_domainnet
-  uda-jax compile --config=scda_domainnet --devices=v5litepod-8
+  uda-jax compile --config=scda_domainnet --devices=v5litepod-4
   uda-jax --config=pfan_digits --config.data.source=svhn --config.data.target=mnist
   uda-jax --config=scda_office31 --config.data.root=data/office31 --config.model.freeze_backbone=True
   uda-jax sweep --config=pfan_digits --methods source_only pfan --vary=pfan.temperature=1,1.8
@@ -101,8 +103,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
             owners = [other for other, its in _COMMANDS.items() if flag in (*its.needs, *its.takes)]
             raise InputError(f"{name} does not take --{flag}, which is for: {', '.join(owners)}.")
     if keys and not trains:
-        raise InputError(f"{name} uses the run's own settings. Leave out {next(iter(keys))}.")
-    if name in ("predict", "export") and len(arguments.workdir) > 1:
+        whose = "its" if name == "check" else "the run's"
+        raise InputError(f"{name} uses {whose} own settings. Leave out {next(iter(keys))}.")
+    if name in ("predict", "export", "check") and len(arguments.workdir or ()) > 1:
         raise InputError(f"{name} takes one workdir, but got {' and '.join(arguments.workdir[:2])}.")
     return arguments, {flag.removeprefix(_OVERRIDE): getattr(arguments, flag) for flag in keys}
 
@@ -122,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--workdir", action="append", help="the run's folder, on a disk or gs:// (default: under runs/)"
     )
-    parser.add_argument("--devices", help="for compile: a TPU such as v5litepod-8, or simulated devices such as cpu-8")
+    parser.add_argument("--devices", help="for compile: a TPU such as v5litepod-4, or simulated devices such as cpu-8")
     parser.add_argument("--version", action="version", version=f"uda-jax {uda_jax.__version__}")
 
     flag = parser.add_argument_group("several hosts", "TPU pods and Slurm need none of these.").add_argument

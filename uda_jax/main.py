@@ -101,6 +101,8 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
             sweep(arguments, overrides, _show)
     elif arguments.command in ("train", "data"):
         _train(arguments, overrides)
+    elif arguments.command == "check":
+        _check(arguments)
     else:
         if arguments.config:
             load_config(arguments.config, {})  # For the methods that it registers.
@@ -112,13 +114,13 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
 def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     from uda_jax._config_files import load_config
     from uda_jax.evaluation._summary import lines_of, task_in_words
-    from uda_jax.training import _cluster, _hardware, _hosts
+    from uda_jax.training import _cluster, _hosts
     from uda_jax.training._data_check import prepare_and_check
     from uda_jax.training._workdir import default_workdir
 
     _cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
     config = _hosts.together(lambda: load_config(arguments.config, overrides))
-    _hosts.together(_hardware.keep_compiled_programs)
+    _start_backend()
     workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
     if arguments.command == "data":
         prepare_and_check(config, workdir, _show)
@@ -128,6 +130,25 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
         _show("\n".join([task_in_words(result), *lines_of(result)]))
         report = ", report.html" if config.get("train.report", True) else ""
         _show(f"Predictions, metrics{report} and the model are in {workdir}")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from uda_jax.training import _cluster
+    from uda_jax.training._self_check import check_and_report
+
+    _cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
+    _start_backend()
+    with _cluster.lost_host_as_preemption():
+        check_and_report((arguments.workdir or [None])[0], _show)
+
+
+def _start_backend() -> None:
+    """Only the backend knows which host leads. The others then keep quiet."""
+    from uda_jax.training import _hardware, _hosts
+
+    _hosts.together(_hardware.keep_compiled_programs)
+    if not _hosts.is_leader():
+        logging.getLogger("uda_jax").setLevel(logging.ERROR)
 
 
 def _predict(arguments: argparse.Namespace) -> None:

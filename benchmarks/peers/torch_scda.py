@@ -72,12 +72,14 @@ class Model(nn.Module):
             pooled = self.backbone(inputs.contiguous(memory_format=self.layout) if inputs.ndim == 4 else inputs)
         return self.bottleneck(pooled.float())
 
-    def step(self, source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor) -> None:
+    def step(self, source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         progress = torch.full((), self.schedule.last_epoch / self.steps, device=DEVICE)
         self.optimiser.zero_grad()
-        self.loss(self.features(torch.cat([source, target])), self.head, labels, progress, self.per_pair).backward()
+        loss = self.loss(self.features(torch.cat([source, target])), self.head, labels, progress, self.per_pair)
+        loss.backward()
         self.optimiser.step()
         self.schedule.step()
+        return loss.detach()
 
 
 def batches(images: Any, batch_size: int, count: int | None = 10**6) -> Iterator[list[torch.Tensor]]:

@@ -121,6 +121,24 @@ def test_imageclef_is_read_from_flat_folders_with_lists_or_from_class_folders(tm
             load_domains("i", "p", "imageclef", root)
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+def test_imageclefs_lists_beat_its_folders_unless_they_name_other_files(tmp_path, caplog, renamed):
+    expected = {}
+    for seed, domain in enumerate("cp"):
+        folder = write_class_folders(tmp_path / "clef" / domain, per_class=2, seed=seed, classes=["251.jets", "044.x"])
+        images = sorted(folder.glob("*/*"))
+        shutil.copy(images[0], folder / "251.jets")  # Copies that are sorted into folders hold p's repeats twice.
+        labels = zip([*images, images[0]], [2, 2, 0, 11, 5], strict=True)
+        lines = [f"/data/{domain}/{'other_' * renamed}{image.name} {label}\n" for image, label in labels]
+        (tmp_path / "clef" / f"{domain}List.txt").write_text("".join(lines))
+        expected[domain] = (
+            ["044.x"] * 2 + ["251.jets"] * 3 if renamed else ["aeroplane", "bird", "bird", "bus", "people"]
+        )
+    domains = load_domains("c", "p", "imageclef", tmp_path / "clef")
+    assert {"c": sorted(domains.source.labels), "p": sorted(domains.target.labels)} == expected
+    assert ("its folders give the labels" in caplog.text) == renamed
+
+
 @pytest.mark.parametrize(
     ("dataset", "domains", "message"),
     [

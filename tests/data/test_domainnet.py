@@ -50,13 +50,18 @@ def files(tmp_path):
 
 @pytest.fixture
 def site(files, monkeypatch):
-    """Records the requests. It sends at most `limit` bytes of a file, and obeys a range if it `has_ranges`."""
-    site = types.SimpleNamespace(requests=[], limit=None, has_ranges=True)
+    """Records the requests. It sends at most `limit` bytes of a file, and obeys a range if it `has_ranges`.
+
+    It first answers with each of `errors`.
+    """
+    site = types.SimpleNamespace(requests=[], limit=None, has_ranges=True, errors=[])
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             start = int(re.sub(r"\D", "", self.headers.get("Range", "0"))) * site.has_ranges
             site.requests.append((self.path[1:], start))
+            if site.errors:
+                return self.send_error(site.errors.pop())
             content = files[self.path[1:]][start:]
             self.send_response(206 if start else 200)
             self.send_header("Content-Length", str(len(content)))
@@ -128,6 +133,24 @@ def test_a_download_that_breaks_off_goes_on_from_where_it_was(site, files):
     assert len(domainnet().test.paths) == 8
     starts = [start for path, start in site.requests if path == "sketch.zip"]
     assert starts == list(range(0, len(files["sketch.zip"]), 5000))
+
+
+def test_a_download_is_tried_again_unless_the_server_lacks_the_file(site):
+    site.errors = [404]
+    with pytest.raises(InputError, match=r"Could not download .*404"):
+        domainnet()
+    assert len(site.requests) == 1
+    site.errors = [503, 429, 500]
+    assert len(domainnet().test.paths) == 8
+
+
+def test_weights_that_cannot_be_had_are_refused_before_any_download_with_others_that_fit(site, tmp_path, capsys):
+    with mock.patch("huggingface_hub.try_to_load_from_cache", side_effect=OSError):
+        assert main(["--config=scda_domainnet", f"--workdir={tmp_path / 'run'}"]) == 2
+    error = capsys.readouterr().err
+    assert re.search(r"could not fetch .*resnet101.tv_in1k.*\n(.*\n)*  model.weights=timm/resnet101.a1_in1k", error)
+    assert "model.backbone=resnet50 with model.weights=paper" in error
+    assert not site.requests
 
 
 def test_a_server_without_ranges_that_breaks_off_gives_an_error_and_later_the_whole_file(site):

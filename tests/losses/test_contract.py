@@ -246,7 +246,7 @@ def test_a_split_batch_needs_no_masks(case, how, eight_devices):
 def test_pdd_in_blocks_may_be_split_over_devices(how, eight_devices, monkeypatch):
     case, arrays = BY_ID["prediction_distribution_discrepancy"], batch()
     expected = case.value_and_gradients(arrays)
-    monkeypatch.setattr(_divergence, "_BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(_divergence, "_CPU_BLOCK_ENTRIES", 64)
     assert_close(split_over_devices(case, how, arrays), expected)
 
 

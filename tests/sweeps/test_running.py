@@ -173,3 +173,22 @@ def test_a_real_sweep_that_is_preempted_ends_as_single_runs_do(launch, make_conf
     ).ends_with(0)
     assert float(run["selected"]) == json.loads((tmp_path / "single/result.json").read_text())["accuracy"]["selected"]
     assert_same_run(folder / run["folder"], tmp_path / "single")
+
+
+def test_tasks_whose_data_do_not_fit_the_disk_together_take_turns(sweep):
+    for name in (f"{method}/{task}-seed0" for method in ("scda", "dann") for task in ("amazon-webcam", "dslr-amazon")):
+        sweep.script(
+            name,
+            "import time\n"
+            "mine = root / f'using {workdir.name} {workdir.parent.name}'; mine.touch(); time.sleep(0.5)\n"
+            "crowded = any(workdir.name not in other.name for other in root.glob('using *')); mine.unlink()\n"
+            "if crowded: print('Error: The data needs 9.0 GB more in /disk, where 1.0 GB is free.'); sys.exit(2)",
+        )
+    started = sweep(*TWO_BY_TWO[:3], "--seeds=0", "--methods=scda,dann", "--jobs=3").started
+    assert len(started) > 4
+    assert "Missing runs" not in sweep.out
+
+
+def test_the_runs_of_one_task_follow_each_other(sweep):
+    started = sweep(*TWO_BY_TWO[:3], "--seeds=0", "--methods=scda,dann").started
+    assert [name.split("/")[1] for name in started] == ["amazon-webcam-seed0"] * 2 + ["dslr-amazon-seed0"] * 2

@@ -7,9 +7,9 @@ import jax
 import pytest
 
 from tests.support import assert_same_run_but_for_rounding
-from uda_jax import train_and_evaluate
+from uda_jax import losses, train_and_evaluate
 from uda_jax.methods._registry import METHODS
-from uda_jax.training import _config
+from uda_jax.training import _compile_check, _config
 from uda_jax.training._compile_check import imagined_trainer, transfers
 from uda_jax.training._dispatch import make_program
 from uda_jax.training._step import make_step
@@ -57,11 +57,25 @@ def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_d
             assert kind == "all-reduce" or all(len(shape) < 4 for shape in shapes), (name, kind, shapes)
 
 
+@pytest.mark.parametrize(("rows", "most_iterations"), [(256, 0), (1024, 8)])
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_pdd_on_domainnets_classes_is_a_few_blocks_on_an_accelerator(platform, rows, most_iterations):
+    logits, labels = jax.ShapeDtypeStruct((rows, 345), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
+    gradients = jax.jit(jax.grad(lambda *inputs: sum(losses.prediction_distribution_discrepancy(*inputs)), (0, 2)))
+    traced = gradients.trace(logits, labels, logits)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    lengths = [int(it) for it in re.findall(r"stablehlo.while.*\n\s*cond {\n.*constant dense<(\d+)>", text)]
+    assert len(lengths) == text.count("stablehlo.while")
+    assert sum(lengths) <= most_iterations
+    assert list(_compile_check.loop_lengths(traced.jaxpr.jaxpr)) == lengths
+
+
 @pytest.mark.full
 def test_the_compile_command_needs_no_data_and_reports_the_costs(make_config, launch, tmp_path):
     config = make_config(data__source="nowhere", data__target="nowhere")
     output = launch.one(config, tmp_path / "run", "compile", "--devices=cpu-4").ends_with(0)
     assert re.search(r"A step, on each device:\n  memory: .*\n  GFLOP: .*\n(.*\n)*  all-reduce: \d+, with", output)
+    assert "a step runs no loop" in output
     assert not (tmp_path / "run").exists()
 
 

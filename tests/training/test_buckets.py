@@ -1,10 +1,24 @@
 """Workdirs, data and caches under gs://, on an emulator."""
 
+import collections
+import contextlib
+import http.client
+import http.server
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
+import time
+import types
 
+import fsspec
+import jax
+import numpy as np
 import pytest
 from etils import epath
+from jax._src import compiler
 
 from tests.support import (
     assert_same_images_and_labels,
@@ -13,12 +27,14 @@ from tests.support import (
     interrupt_at,
     load_domains,
     read_predictions,
+    serving,
     upload,
 )
 from uda_jax import InputError, train_and_evaluate
+from uda_jax._files import located
 from uda_jax.data import _pixels
 from uda_jax.main import main
-from uda_jax.training import _lock
+from uda_jax.training import _hardware, _lock
 
 
 @pytest.mark.full
@@ -108,3 +124,88 @@ def test_a_live_run_keeps_its_workdir_and_a_dead_one_does_not(make_config, bucke
         last_words = (workdir / ".lease").read_text()
     (workdir / ".lease").write_text(last_words)
     assert train_and_evaluate(make_config(), workdir)["steps"] == 6
+
+
+@pytest.fixture
+def object_admin(bucket, monkeypatch):
+    """Stands before the emulator, and allows what roles/storage.objectAdmin does: no request about a bucket itself."""
+    emulator, seen = os.environ["STORAGE_EMULATOR_HOST"], types.SimpleNamespace(refused=[], writes=[])
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if not re.search(r"/b/[^/?]+/o\b|^/batch", self.path):
+                seen.refused.append(f"{self.command} {self.path}")
+                status, content = 403, b'{"error": {"code": 403, "message": "Permission denied on the bucket."}}'
+            else:
+                if self.path.startswith("/upload") and (name := re.search(rb'"name": ?"(.*?)"', body)):
+                    seen.writes.append((name[1].decode(), time.monotonic()))
+                with contextlib.closing(http.client.HTTPConnection(emulator.removeprefix("http://"))) as connection:
+                    connection.request(self.command, self.path, body, dict(self.headers))
+                    response = connection.getresponse()
+                    status, content = response.status, response.read()
+                    headers = [pair for pair in response.getheaders() if pair[0] in ("Content-Type", "Location")]
+            self.send_response(status)
+            for pair in [("Content-Length", len(content)), *(headers if status != 403 else [])]:
+                self.send_header(*pair)
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
+
+        def log_message(self, *arguments):
+            pass
+
+    with serving(Handler) as url:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", url.rstrip("/"))
+        yield seen
+
+
+@pytest.mark.full
+def test_a_run_in_an_empty_bucket_keeps_to_the_object_admin_role_and_one_write_a_second(
+    make_config, launch, bucket, object_admin
+):
+    # As on an accelerator, the compiled programs go to the bucket too.
+    in_bucket = {"UDA_JAX_CACHE": f"{bucket}/cache", "JAX_COMPILATION_CACHE_DIR": f"{bucket}/compiled"}
+    output = launch.one(make_config(train__checkpoint_every=1), f"{bucket}/run", **in_bucket).ends_with(0)
+    assert "Warning" not in output
+    assert not [request for request in object_admin.refused if not request.startswith("GET")]
+    assert list(epath.Path(bucket, "compiled").glob("jit_run*"))
+    times = collections.defaultdict(list)
+    for name, when in object_admin.writes:
+        times[name].append(when)
+    assert len(times["run/metrics.jsonl"]) > 2
+    assert {name for name, each in times.items() if min(np.diff(each), default=1) < 1} == set()
+
+
+def test_an_empty_bucket_is_found_under_the_object_admin_role(bucket, object_admin):
+    assert located("--workdir", f"{bucket}/run") == epath.Path(bucket, "run")
+    assert not object_admin.refused
+
+
+def test_the_bucket_client_that_users_get_is_the_one_that_is_tested():
+    program = "import orbax.checkpoint, uda_jax._files, fsspec; print(fsspec.get_filesystem_class('gcs').__name__)"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GCSFS_")}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.strip() == fsspec.get_filesystem_class("gcs").__name__ == "GCSFileSystem"
+
+
+@pytest.mark.parametrize("users_own", [False, True])
+def test_a_gpu_is_not_given_a_bucket_for_xlas_own_caches(bucket, monkeypatch, users_own):
+    def folders_given_to_xla():
+        owner = compiler.get_compile_options(1, 1)  # It must outlive its options.
+        options = owner.executable_build_options.debug_options
+        return options.xla_gpu_per_fusion_autotune_cache_dir + options.xla_gpu_kernel_cache_file
+
+    assert jax.config.jax_compilation_cache_dir in folders_given_to_xla()
+    monkeypatch.setenv("UDA_JAX_CACHE", f"{bucket}/cache")
+    monkeypatch.setattr(_hardware, "_backend", lambda: "gpu")
+    before = {name: value for name, value in jax.config.values.items() if re.match("jax_(compil|persis).*cache", name)}
+    try:
+        jax.config.update("jax_compilation_cache_dir", f"{bucket}/mine" if users_own else None)
+        _hardware.keep_compiled_programs()
+        assert jax.config.jax_compilation_cache_dir.startswith(bucket)
+        assert not folders_given_to_xla()
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)

@@ -1,15 +1,18 @@
 """Two real processes, each with its own home folder."""
 
+import importlib.util
 import json
 import re
 import signal
+import time
 
 import jax
 import pytest
 from etils import epath
 
-from tests.processes import logged_steps
+from tests.processes import NUMBERED_BACKWARDS, logged_steps
 from tests.support import (
+    REPOSITORY,
     assert_reproduces,
     assert_same_run,
     assert_same_run_but_for_rounding,
@@ -54,13 +57,14 @@ def succeed(hosts):
 )
 def test_two_hosts_with_four_devices_each_match_one_device(make_config, launch, tmp_path, method, parallel, stream):
     config = make_config(method=method, parallel=parallel, data__stream=stream)
-    hosts = launch.two_hosts(config, tmp_path / "two", before=COUNT_READS)
-    first, second = succeed(hosts)
+    hosts = launch.two_hosts(config, tmp_path / "two", before=COUNT_READS + NUMBERED_BACKWARDS)
+    second, first = succeed(hosts)
     train_and_evaluate(make_config(method=method), tmp_path / "one")
     assert_same_run_but_for_rounding(tmp_path / "two", tmp_path / "one")
     assert "8 × cpu in 2 hosts" in first
     assert ["Target accuracy" in output for output in (first, second)] == [True, False]
-    assert list(tmp_path.glob("home1/.cache/uda_jax/v1/pixels/*/rows.npy"))
+    assert list(tmp_path.glob("cache/v1/pixels/*/rows.npy"))
+    assert not list(tmp_path.glob("home*/.cache/uda_jax"))
     if stream:  # One image of each domain for each of its own 4 devices: in 6 steps, and to compile each stage.
         assert second.count("<read 1>") == 2 * 4 * (6 + {"scda": 1, "pfan": 2}[method])
 
@@ -95,8 +99,12 @@ def test_two_hosts_share_frozen_features_and_a_workdir_through_a_bucket(make_con
 @pytest.mark.parametrize(
     ("workdir", "options", "message"),
     [
-        ("run", {}, r"The workdir .*home1/run is not the one that host 0 sees.*--workdir"),
-        ("../run", {"UDA_JAX_CACHE": None}, r"The cache .*home1/.* is not the one that host 0 sees.*UDA_JAX_CACHE"),
+        ("run", {}, r"The workdir .*home1/run is not the one that the leading host sees.*--workdir"),
+        (
+            "../run",
+            {"UDA_JAX_CACHE": None},
+            r"The cache .*home1/.* is not the one that the leading host sees.*UDA_JAX_CACHE",
+        ),
         ("../run", {"second": ["--config.seed=1"]}, "Hosts 0 and 1 differ in seed"),
         ("../run", {"second": ["--config.sede=1"]}, "Unknown config key 'sede'"),
     ],
@@ -147,6 +155,59 @@ def test_losing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp
     assert "Resuming from step" in succeed(launch.two_hosts(config, workdir, devices=1))[0]
     succeed(launch.two_hosts(config, tmp_path / "unbroken", devices=1))
     assert_same_run(workdir, tmp_path / "unbroken")
+
+
+@full
+def test_domainnets_config_is_killed_and_resumes_on_hosts_that_jax_numbers_backwards(launch, tmp_path):
+    spec = importlib.util.spec_from_file_location("domainnet_scale", REPOSITORY / "benchmarks" / "domainnet_scale.py")
+    spec.loader.exec_module(benchmark := importlib.util.module_from_spec(spec))
+    benchmark.write_stand_in(tmp_path, 2 * 345)
+    # The shipped config, ResNet-101 included, but for its weights, its steps and the size of its images.
+    data = {"root": str(tmp_path), "source": "real", "target": "quickdraw", "image_size": 32}
+    config = {"data": data, "model": {"weights": "none"}, "train": {"steps": 12, "checkpoint_every": 4}}
+
+    def start(name):
+        flags = "--config=scda_domainnet", "--config.train.report=False"
+        return launch.two_hosts(config, tmp_path / name, *flags, devices=1, before=NUMBERED_BACKWARDS, XLA_FLAGS=None)
+
+    start("run")[1].runs_until((tmp_path / "run" / "checkpoints" / "4").exists)
+    launch.close()
+    assert not (tmp_path / "run" / "result.json").exists()
+    assert "Resuming from step" in succeed(start("run"))[1]
+    succeed(start("unbroken"))
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert len(json.loads((tmp_path / "run" / "result.json").read_text())["classes"]) == 345
+
+
+@full
+@pytest.mark.parametrize("process_id", [0, 1])
+@pytest.mark.parametrize(("ending", "exit_code"), [("Waited 6 seconds for all 2 processes", 2), ("Preempted", 75)])
+def test_a_host_that_is_alone_says_what_it_waits_for(make_config, launch, tmp_path, process_id, ending, exit_code):
+    flags = f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2", f"--process_id={process_id}"
+    sooner = "from uda_jax.training import _cluster; _cluster.FIRST_NOTICE_SECONDS, _cluster.JOINING_SECONDS = 1, 6"
+    alone = launch.one(make_config(), tmp_path / "run", *flags, before=sooner)
+    alone.runs_until(lambda: "Waiting for all 2 processes to join 127.0.0.1" in alone.output)
+    if exit_code == 75:
+        alone.terminate()
+    assert ending in alone.ends_with(exit_code)
+
+
+def test_one_worker_of_a_pod_says_within_a_minute_how_to_start_the_others(monkeypatch, caplog, no_network):
+    assert _cluster.FIRST_NOTICE_SECONDS < 60
+    monkeypatch.setattr(_cluster, "FIRST_NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(_cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: time.sleep(0.5))
+    with caplog.at_level("INFO", "uda_jax"):
+        _cluster.join(None, None, None)
+    assert re.search(r"Waiting for the other workers of this TPU.*--worker=all", caplog.text)
+
+
+@full
+def test_a_cluster_of_one_host_uses_the_disk_that_it_is_given(make_config, launch, tmp_path):
+    flags = f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=1", "--process_id=0"
+    launch.one(make_config(), tmp_path / "run", "data", *flags).ends_with(0)
+    assert list(tmp_path.glob("cache/v1/pixels/*/rows.npy"))
+    assert not list(tmp_path.glob("home0/.cache/uda_jax"))
 
 
 @full

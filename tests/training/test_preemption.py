@@ -8,7 +8,11 @@ import resource
 import shutil
 import signal
 import time
+import types
+from unittest import mock
 
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from tests.processes import logged_steps
@@ -23,7 +27,7 @@ from tests.support import (
     when_step_begins,
 )
 from uda_jax import InputError, Preempted, TrainingError, train_and_evaluate
-from uda_jax.training import _checkpoints, _journal, _lock
+from uda_jax.training import _checkpoints, _journal, _lock, _recorder
 
 
 @pytest.mark.parametrize(
@@ -196,3 +200,29 @@ def test_a_run_that_was_taken_for_dead_writes_no_more(make_config, tmp_path):
         train_and_evaluate(make_config(), tmp_path / "run")
     assert not (tmp_path / "run" / "checkpoints").exists()
     assert lease.read_text() == "another\n0\n"
+
+
+def test_a_checkpoint_that_does_not_read_back_is_not_saved_and_costs_no_earlier_one(tmp_path, monkeypatch):
+    checkpoints, arrays = _checkpoints.Checkpoints(tmp_path), {"weights": np.arange(3.0), "step": np.array(1)}
+    for step in (1, 2):
+        checkpoints.save(step, arrays, None)
+    # Orbax then writes no array, and reports no error.
+    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "serialize", mock.AsyncMock(return_value=[]))
+    with pytest.raises(TrainingError, match="step 3 did not read back"):
+        checkpoints.save(3, arrays, None)
+    assert checkpoints.steps() == [1, 2]
+
+
+def test_a_run_that_gets_no_warning_loses_only_minutes(make_config, tmp_path, monkeypatch):
+    config = make_config(train__steps=9, train__log_every=0)
+    with monkeypatch.context() as patch:
+        clock = types.SimpleNamespace(monotonic=lambda: 0)
+        patch.setattr(_recorder, "time", clock, raising=False)
+        with when_step_begins(3, lambda: setattr(clock, "monotonic", lambda: 301)), interrupt_at(7):
+            train_and_evaluate(config, tmp_path / "run")
+    assert checkpoint_steps(tmp_path / "run") == [4]
+    config.train.checkpoint_minutes = 0.0
+    for name in ("run", "unbroken"):
+        train_and_evaluate(config, tmp_path / name)
+    assert_same_bits(read_checkpoint(tmp_path / "run"), read_checkpoint(tmp_path / "unbroken"))
+    assert checkpoint_steps(tmp_path / "unbroken") == [9]

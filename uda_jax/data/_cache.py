@@ -1,14 +1,17 @@
 """Where prepared data lies. An entry's name is a digest of all that it depends on, so entries never go stale.
 
 Entries are always built and read on a disk. If the cache is in a bucket, or the host has a local cache, that disk holds
-copies: an entry is fetched when it is needed, and stored in the cache when it is built.
+copies: an entry is fetched when it is needed, and stored in the cache when it is built. If the disk runs short,
+entries that no run is using make way.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,18 +19,30 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 
 from uda_jax._buckets import is_in_bucket
 from uda_jax._errors import InputError
-from uda_jax._files import Location, atomically, copy_folder, is_complete, local_path, located, remove_abandoned
+from uda_jax._files import (
+    Location,
+    atomically,
+    copy_folder,
+    folder_size,
+    is_complete,
+    local_path,
+    located,
+    remove_abandoned,
+)
 from uda_jax._progress import in_words, progress_bar
+from uda_jax.data import _eviction
 
 # Raise it when an entry's layout or the way in which it is computed changes.
 FORMAT_VERSION = 1
 
 _DEFAULT = "~/.cache/uda_jax"
 _COPIES_AT_ONCE = 8
+_SPARE_BYTES = 2 * 10**9  # Room is made for this much more than is needed, for checkpoints and copies under way.
+_STEPS_ON_THE_WAY = ("archives", "copies", "tfds", "unpacked")  # The kinds of entry that are not shared.
+LACK_OF_SPACE = re.compile(r"The data needs .* more in |No space left on device")  # How a run's error says so.
 
 _log = logging.getLogger(__name__)
 _located = functools.cache(located)  # Each look at a bucket is a request.
@@ -47,7 +62,7 @@ def shared_folder() -> Location:
 def cache_folder() -> Path:
     """Where this host builds and reads entries: the cache itself, or its own copy."""
     key, root = "UDA_JAX_CACHE", shared_folder()
-    if os.environ.get("UDA_JAX_LOCAL_CACHE") or jax.distributed.is_initialized() or not isinstance(root, Path):
+    if os.environ.get("UDA_JAX_LOCAL_CACHE") or not isinstance(root, Path):
         key = "UDA_JAX_LOCAL_CACHE"
         root = local_path(key, os.environ.get(key) or _DEFAULT)
     try:
@@ -70,7 +85,8 @@ def entry_name(entry: Path) -> str:
 
 
 def entry_named(name: str) -> Path:
-    return cache_folder() / f"v{FORMAT_VERSION}" / name
+    _eviction.claim(entry := cache_folder() / f"v{FORMAT_VERSION}" / name)
+    return entry
 
 
 def shared_entry(entry: Path) -> Location:
@@ -95,7 +111,9 @@ def synchronised(entry: Path) -> bool:
         return entry.exists()
     if is_complete(stored):
         try:
-            _make_once(entry, functools.partial(copy_folder, stored))
+            _make_once(entry, functools.partial(_fetch, stored))
+        except InputError:
+            raise
         except (FileNotFoundError, ValueError) as error:
             raise damaged(stored) from error
     elif entry.exists():
@@ -121,7 +139,13 @@ def synchronise(entries: Iterable[Path]) -> None:
 
 
 def require_space(needed: int) -> None:
+    """Makes room for that many bytes if need be, or raises. The only copy of a download is never removed."""
     folder = cache_folder()
+    if needed and (lacking := needed - shutil.disk_usage(folder).free) > -_SPARE_BYTES:
+        # Pixels that the cache lacks must be decoded again, so they go last.
+        kinds_of_spare = _is_quickly_replaced, lambda entry: entry.parent.name == "pixels"
+        with contextlib.suppress(PermissionError):
+            _eviction.evict(folder / f"v{FORMAT_VERSION}", lacking, lacking + _SPARE_BYTES, kinds_of_spare)
     if needed > (free := shutil.disk_usage(folder).free):
         key = "UDA_JAX_CACHE" if folder == shared_folder() else "UDA_JAX_LOCAL_CACHE"
         raise InputError(
@@ -132,6 +156,16 @@ def require_space(needed: int) -> None:
 
 def damaged(entry: Location) -> InputError:
     return InputError(f"The cache entry {entry} is damaged. Delete it, and the next run will prepare it again.")
+
+
+def _is_quickly_replaced(entry: Path) -> bool:
+    stored = shared_entry(entry)
+    return entry.parent.name in _STEPS_ON_THE_WAY or (stored != entry and is_complete(stored))
+
+
+def _fetch(stored: Location, folder: Path) -> None:
+    require_space(folder_size(stored))
+    copy_folder(stored, folder)
 
 
 def _make_once(entry: Path, build: Callable[[Path], object]) -> None:

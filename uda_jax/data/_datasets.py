@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from uda_jax._buckets import SCHEME
 from uda_jax._errors import InputError, first_few, unknown
 from uda_jax.data import _feature_files, _own_data
 from uda_jax.data._benchmarks import _digits, _domainnet, _imageclef, _office, _tinted_digits
@@ -61,6 +62,12 @@ def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domain
         return aligned(parts[: len(sources)], target, next(iter(test), None))
 
     return finish
+
+
+def downloads_when_located(settings: DataSettings) -> bool:
+    """Whether `locate_domains` may be slow: a tfds dataset, or an archive in a bucket, is fetched to be listed."""
+    names = settings.root, *settings.source.split(","), settings.target, settings.target_test
+    return any(name.strip().lower().startswith((_own_data.TFDS, SCHEME)) for name in names)
 
 
 def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ from uda_jax.data._pixels import prepare
 from uda_jax.data._settings import DataSettings
 from uda_jax.data._stores import ARCHIVE_ENDING, Archive, folder_at
 
-_TFDS = "tfds:"
+TFDS = "tfds:"
 
 
 def source_names(settings: DataSettings) -> list[str]:
@@ -79,15 +79,15 @@ def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing]
 
 def _listing(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
     """Also says whether the labels are written out, as in a list, rather than left to the folders."""
-    if name.lower().startswith(_TFDS):
+    if name.lower().startswith(TFDS):
         from uda_jax.data._tfds_by_name import list_dataset  # tfds is slow to import.
 
-        return list_dataset(key, name[len(_TFDS) :], root), True
+        return list_dataset(key, name[len(TFDS) :], root), True
     path = located(key, name)
     if not path.exists():
         raise InputError(
             f"{key}: {path} does not exist. Set {key} to a folder or an archive of images, a list, a CSV file, "
-            f"or {_TFDS}NAME."
+            f"or {TFDS}NAME."
         )
     if path.is_dir() or ARCHIVE_ENDING.search(path.name):
         return _folders.list_images(key, folder_at(path) if path.is_dir() else Archive(path), str(path)), False

@@ -1,5 +1,6 @@
 """Jensen-Shannon divergence, and SCDA's mean of it over pairs of images of one class."""
 
+import functools
 from collections.abc import Hashable
 
 import jax
@@ -18,8 +19,10 @@ from uda_jax.losses._rows import (
     unsharded,
 )
 
-# PDD holds at most this many [row, row, class] entries at once, which a processor's cache has room for.
-_BLOCK_ENTRIES = 2**19
+# PDD holds about this many [row, row, class] entries at once. On a CPU, they fit the processor's cache. An accelerator
+# is idle between small blocks, so there the limit is memory: 512 MiB, if the compiler does not fuse them away.
+_CPU_BLOCK_ENTRIES = 2**19
+_ACCELERATOR_BLOCK_ENTRIES = 2**27
 
 
 def js_divergence(
@@ -163,13 +166,22 @@ def _with_derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, 
 
 def _shares(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
     """`p · log(p / m) / 2`, summed over each row's partners: `[rows, classes]`."""
+    if len(rows) * partners.size <= _CPU_BLOCK_ENTRIES:
+        return _shares_in_blocks(_CPU_BLOCK_ENTRIES, rows, partners, pairs)
+    return jax.lax.platform_dependent(
+        *(rows, partners, pairs),
+        cpu=functools.partial(_shares_in_blocks, _CPU_BLOCK_ENTRIES),
+        default=functools.partial(_shares_in_blocks, _ACCELERATOR_BLOCK_ENTRIES),
+    )
 
+
+def _shares_in_blocks(block_entries: int, rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
     def sum_for_row(row_and_pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, row_pairs = row_and_pairs
         return jnp.sum(jnp.where(row_pairs[None], _log_over_mean(row[:, None], partners.T), 0), axis=1)
 
-    if len(rows) * partners.size <= _BLOCK_ENTRIES:
+    if len(rows) * partners.size <= block_entries:
         sums = jax.vmap(sum_for_row)((rows, pairs))
     else:
-        sums = jax.lax.map(sum_for_row, (rows, pairs), batch_size=max(1, _BLOCK_ENTRIES // partners.size))
+        sums = jax.lax.map(sum_for_row, (rows, pairs), batch_size=max(1, block_entries // partners.size))
     return jnp.exp(rows) * sums / 2

@@ -128,7 +128,7 @@ def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> di
     if settings.weights == REGISTERED_WEIGHTS and architecture.own_variables:
         return jax.tree.map(lambda it: np.asarray(it, np.float32), flax.core.unfreeze(dict(architecture.own_variables)))
     shapes = variable_shapes(settings, image_size)
-    return load_weights(settings.weights, shapes, settings.backbone, architecture.own_name)
+    return load_weights(settings.weights, shapes, settings.backbone, architecture.own_name, _other_weights(settings))
 
 
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,6 +145,18 @@ def pooled_width(settings: ModelSettings, image_size: int) -> int:
     encode = functools.partial(BACKBONES[settings.backbone].build().apply, train=False)
     image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     return jax.eval_shape(encode, variable_shapes(settings, image_size), image).pooled.shape[-1]
+
+
+def _other_weights(settings: ModelSettings) -> str:
+    """Says what to use in place of weights that cannot be had. Each suggestion fits the backbone that it names."""
+    default = BACKBONES[settings.backbone].weights
+    choices = ["model.weights=FILE.safetensors, for a copy that you have"]
+    if "/" in default and default != settings.weights:
+        choices.append(f"model.weights={default}, the default for {settings.backbone}")
+    if settings.backbone != "resnet50":
+        choices.append("model.backbone=resnet50 with model.weights=paper, for the papers' ResNet-50")
+    choices.append("model.weights=none, to start from random weights")
+    return "Or set one of these:" + "".join(f"\n  {choice}" for choice in choices)
 
 
 def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:

@@ -16,21 +16,24 @@ from uda_jax._errors import InputError, first_few
 _PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 # What served pretraining alone, and batch norm's counter.
 _UNUSED = re.compile(r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|mask_token|.*batches_tracked")
-_REMEDY = (
-    "Set model.weights to a hub name that you can reach, such as timm/resnet50.a1_in1k, to a local .safetensors file, "
-    "or to none to start from random weights."
-)
 
 _log = logging.getLogger(__name__)
 
 
-def load_weights(weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str]) -> dict[str, Any]:
-    """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other."""
-    path = _locate(weights)
+def load_weights(
+    weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str], remedy: str
+) -> dict[str, Any]:
+    """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other.
+
+    `remedy` ends the error if they cannot be had.
+    """
+    path = _locate(weights, remedy)
     try:
         stored = {own_name(name): array for name, array in safetensors.numpy.load_file(path).items()}
     except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"model.weights: {path} is not a readable safetensors file ({error}). {_REMEDY}") from error
+        raise InputError(
+            f"model.weights: {path} is not a readable safetensors file ({error}). Get it again. {remedy}"
+        ) from error
 
     variables, problems = {}, []
     for key, expected in traverse_util.flatten_dict(shapes).items():
@@ -54,12 +57,12 @@ def load_weights(weights: str, shapes: dict[str, Any], backbone: str, own_name: 
     return traverse_util.unflatten_dict(variables)
 
 
-def _locate(weights: str) -> str:
+def _locate(weights: str, remedy: str) -> str:
     path = os.path.expanduser(weights)
     if os.path.isfile(path):
         return path
     if weights.endswith(".safetensors") or os.path.isabs(path):
-        raise InputError(f"model.weights: there is no file {path}. {_REMEDY}")
+        raise InputError(f"model.weights: there is no file {path}. Check the path. {remedy}")
 
     import huggingface_hub  # Slow to import, and only needed here.
 
@@ -72,5 +75,5 @@ def _locate(weights: str) -> str:
     except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
         raise InputError(
             f"model.weights: could not fetch model.safetensors of {weights!r} from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name and the network. {_REMEDY}"
+            f"({type(error).__name__}). Check the name and the network. {remedy}"
         ) from error

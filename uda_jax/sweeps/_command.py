@@ -39,6 +39,8 @@ def sweep(arguments: argparse.Namespace, overrides: dict[str, str], show: Callab
 
     results, own = plan.results(), plan.runs[share.first :: share.stride]
     pending = [run for run in own if run not in results]
+    # The runs of one task follow each other, since the disk may hold only a few domains.
+    pending.sort(key=lambda run: (plan.sweep.seeds.index(run.seed), plan.sweep.tasks.index(run.task)))
     part = f" This machine has {len(own)}, of which {len(pending)} are left." * (share.stride > 1)
     show(f"{_size_in_words(plan)}. Finished: {len(results)}.{part}")
     failures: dict[Run, Failure] = {}

@@ -74,8 +74,8 @@ class Plan:
         return own | {"data.source": run.task.source, "data.target": run.task.target, "seed": run.seed}
 
     def values(self, run: Run, stored: Values | None = None) -> Values:
-        """Its whole config, checked. What is left to the hardware is as `stored`, or else as on an accelerator."""
-        chosen = {name: stored[name] for name in _config.BY_HARDWARE} if stored else {}
+        """Its whole config, checked. What the config leaves open is as `stored`, or else as on an accelerator."""
+        chosen = {name: stored[name] for name in _config.SETTLED_AT_START} if stored else {}
         return _config.resolve(chosen | _config.flatten(self.sweep.shared | self.overrides(run)), {}, on_cpu=False)
 
     def results(self) -> dict[Run, Result]:
@@ -88,7 +88,7 @@ class Plan:
         workdir = Workdir(self.folder / run.folder)
         if not (stored := workdir.stored_values):
             return None
-        values = self.values(run, stored)
+        values = workdir.as_begun(self.values(run, stored))
         changes = _config.changes_that_forbid_resuming(values, stored)
         # A single run would compare the files themselves, but a finished one is not started again.
         for key in ("model.weights", "train.start_from", "data.target_test"):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from uda_jax._errors import Preempted
 from uda_jax._files import Location, atomically
+from uda_jax.data._cache import LACK_OF_SPACE
 from uda_jax.sweeps._machines import Environment
 from uda_jax.sweeps._runs import Plan, Run
 
@@ -27,17 +28,32 @@ class Failure(NamedTuple):
 def train(
     plan: Plan, runs: Sequence[Run], slots: Sequence[Environment]
 ) -> Generator[tuple[Run, Failure | None], None, None]:
-    """Yields each run as it ends. When it is closed or interrupted, those under way save and stop."""
+    """Yields each run as it ends. When it is closed or interrupted, those under way save and stop.
+
+    If the disk cannot hold the data of several tasks, the run is tried again, and from then on tasks take turns.
+    """
     waiting, going = collections.deque(runs), dict[int, _Job]()
+    taking_turns, shared_the_disk = False, set[Run]()
     try:
         while waiting or going:
             for slot, environment in enumerate(slots):
-                if slot not in going and waiting:
-                    going[slot] = _Job(plan, waiting.popleft(), environment)
+                if slot in going or not waiting:
+                    continue
+                if any(job.run.task != waiting[0].task for job in going.values()):
+                    if taking_turns:
+                        break
+                    shared_the_disk |= {waiting[0], *(job.run for job in going.values())}
+                going[slot] = _Job(plan, waiting.popleft(), environment)
             time.sleep(0.1)
             for slot in [slot for slot, job in going.items() if job.process.poll() is not None]:
                 with contextlib.closing(going.pop(slot)) as job:
-                    yield job.run, job.failure()
+                    failure = job.failure()
+                    if failure and job.run in shared_the_disk and LACK_OF_SPACE.search(failure.cause):
+                        shared_the_disk.remove(job.run)
+                        waiting.appendleft(job.run)
+                        taking_turns = True
+                    else:
+                        yield job.run, failure
     finally:
         for job in going.values():
             job.process.terminate()

@@ -42,7 +42,7 @@ def _require_shared(kind: str, setting: str, folder: Location) -> None:
         while not probe.exists():
             if time.monotonic() > deadline:
                 raise InputError(
-                    f"The {kind} {folder} is not the one that host 0 sees. "
+                    f"The {kind} {folder} is not the one that the leading host sees. "
                     f"Set {setting} to a gs:// path, or to a folder on a disk that all hosts share."
                 )
             time.sleep(0.2)

@@ -1,9 +1,11 @@
 """Orbax checkpoints of the train state. They hold plain arrays, so one host writes them and any devices take them.
 
 Orbax works on a disk, and the finished folder is moved or uploaded. Its manifest has each file's checksum.
+A checkpoint is read back before it counts as saved, and before an older one is removed.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
 from flax import traverse_util
@@ -59,6 +62,11 @@ class Checkpoints:
             with failures_as_os_errors():
                 with atomically(self.folder / str(step)) as scratch, _checkpointer() as checkpointer:
                     checkpointer.save(scratch / _ITEM, args=ocp.args.StandardSave(arrays))
+                    if not _reads_back(checkpointer, scratch / _ITEM, arrays):
+                        raise TrainingError(
+                            f"The checkpoint of step {step} did not read back as it was written, so it was not saved "
+                            f"in {self.folder}. The earlier ones are kept. Check the disk, and run `uda-jax check`."
+                        )
                     if selected:
                         (scratch / _SELECTED).write_bytes(safetensors.numpy.save(flattened(selected._asdict())))
                     manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(scratch)}
@@ -126,6 +134,14 @@ def _verified(stored: Location) -> Iterator[Path]:
         if not sound:
             raise _Damaged
         yield folder
+
+
+def _reads_back(checkpointer: ocp.Checkpointer, folder: Path, arrays: Arrays) -> bool:
+    try:
+        stored = checkpointer.restore(folder, args=ocp.args.StandardRestore(arrays))
+    except (ValueError, KeyError, FileNotFoundError):
+        return False
+    return jax.tree.all(jax.tree.map(functools.partial(np.array_equal, equal_nan=True), stored, arrays))
 
 
 def _selected(folder: Path) -> Selected | None:

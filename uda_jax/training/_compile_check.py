@@ -7,24 +7,28 @@ import importlib.util
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from ml_collections import ConfigDict
 
 from uda_jax._errors import InputError, unknown
 from uda_jax._progress import in_words
 from uda_jax.data._datasets import nominal_sizes
 from uda_jax.data._rows import StoredRows
+from uda_jax.methods._interface import Stage
 from uda_jax.models._backbones import NO_WEIGHTS, check_backbone, pooled_width
 from uda_jax.training import _config, _hardware
+from uda_jax.training._dispatch import make_program
 from uda_jax.training._examples import Examples
 from uda_jax.training._feed import fits_on_devices, place
 from uda_jax.training._settings import Settings
 from uda_jax.training._sharding import make_layout
+from uda_jax.training._step import make_step
 from uda_jax.training._trainer import Trainer
 
 _GRIDS = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -60,6 +64,10 @@ def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[st
             show(f"\n{name}, on each device:\n{_costs(compiled)}")
             if devices[0].platform != "cpu" and _memory(compiled) > memory:
                 raise MemoryError
+        if lengths := loops_in_steps(trainer):
+            show(f"\nOn an accelerator, a step runs {len(lengths)} loops, with {sum(lengths)} iterations in all.")
+        else:
+            show("\nOn an accelerator, a step runs no loop of a fixed length.")
         if devices[0].platform != "cpu":
             show(f"\nEvery program fits a chip's {in_words(memory)}.")
 
@@ -80,6 +88,31 @@ def imagined_trainer(settings: Settings, devices: Sequence[Any], memory: int) ->
     placed = place(examples, layout, stream=data.stream or not fits_on_devices(examples, memory))
     unbalanced = dataclasses.replace(settings, data=dataclasses.replace(data, balanced=False))  # That needs the labels.
     return Trainer(unbalanced, placed, num_classes, layout)
+
+
+def loops_in_steps(trainer: Trainer) -> list[int]:
+    """The length of each loop in the stage that has the most iterations. A compiler counts a loop's operations once."""
+    state, (call,) = trainer.layout.replicate(trainer.state_shapes()), trainer.feed.calls(iter([range(1)]), None)
+
+    def of_stage(stage: Stage) -> list[int]:
+        program = make_program(
+            make_step(stage, trainer.settings, trainer.layout), trainer.feed.max_steps, trainer.layout
+        )
+        return list(loop_lengths(jax.make_jaxpr(program)(state, call.share, call.common).jaxpr))
+
+    return max(map(of_stage, trainer.stages), key=sum)
+
+
+def loop_lengths(jaxpr: Jaxpr) -> Iterator[int]:
+    """Where the code depends on the platform, it follows the branch for an accelerator."""
+    for equation in jaxpr.eqns:
+        inner = list(jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            inner = [branch for branch, its in zip(inner, platforms, strict=True) if its is None or "tpu" in its][:1]
+        if equation.primitive.name == "scan":
+            yield equation.params["length"]
+        for each in inner:
+            yield from loop_lengths(each)
 
 
 def transfers(compiled: Any) -> list[Transfer]:

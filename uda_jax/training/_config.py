@@ -32,9 +32,9 @@ _FREE_ON_RESUME = (
     PATHS
     | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
-    | {"train.report", "train.other_validators"}
+    | {"train.report", "train.other_validators", "train.checkpoint_minutes"}
 )
-BY_HARDWARE = ("train.precision", "model.freeze_backbone")  # Unless they are set.
+SETTLED_AT_START = ("train.precision", "model.freeze_backbone")  # Unless they are set, a run keeps what it began with.
 _HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
@@ -43,6 +43,22 @@ _log = logging.getLogger(__name__)
 class _Key(typing.NamedTuple):
     field: dataclasses.Field
     kind: type
+
+
+class _Correction(typing.NamedTuple):
+    """A value in a shipped config that was put right. `config` holds values that tell which config it is."""
+
+    config: Values
+    key: str
+    old: Any
+    new: Any
+
+
+# Only append to this: a workdir records how many of them had been made when its run began.
+CORRECTIONS = (
+    _Correction({"data.dataset": "domainnet"}, "scda.reversal_ramp", 10.0, 15.0),
+    _Correction({"train.rate_decay": 10.0, "train.nesterov": False}, "train.batch_size", 32, 128),
+)
 
 
 def base_config() -> ConfigDict:
@@ -91,7 +107,7 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
     following = _following_defaults(parts, values["model.backbone"], on_cpu, _HOLDOUT if holding_out else 0.0)
-    following["model.freeze_backbone"] = on_cpu and _may_freeze(values | following | stored | given, parts)
+    following["model.freeze_backbone"] = _may_freeze(values | following | stored | given, parts)
     values |= following | stored | given
     if holding_out and not values["train.holdout"]:
         raise InputError(
@@ -104,6 +120,14 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
     if kept:
         _log.warning("Keeping the workdir's %s, in place of the default.", ", ".join(kept))
     return {name: values[name] for name in _keys(parts)}
+
+
+def without_later_corrections(given: Values, stored: Values, num_corrections: int) -> Values:
+    """`given`, as it was when the stored run began, so that the command which began that run also resumes it."""
+    for config, key, old, new in CORRECTIONS[num_corrections:]:
+        if (config | {key: old}).items() <= stored.items() and given.get(key) == new:
+            given = given | {key: old}
+    return given
 
 
 def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:

@@ -26,7 +26,7 @@ def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show:
 
 def _prepare_and_check(given: _config.Values, workdir: str | os.PathLike[str], show: Callable[[str], object]) -> None:
     folder = Workdir(workdir)
-    settings = _config.to_settings(_config.resolve(given, folder.stored_values))
+    settings = _config.to_settings(_config.resolve(folder.as_begun(given), folder.stored_values))
     make_layout(settings.run.parallel, settings.recipe.batch_size)  # For its check of the batch size.
     lenient = dataclasses.replace(settings, data=dataclasses.replace(settings.data, skip_unreadable=True))
     with _hardware.computing(settings):

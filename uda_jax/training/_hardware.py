@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import jax
 
+from uda_jax._buckets import bucket_path, failures_as_os_errors, is_in_bucket
 from uda_jax._errors import InputError, TrainingError
 from uda_jax.data._cache import cache_folder, shared_folder
 from uda_jax.models._backbones import BACKBONES
@@ -30,11 +31,19 @@ def check_backend() -> None:
 
 def keep_compiled_programs() -> None:
     """Gives JAX's compilation cache a place, unless it has one, so that later runs need not compile again."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    on_cpu = _backend() == "cpu"
+    if (folder := jax.config.values["jax_compilation_cache_dir"]) is None:
         # Code for a CPU may use instructions that another machine's lacks.
-        folder = cache_folder() if _backend() == "cpu" else shared_folder()
-        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        folder = str((cache_folder() if on_cpu else shared_folder()) / "compiled")
+        jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if is_in_bucket(folder):
+        # JAX would give the same folder to XLA's own caches for a GPU, which can only use a disk.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+        # If JAX finds the bucket empty, it tries to create it, which the objectAdmin role does not allow.
+        with contextlib.suppress(OSError), failures_as_os_errors():
+            if not (marker := bucket_path("The compilation cache", folder) / ".keep").exists():
+                marker.write_bytes(b"")
 
 
 @contextlib.contextmanager

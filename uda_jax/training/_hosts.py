@@ -1,7 +1,7 @@
 """What the hosts of a run tell each other. With one host, every function here does the obvious thing.
 
-The first host, the leader, reads the user's files and writes the workdir. Every host must call these functions in the
-same order. They wait through the coordinator's store, for as long as it takes, where a collective would time out.
+One host, the leader, reads the user's files and writes the workdir. Every host must call these functions in the same
+order. They wait through the coordinator's store, for as long as it takes, where a collective would time out.
 """
 
 import itertools
@@ -33,7 +33,8 @@ def number() -> int:
 
 
 def is_leader() -> bool:
-    return number() == 0
+    """Starts JAX's backend. The leader is JAX's process 0, because Orbax writes NumPy arrays on that one alone."""
+    return count() == 1 or jax.process_index() == 0
 
 
 def exchange(value: Any, *, topic: str | None = None, seconds: float = float("inf")) -> list[Any]:
@@ -45,7 +46,7 @@ def exchange(value: Any, *, topic: str | None = None, seconds: float = float("in
     return [json.loads(_awaited(f"{prefix}/{host}", deadline)) for host in range(count())]
 
 
-def together(function: Callable[[], _Result]) -> _Result:
+def together(function: Callable[[], _Result], *, name_the_host: bool = True) -> _Result:
     """Runs `function` on every host, and waits for all. If it fails on one, it fails on all."""
     if count() == 1:
         return function()
@@ -57,25 +58,32 @@ def together(function: Callable[[], _Result]) -> _Result:
         raise
     for host, failure in enumerate(exchange(None)):
         if failure:
-            raise _ERRORS[failure[0]](f"On host {host}: {failure[1]}" if host else failure[1])
+            raise _ERRORS[failure[0]](f"On host {host}: {failure[1]}" if name_the_host else failure[1])
     return result
 
 
 def from_leader(function: Callable[[], Any]) -> Any:
     """Runs `function` on the leader alone. Every host gets its error, or its result, which JSON must hold."""
-    return exchange(together(function if is_leader() else lambda: None))[0]
+    return _leaders(together(function if is_leader() else lambda: None, name_the_host=False))
 
 
 def arrays_from_leader(function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The same for large dictionaries of NumPy arrays, which travel between the devices."""
     if count() == 1:
         return function()
-    content = together(lambda: flax.serialization.msgpack_serialize(function()) if is_leader() else b"")
-    length = exchange(len(content))[0]
+    content = together(
+        lambda: flax.serialization.msgpack_serialize(function()) if is_leader() else b"", name_the_host=False
+    )
+    length = _leaders(len(content))
     # As whole numbers, since the broadcast is a sum, which would turn -0.0 into 0.0.
     words = np.frombuffer(content.ljust(-(-length // 4) * 4, b"\0"), np.uint32)
     received = multihost_utils.broadcast_one_to_all(words, is_source=is_leader())
     return flax.serialization.msgpack_restore(received.tobytes()[:length])
+
+
+def _leaders(value: Any) -> Any:
+    """The leader's `value`, on every host."""
+    return next(its for leads, its in exchange((is_leader(), value)) if leads)
 
 
 def _awaited(key: str, deadline: float) -> str:

@@ -1,13 +1,14 @@
 """What a run starts from: its images and its backbone's weights, fetched and prepared."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
 from uda_jax._errors import InputError
 from uda_jax.data._cache import digest
-from uda_jax.data._datasets import locate_domains
+from uda_jax.data._datasets import downloads_when_located, locate_domains
 from uda_jax.data._domain import Domain, Domains
 from uda_jax.data._prior import class_prior
 from uda_jax.data._rows import StoredRows
@@ -56,10 +57,15 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     own_code = BACKBONES[model.backbone].own_code
     if own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
         raise InputError("Under pmap, a backbone of your own would see one device's images alone. Set parallel=jit.")
+    load_backbone = functools.cache(
+        lambda: trained or initial_variables(model, settings.data.image_size, settings.run.seed)
+    )
+    if downloads_when_located(settings.data):
+        load_backbone()
     prepare_domains = locate_domains(settings.data, settings.run.seed)
     if will_train:
         announce_time_on_cpu(settings)
-    backbone = trained or initial_variables(model, settings.data.image_size, settings.run.seed)
+    backbone = load_backbone()
     drawn_from_seed = model.weights == NO_WEIGHTS and not trained  # Their last bits depend on the hardware.
     fingerprints = {
         "backbone_weights": f"seed {settings.run.seed}"

@@ -32,6 +32,7 @@ class Journal:
                 path.unlink()
 
         self._folder, self._uploaded_at = folder, -float("inf")
+        self._num_uploaded: int | None = None
         self._local = folder if isinstance(folder, Path) else Path(tempfile.mkdtemp(prefix="uda-jax-"))
         with atomically(self._local / _METRICS) as scratch:
             scratch.write_text("".join(json.dumps(record) + "\n" for record in self.records))
@@ -51,10 +52,10 @@ class Journal:
             self.upload()
 
     def upload(self) -> None:
-        if self._local != self._folder:
+        if self._local != self._folder and self._num_uploaded != len(self.records):
             for path in self._local.iterdir():
                 copy_file(path, self._folder / path.name)
-        self._uploaded_at = time.monotonic()
+        self._uploaded_at, self._num_uploaded = time.monotonic(), len(self.records)
 
     def close(self) -> None:
         try:

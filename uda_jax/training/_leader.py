@@ -34,7 +34,10 @@ class Leader:
         # A finished run is only read, so it may lie on a disk that cannot be written.
         if not workdir.is_finished((workdir.stored_values | given).get("train.extra_steps", 0)):
             self._stack.enter_context(workdir.locked())
-        self._values = _config.resolve(given, workdir.stored_values)
+        as_begun = workdir.as_begun(given)
+        for key in (key for key in given if as_begun[key] != given[key]):
+            _log.warning("Keeping the workdir's %s=%s, though the config now has %s.", key, as_begun[key], given[key])
+        self._values = _config.resolve(as_begun, workdir.stored_values)
         workdir.refuse(_config.changes_that_forbid_resuming(self._values, workdir.stored_values))
         self._settings = _config.to_settings(self._values)
         return self._values, workdir.is_finished(self._settings.train.extra_steps)

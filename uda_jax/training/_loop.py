@@ -102,7 +102,7 @@ class Loop:
                 unlogged = None
             if self._reason:
                 self._stop(state, step, self._reason)
-            if self._due(step, self._settings.checkpoint_every):
+            if self._due(step, self._settings.checkpoint_every) or self._recorder.is_overdue():
                 self._recorder.save(step, state)
         return state
 
@@ -127,6 +127,8 @@ class Loop:
             on_done(running)
             tally = latest if tally is None else merge(tally, latest)
             step, running, self._reason = call.steps.stop, len(call.steps), self._requests.poll()
+            if step < steps.stop and self._recorder.is_overdue():  # At the last of `steps`, the log is written first.
+                self._recorder.save(step, state)
         jax.block_until_ready(tally)
         on_done(running)
         self._seconds += time.perf_counter() - started

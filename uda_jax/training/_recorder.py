@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import time
 from collections.abc import Callable
 
 import jax
@@ -32,6 +33,10 @@ class Recorder:
     def save(self, step: int, state: TrainState) -> None:
         """Returns once the state is on the host, so that its buffers may be donated."""
 
+    def is_overdue(self) -> bool:
+        """Whether `train.checkpoint_minutes` have passed since the last save. The leader saves without the others."""
+        return False
+
     def has_failed(self) -> bool:
         return False
 
@@ -53,6 +58,7 @@ class LeadersRecorder(Recorder):
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: list[concurrent.futures.Future] = []
         self._failure: BaseException | None = None
+        self._saved_at = time.monotonic()
 
     def before_call(self, state: TrainState) -> None:
         if self._profiler:
@@ -70,6 +76,10 @@ class LeadersRecorder(Recorder):
             concurrent.futures.wait(self._saving)  # Or a slow disk would let copies of the state pile up.
             self._saved_step, arrays, selected = step, as_arrays(state), self.selected
             self._saving = [self._submit(lambda: self._save(step, arrays, selected))]
+            self._saved_at = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        return 0 < 60 * self._settings.train.checkpoint_minutes <= time.monotonic() - self._saved_at
 
     def has_failed(self) -> bool:
         return self._failure is not None

@@ -10,6 +10,7 @@ import flax.serialization
 from ml_collections import ConfigDict
 
 from uda_jax._buckets import failures_as_os_errors
+from uda_jax.data._eviction import claims_released_afterwards
 from uda_jax.methods._registry import BASELINE
 from uda_jax.training import _agreement, _config, _hardware, _hosts
 from uda_jax.training._baseline import baseline_values, compare_with_baseline, reuse_baseline
@@ -51,7 +52,7 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
     """
     given, folder = _config.flatten(config), os.fspath(workdir)
     _hardware.check_backend()
-    with lost_host_as_preemption(), failures_as_os_errors():
+    with lost_host_as_preemption(), failures_as_os_errors(), claims_released_afterwards():
         _agreement.require_one_config(given)
         values, result = _run(given, folder)
         if values["train.baseline"] and values["method"] != BASELINE:

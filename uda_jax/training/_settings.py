@@ -25,6 +25,7 @@ class TrainSettings:
     log_every: int = bounded(100, at_least=0)  # For all three, 0 means only at the end.
     eval_every: int = bounded(500, at_least=0)
     checkpoint_every: int = bounded(1000, at_least=0)
+    checkpoint_minutes: float = bounded(5.0, at_least=0)  # Also saves if the last save is this old. 0 turns that off.
     validator: str = one_of(AUTO, (AUTO, *VALIDATORS, LAST))
     other_validators: str = ""
     validation_images: int = bounded(3000, at_least=2, at_most=50_000)

@@ -20,7 +20,7 @@ from uda_jax._errors import InputError
 from uda_jax._files import atomically, located
 from uda_jax.training import _lock
 from uda_jax.training._checkpoints import Checkpoints
-from uda_jax.training._config import Values, base_config, flatten
+from uda_jax.training._config import CORRECTIONS, Values, base_config, flatten, without_later_corrections
 
 FORMAT_VERSION = 1
 
@@ -64,6 +64,10 @@ class Workdir:
         """A run that is being extended still has its earlier result."""
         return self.result is not None and self.result["steps"] >= self.stored_values["train.steps"] + extra_steps
 
+    def as_begun(self, given: Values) -> Values:
+        """`given`, but for values that a shipped config has gained since the run in this folder began."""
+        return without_later_corrections(given, self.stored_values, self._num_corrections)
+
     def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
         return [
             f"the {name.replace('_', ' ', 2)} differ"
@@ -81,7 +85,7 @@ class Workdir:
     def warn_of_other_surroundings(self) -> None:
         if not self._record:
             return
-        before, now = (_in_words(record) for record in (self._record, _surroundings()))
+        before, now = (_in_words(record) for record in (self._record, surroundings()))
         if changes := [
             f"{name} was {was} and is now {now[name]}" for name, was in before.items() if now.get(name, was) != was
         ]:
@@ -91,7 +95,8 @@ class Workdir:
         record = {
             "config": traverse_util.unflatten_dict(values, sep="."),
             "fingerprints": fingerprints,
-            **_surroundings(),
+            "config_corrections": self._num_corrections,
+            **surroundings(),
         }
         try:
             self._write("config.json", record)
@@ -115,6 +120,7 @@ class Workdir:
         self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
         self.fingerprints: dict[str, str] = record.get("fingerprints", {})
         self._record = record
+        self._num_corrections: int = record.get("config_corrections", 0) if record else len(CORRECTIONS)
 
     def _write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **content}
@@ -140,7 +146,7 @@ class Workdir:
         return InputError(f"{self.folder / name} is damaged, or is not from a uda-jax run. Choose a new --workdir.")
 
 
-def _surroundings() -> dict[str, Any]:
+def surroundings() -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return {
         "versions": {"uda-jax": uda_jax.__version__, "python": platform.python_version(), **libraries},

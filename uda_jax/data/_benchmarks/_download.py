@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import logging
 import ssl
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,7 @@ from uda_jax.data._cache import built, cache_entry, shared_entry
 
 # Not OSError as a whole, which a full disk raises too.
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError)
+PAUSES = (1, 2, 4, 8, 16)  # In seconds, before each new try of a download that is getting no further.
 
 _log = logging.getLogger(__name__)
 
@@ -54,13 +56,19 @@ class Download(NamedTuple):
     def _fetch_into(self, folder: Path) -> None:
         _log.info("Downloading %s.", self.url)
         remedy = "Try again, or get that file in another way and set data.root to its folder."
+        pauses = iter(PAUSES)
         while True:
             before = self.bytes_received
             try:
                 self._receive_the_rest()
                 break
             except _NETWORK_ERRORS as error:
-                if self.bytes_received <= before:  # As long as each try gets further, there is another.
+                if self.bytes_received > before:
+                    pauses = iter(PAUSES)
+                elif _may_pass(error) and (pause := next(pauses, None)) is not None:
+                    _log.info("The download failed (%s). Trying again in %g s.", error, pause)
+                    time.sleep(pause)
+                else:
                     raise InputError(f"Could not download {self.url} ({error}). {remedy}") from error
         with self._partial.open("rb") as file:
             official = hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
@@ -90,3 +98,10 @@ class Download(NamedTuple):
                 bar.update(file.tell() // 1000 - bar.n)
             if file.tell() < total:
                 raise ConnectionError("the connection was closed early")
+
+
+def _may_pass(error: Exception) -> bool:
+    """A server that says it has no such file, or will not give it, would say so again."""
+    if not isinstance(error, urllib.error.HTTPError):
+        return True
+    return error.code >= 500 or error.code in (http.HTTPStatus.REQUEST_TIMEOUT, http.HTTPStatus.TOO_MANY_REQUESTS)

@@ -1,0 +1,143 @@
+"""Fine-tunes ResNet-50 with SCDA, here and in PyTorch, from the same weights and batches, and compares the two.
+
+    python benchmarks/trajectory.py --peer-python=peer/bin/python --data=data
+
+Training amplifies rounding, so two controls give the scale. PyTorch with other kernels shows what rounding does, and
+our step without PDD shows what a mistake does. It exits with 1 unless we are about as close as the first control.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from uda_jax._config_files import load_config
+from uda_jax.evaluation._scores import positions
+from uda_jax.methods._interface import Batch
+from uda_jax.training import _config
+from uda_jax.training._feed import TrainingData
+from uda_jax.training._inputs import Inputs, load_inputs
+from uda_jax.training._settings import Settings
+from uda_jax.training._sharding import Layout
+from uda_jax.training._state import TrainState
+from uda_jax.training._step import make_step
+from uda_jax.training._trainer import Trainer
+
+Arrays = dict[str, np.ndarray]  # Named and laid out as in PyTorch.
+
+# The batches come from a few classes, so that PDD finds confident pairs across the domains within 20 steps.
+_CLASSES_DRAWN = 4
+_MOST_TIMES_ROUNDING = 3
+_LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_LAYERS = {
+    "source_only.bottleneck.dense": "bottleneck.0",
+    "source_only.bottleneck.norm": "bottleneck.1",
+    "source_only.classifier": "head",
+}
+
+
+def settings_with(flags: dict[str, str]) -> Settings:
+    """The recipe of `scda_office31`, with no random crop or flip, which the two libraries would draw differently."""
+    fixed = {"data.crop": "none", "data.flip": "False", "train.precision": "float32"}
+    return _config.to_settings(_config.resolve(_config.flatten(load_config("scda_office31", fixed | flags)), {}))
+
+
+def draw_batches(inputs: Inputs, settings: Settings) -> Arrays:
+    random, batches = np.random.default_rng(settings.run.seed), {}
+    for role, domain in {"target": inputs.domains.target, "source": inputs.domains.source}.items():
+        labels = positions(domain.labels, inputs.domains.classes)
+        drawn = random.choice(
+            np.flatnonzero(labels < _CLASSES_DRAWN), (settings.recipe.steps, settings.recipe.batch_size)
+        )
+        batches[role] = domain.pixels[drawn]
+    return batches | {"labels": labels[drawn]}
+
+
+def as_in_pytorch(state: TrainState) -> Arrays:
+    arrays = {}
+    for (_, *layers, leaf), array in traverse_util.flatten_dict(jax.device_get(state.variables)).items():
+        layer = ".".join(layers)
+        if leaf == "kernel":
+            array = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+        arrays[f"{_LAYERS.get(layer, layer)}.{_LEAVES[leaf]}"] = np.array(array)
+    return arrays
+
+
+def ours(settings: Settings, inputs: Inputs, batches: Arrays) -> tuple[Arrays, Arrays]:
+    """The arrays before and after the trainer's own steps. The latter hold each step's `losses` and `pdd_inter` too."""
+    layout, places = Layout(jax.devices()[:1]), np.arange(settings.recipe.batch_size)
+    first: Any = layout.replicate((batches["source"][0], batches["labels"][0], batches["target"][0]))
+    trainer = Trainer(settings, TrainingData(*first), len(inputs.domains.classes), layout)
+    state, step = trainer.initial_state(inputs.backbone), jax.jit(make_step(trainer.stages[0], settings, layout))
+    start, logged = as_in_pytorch(state), []
+    for source, labels, target in zip(batches["source"], batches["labels"], batches["target"], strict=True):
+        state, metrics = step(state, Batch(*jax.device_put((source, target, places, labels, places))))
+        logged.append((metrics["loss"], metrics.get("scda/pdd_inter", 0)))
+    losses, inter = np.array(logged).T
+    return start, as_in_pytorch(state) | {"losses": losses, "pdd_inter": inter}
+
+
+def distances(run: Arrays, reference: Arrays, start: Arrays) -> dict[str, float]:
+    """For the arrays, the distance from the reference as a share of how far training moved that."""
+
+    def apart(*endings: str) -> float:
+        names = [name for name in start if name.endswith(endings)]
+        gap, moved = (sum(np.sum((it[name] - reference[name]) ** 2) for name in names) for it in (run, start))
+        return float(np.sqrt(gap / moved))
+
+    gaps = np.abs(run["losses"] - reference["losses"])
+    return {
+        "Loss, first 2 steps": gaps[:2].max(),
+        "Loss, any step": gaps.max(),
+        "Weights": apart("weight", "bias"),
+        "Batch means": apart("running_mean"),
+        "Batch variances": apart("running_var"),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peer-python", required=True)
+    parser.add_argument("--data", required=True, help="a folder that holds office31")
+    for flag, default in {"--steps": 20, "--batch-size": 32, "--image-size": 224, "--seed": 0}.items():
+        parser.add_argument(flag, type=int, default=default)
+    given = parser.parse_args()
+    flags = {"data.root": f"{given.data}/office31", "data.image_size": str(given.image_size), "seed": str(given.seed)}
+    flags |= {"train.steps": str(given.steps), "train.batch_size": str(given.batch_size)}
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+    inputs = load_inputs(settings := settings_with(flags), will_train=False)
+    batches = draw_batches(inputs, settings)
+    start, our_run = ours(settings, inputs, batches)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, arrays in {"start": start, "batches": batches}.items():
+            np.savez(Path(folder, name), allow_pickle=False, **arrays)
+
+        def pytorch(*, channels_last: bool) -> Arrays:
+            peer = Path(__file__).parent / "peers" / "torch_trajectory.py"
+            subprocess.run([given.peer_python, peer, folder, "end.npz", str(channels_last)], check=True)
+            return dict(np.load(Path(folder, "end.npz")))
+
+        reference, rounded = pytorch(channels_last=False), pytorch(channels_last=True)
+    _, without_pdd = ours(settings_with(flags | {"scda.pdd_weight": "0"}), inputs, batches)
+
+    runs = {"uda-jax": our_run, "PyTorch, with other kernels": rounded, "uda-jax, without PDD": without_pdd}
+    rows = {name: distances(run, reference, start) for name, run in runs.items()}
+    print(f"PyTorch's loss goes from {reference['losses'][0]:.3f} to {reference['losses'][-1]:.3f}.")
+    print(f"PDD has pairs across the domains in {np.count_nonzero(our_run['pdd_inter'])} steps.\n")
+    print(f"| Distance from PyTorch | {' | '.join(rows['uda-jax'])} |\n{'|---' * 6}|")
+    for name, row in rows.items():
+        print(f"| {name} | {' | '.join(f'{value:.1e}' for value in row.values())} |")
+    our_row, rounding, mistake = rows.values()
+    if not our_row["Weights"] <= _MOST_TIMES_ROUNDING * rounding["Weights"] < mistake["Weights"]:
+        sys.exit("Our weights are further from PyTorch's than rounding explains, or a mistake would not show.")
+
+
+if __name__ == "__main__":
+    main()
