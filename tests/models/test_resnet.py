@@ -13,11 +13,15 @@ from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variable
 # For each of scikit-learn's two photos, the mean of timm's features and the strongest of them, by position.
 # benchmarks/parity.py prints these.
 TIMM = {
-    "resnet18": [
+    "resnet18.a1_in1k": [
         (0.15848, {349: 1.543, 44: 1.4355, 64: 1.2222, 231: 1.1974, 439: 1.176, 171: 1.168}),
         (0.18141, {203: 2.1054, 65: 1.8875, 108: 1.6748, 347: 1.4666, 112: 1.3719, 73: 1.3529}),
     ],
-    "resnet50": [
+    "resnet50.tv_in1k": [
+        (0.46174, {163: 3.9647, 806: 3.57, 1307: 3.263, 1049: 2.9922, 1176: 2.6383, 1600: 2.6354}),
+        (0.50829, {632: 4.0896, 1770: 3.7796, 329: 3.7562, 1879: 3.4832, 467: 3.3987, 584: 3.1069}),
+    ],
+    "resnet50.a1_in1k": [
         (0.04300, {1513: 1.8664, 738: 1.8467, 946: 1.2422, 1384: 1.2151, 2014: 1.0632, 678: 1.046}),
         (0.05693, {586: 1.9082, 931: 1.8273, 284: 1.8002, 1231: 1.4612, 838: 1.4304, 42: 1.4}),
     ],
@@ -25,14 +29,15 @@ TIMM = {
 
 
 @pytest.mark.parametrize("on_one_cpu", [True, pytest.param(False, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", TIMM)
-def test_pretrained_features_equal_timms(name, on_one_cpu):
-    variables = initial_variables(ModelSettings(name, hub_weights_or_skip(BACKBONES[name].weights)), 224, seed=0)
+@pytest.mark.parametrize("weights", TIMM)
+def test_pretrained_features_equal_timms(weights, on_one_cpu):
+    name = weights.partition(".")[0]
+    variables = initial_variables(ModelSettings(name, hub_weights_or_skip(f"timm/{weights}")), 224, seed=0)
     photos = np.stack([photo[100:324, 200:424] for photo in load_sample_images().images])
     with jax.default_matmul_precision("highest"):
         encode = jax.jit(BACKBONES[name].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
         encoding = encode(variables, evaluation_view(photos, DataSettings()), train=False)
-    for features, (mean, strongest) in zip(np.asarray(encoding.pooled), TIMM[name], strict=True):
+    for features, (mean, strongest) in zip(np.asarray(encoding.pooled), TIMM[weights], strict=True):
         assert features.mean() == pytest.approx(mean, abs=1e-4)
         assert {index: features[index] for index in strongest} == pytest.approx(strongest, abs=1e-3)
 
