@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from uda_jax._config_files import load_config
-from uda_jax.models._backbones import BACKBONES, variable_shapes
-from uda_jax.training import _config, _hardware
-from uda_jax.training._compile_check import imagined_devices, imagined_trainer
-from uda_jax.training._trainer import Trainer
+from uda_jax.config_files import load_config
+from uda_jax.models.backbones import BACKBONES, variable_shapes
+from uda_jax.training import config, hardware
+from uda_jax.training.compile_check import imagined_devices, imagined_trainer
+from uda_jax.training.trainer import Trainer
 
 
 def bare_backbone(trainer: Trainer) -> Any:
@@ -37,9 +37,9 @@ def main() -> None:
     arguments = parser.parse_args()
     devices, memory = imagined_devices(arguments.devices)
     for name in arguments.configs:
-        values = _config.flatten(load_config(name, {"train.precision": "bfloat16"}))
-        settings = _config.to_settings(_config.resolve(values, {}))
-        with _hardware.computing(settings):
+        values = config.flatten(load_config(name, {"train.precision": "bfloat16"}))
+        settings = config.to_settings(config.resolve(values, {}))
+        with hardware.computing(settings):
             trainer = imagined_trainer(settings, devices, memory)
             _, step = next(trainer.programs())
             whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(trainer)))

@@ -13,22 +13,22 @@ import numpy as np
 from stopwatch import Stretch, serve
 
 from uda_jax import losses
-from uda_jax._config_files import load_config
-from uda_jax.data._rows import ROWS_FILE, StoredRows, stored_rows
-from uda_jax.models._backbones import initial_variables
-from uda_jax.training import _config
-from uda_jax.training._features import feature_extractor
-from uda_jax.training._feed import Feed, TrainingData
-from uda_jax.training._settings import Settings
-from uda_jax.training._sharding import Layout
-from uda_jax.training._timing import NUM_CLASSES, bare_backbone_steps, training_steps
+from uda_jax.config_files import load_config
+from uda_jax.data.rows import ROWS_FILE, StoredRows, stored_rows
+from uda_jax.models.backbones import initial_variables
+from uda_jax.training import config
+from uda_jax.training.features import feature_extractor
+from uda_jax.training.feed import Feed, TrainingData
+from uda_jax.training.settings import Settings
+from uda_jax.training.sharding import Layout
+from uda_jax.training.timing import NUM_CLASSES, bare_backbone_steps, training_steps
 
 _random = np.random.default_rng(0)
 
 
 def settings_with(changes: dict[str, Any]) -> Settings:
     flags = {key: str(value) for key, value in (changes | {"model.weights": "none"}).items()}
-    settings = _config.to_settings(_config.resolve(_config.flatten(load_config("scda_office31", flags)), {}))
+    settings = config.to_settings(config.resolve(config.flatten(load_config("scda_office31", flags)), {}))
     jax.config.update("jax_default_matmul_precision", "highest" if settings.train.precision == "float32" else "default")
     return settings
 

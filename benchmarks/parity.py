@@ -13,13 +13,13 @@ import numpy as np
 import safetensors.numpy
 from sklearn.datasets import load_sample_images
 
-from uda_jax.data._augment import evaluation_view
-from uda_jax.data._decode import decode
-from uda_jax.data._domain import content_hash
-from uda_jax.data._folders import list_images
-from uda_jax.data._settings import DataSettings
-from uda_jax.data._stores import Folder
-from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.data.augment import evaluation_view
+from uda_jax.data.decode import decode
+from uda_jax.data.domain import content_hash
+from uda_jax.data.folders import list_images
+from uda_jax.data.settings import DataSettings
+from uda_jax.data.stores import Folder
+from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
 
 WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",

@@ -17,17 +17,17 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from uda_jax._config_files import load_config
-from uda_jax.evaluation._scores import positions
-from uda_jax.methods._interface import Batch
-from uda_jax.training import _config
-from uda_jax.training._feed import TrainingData
-from uda_jax.training._inputs import Inputs, load_inputs
-from uda_jax.training._settings import Settings
-from uda_jax.training._sharding import Layout
-from uda_jax.training._state import TrainState
-from uda_jax.training._step import make_step
-from uda_jax.training._trainer import Trainer
+from uda_jax.config_files import load_config
+from uda_jax.evaluation.scores import positions
+from uda_jax.methods.base import Batch
+from uda_jax.training import config
+from uda_jax.training.feed import TrainingData
+from uda_jax.training.inputs import Inputs, load_inputs
+from uda_jax.training.settings import Settings
+from uda_jax.training.sharding import Layout
+from uda_jax.training.state import TrainState
+from uda_jax.training.step import make_step
+from uda_jax.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]  # Named and laid out as in PyTorch.
 
@@ -45,7 +45,7 @@ _LAYERS = {
 def settings_with(flags: dict[str, str]) -> Settings:
     """The recipe of `scda_office31`, with no random crop or flip, which the two libraries would draw differently."""
     fixed = {"data.crop": "none", "data.flip": "False", "train.precision": "float32"}
-    return _config.to_settings(_config.resolve(_config.flatten(load_config("scda_office31", fixed | flags)), {}))
+    return config.to_settings(config.resolve(config.flatten(load_config("scda_office31", fixed | flags)), {}))
 
 
 def draw_batches(inputs: Inputs, settings: Settings) -> Arrays:

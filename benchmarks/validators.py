@@ -13,8 +13,8 @@ from pathlib import Path
 
 from all_methods import TASKS, Run, train_missing, workdir_of
 
-from uda_jax.evaluation._health import ends_badly
-from uda_jax.evaluation._validation import AUTO, LAST, VALIDATORS, metric_of
+from uda_jax.evaluation.health import ends_badly
+from uda_jax.evaluation.validation import AUTO, LAST, VALIDATORS, metric_of
 
 CHOSEN_ON = ("amazon:webcam", "dslr:amazon")  # The default validator was chosen on these.
 EVAL_EVERY = {"frozen": 500, "digits": 250}

@@ -27,9 +27,9 @@ import jax
 import pytest
 
 from tests import processes, support
-from uda_jax import _buckets
-from uda_jax.data._benchmarks import _download
-from uda_jax.training import _lock, _sharding
+from uda_jax import buckets
+from uda_jax.data.benchmarks import download
+from uda_jax.training import lock, sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -56,9 +56,9 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
     monkeypatch.setenv("no_proxy", ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])))
-    monkeypatch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
-    monkeypatch.setattr(_buckets, "SECONDS_BETWEEN_WRITES", 0)  # The emulator has no such limit.
-    monkeypatch.setattr(_download, "PAUSES", [0] * len(_download.PAUSES))
+    monkeypatch.setattr(sharding, "_all_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(buckets, "SECONDS_BETWEEN_WRITES", 0)  # The emulator has no such limit.
+    monkeypatch.setattr(download, "PAUSES", [0] * len(download.PAUSES))
     log = logging.getLogger("uda_jax")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
@@ -94,8 +94,8 @@ def bucket(monkeypatch, tmp_path):
 
 @pytest.fixture
 def quick_leases(monkeypatch):
-    monkeypatch.setattr(_lock, "RENEWAL_SECONDS", 0.05)
-    monkeypatch.setattr(_lock, "EXPIRY_SECONDS", 1.5)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 1.5)
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def eight_devices():
 @pytest.fixture
 def use_eight_devices(monkeypatch, eight_devices):
     """A function after which runs use all 8 devices."""
-    return lambda: monkeypatch.setattr(_sharding, "_all_devices", lambda: eight_devices)
+    return lambda: monkeypatch.setattr(sharding, "_all_devices", lambda: eight_devices)
 
 
 @pytest.fixture

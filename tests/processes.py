@@ -9,7 +9,7 @@ import time
 import jax
 
 from tests.support import free_port
-from uda_jax.training._config import flatten
+from uda_jax.training.config import flatten
 
 _PATIENCE = 300  # Seconds. Only a run that hangs takes that long.
 # As on a TPU pod, JAX's numbers for the two hosts are then not the launcher's.

@@ -20,10 +20,10 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 from uda_jax.configs import custom
 
-from uda_jax._spreadsheets import from_cell
-from uda_jax.data._datasets import locate_domains
-from uda_jax.data._settings import DataSettings
-from uda_jax.training._dispatch import Dispatcher
+from uda_jax.data.datasets import locate_domains
+from uda_jax.data.settings import DataSettings
+from uda_jax.spreadsheets import from_cell
+from uda_jax.training.dispatch import Dispatcher
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"

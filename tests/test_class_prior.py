@@ -7,7 +7,7 @@ import pytest
 from tests.losses.cases import WITH_A_PRIOR, batch
 from tests.support import CLASSES, read_metrics
 from uda_jax import InputError, losses, train_and_evaluate
-from uda_jax.data._prior import class_prior
+from uda_jax.data.prior import class_prior
 
 NAMES, SOURCE = ["Cat", "dog", "sea lion, young"], ["Cat", "dog", "dog", "sea lion, young"]
 

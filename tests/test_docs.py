@@ -5,11 +5,11 @@ from flax import traverse_util
 from uda_jax.configs import base_config
 
 from tests.support import REPOSITORY
-from uda_jax._config_files import load_config
-from uda_jax.methods._registry import METHODS
-from uda_jax.sweeps._definition import load_sweep
-from uda_jax.sweeps._runs import make_plan
-from uda_jax.training._config import flatten
+from uda_jax.config_files import load_config
+from uda_jax.methods.registry import METHODS
+from uda_jax.sweeps.definition import load_sweep
+from uda_jax.sweeps.runs import make_plan
+from uda_jax.training.config import flatten
 
 PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from tests.support import REPOSITORY, write_class_folders
-from uda_jax._config_files import load_config
-from uda_jax._flags import parse
+from uda_jax.config_files import load_config
+from uda_jax.flags import parse
 from uda_jax.main import main
-from uda_jax.training import _config
+from uda_jax.training import config
 
 SHRUNK = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps=4"]
 SHRUNK += ["--config.train.report=False"]
@@ -45,7 +45,7 @@ def test_a_command_on_a_benchmark_has_valid_flags_and_settings(words, tmp_path):
     if arguments.command == "sweep":
         assert main([*words, "--table_only", f"--workdir={tmp_path}"]) == 0
     else:
-        values = _config.resolve(_config.flatten(load_config(arguments.config, overrides)), {})
+        values = config.resolve(config.flatten(load_config(arguments.config, overrides)), {})
         assert values["data.source"] != values["data.target"]
 
 

@@ -7,14 +7,14 @@ The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.proto
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from uda_jax._errors import InputError, Preempted, TrainingError
+from uda_jax.errors import InputError, Preempted, TrainingError
 
 if TYPE_CHECKING:
     from uda_jax import losses, prototypes, validators
-    from uda_jax.evaluation._model import Model, load
-    from uda_jax.evaluation._predictions import Predictions
-    from uda_jax.losses._reversal import reverse_gradient
-    from uda_jax.training._run import train_and_evaluate
+    from uda_jax.evaluation.model import Model, load
+    from uda_jax.evaluation.predictions import Predictions
+    from uda_jax.losses.reversal import reverse_gradient
+    from uda_jax.training.run import train_and_evaluate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,11 +33,11 @@ __all__ = [
 
 # Loaded on first use, so that the losses need only JAX and `--help` needs nothing.
 _MODULE_OF = {
-    "Model": "uda_jax.evaluation._model",
-    "load": "uda_jax.evaluation._model",
-    "Predictions": "uda_jax.evaluation._predictions",
-    "reverse_gradient": "uda_jax.losses._reversal",
-    "train_and_evaluate": "uda_jax.training._run",
+    "Model": "uda_jax.evaluation.model",
+    "load": "uda_jax.evaluation.model",
+    "Predictions": "uda_jax.evaluation.predictions",
+    "reverse_gradient": "uda_jax.losses.reversal",
+    "train_and_evaluate": "uda_jax.training.run",
 }
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import uda_jax
-from uda_jax._errors import InputError, Preempted, TrainingError
-from uda_jax._flags import parse
+from uda_jax.errors import InputError, Preempted, TrainingError
+from uda_jax.flags import parse
 
 __all__ = ["main"]
 
@@ -37,14 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()  # A fault of ours, after which the other hosts must not be kept waiting.
             exit_code = 1
         if _has_other_hosts():
-            from uda_jax.training._cluster import leave
+            from uda_jax.training.cluster import leave
 
             leave(exit_code)
     return exit_code
 
 
 def _has_other_hosts() -> bool:
-    return "uda_jax.training._cluster" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    return "uda_jax.training.cluster" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
 @contextlib.contextmanager
@@ -86,16 +86,16 @@ def _attempt(argv: Sequence[str]) -> int:
 
 def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     # The imports here and below load JAX, which `--help` does without.
-    from uda_jax._buckets import failures_as_os_errors
-    from uda_jax._config_files import load_config
-    from uda_jax.training import _hardware
+    from uda_jax.buckets import failures_as_os_errors
+    from uda_jax.config_files import load_config
+    from uda_jax.training import hardware
 
     if arguments.command == "compile":
-        from uda_jax.training._compile_check import compile_and_report
+        from uda_jax.training.compile_check import compile_and_report
 
         compile_and_report(load_config(arguments.config, overrides), arguments.devices, _show)
     elif arguments.command == "sweep":
-        from uda_jax.sweeps._command import sweep
+        from uda_jax.sweeps.command import sweep
 
         with failures_as_os_errors():
             sweep(arguments, overrides, _show)
@@ -106,62 +106,62 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
     else:
         if arguments.config:
             load_config(arguments.config, {})  # For the methods that it registers.
-        _hardware.check_backend()
+        hardware.check_backend()
         with failures_as_os_errors():
             {"predict": _predict, "report": _report, "export": _export}[arguments.command](arguments)
 
 
 def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from uda_jax._config_files import load_config
-    from uda_jax.evaluation._summary import lines_of, task_in_words
-    from uda_jax.training import _cluster, _hosts
-    from uda_jax.training._data_check import prepare_and_check
-    from uda_jax.training._workdir import default_workdir
+    from uda_jax.config_files import load_config
+    from uda_jax.evaluation.summary import lines_of, task_in_words
+    from uda_jax.training import cluster, hosts
+    from uda_jax.training.data_check import prepare_and_check
+    from uda_jax.training.workdir import default_workdir
 
-    _cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
-    config = _hosts.together(lambda: load_config(arguments.config, overrides))
+    cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
+    config = hosts.together(lambda: load_config(arguments.config, overrides))
     _start_backend()
     workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
     if arguments.command == "data":
         prepare_and_check(config, workdir, _show)
         return
     result = uda_jax.train_and_evaluate(config, workdir)
-    if _hosts.is_leader():
+    if hosts.is_leader():
         _show("\n".join([task_in_words(result), *lines_of(result)]))
         report = ", report.html" if config.get("train.report", True) else ""
         _show(f"Predictions, metrics{report} and the model are in {workdir}")
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from uda_jax.training import _cluster
-    from uda_jax.training._self_check import check_and_report
+    from uda_jax.training import cluster
+    from uda_jax.training.self_check import check_and_report
 
-    _cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
+    cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
     _start_backend()
-    with _cluster.lost_host_as_preemption():
+    with cluster.lost_host_as_preemption():
         check_and_report((arguments.workdir or [None])[0], _show)
 
 
 def _start_backend() -> None:
     """Only the backend knows which host leads. The others then keep quiet."""
-    from uda_jax.training import _hardware, _hosts
+    from uda_jax.training import hardware, hosts
 
-    _hosts.together(_hardware.keep_compiled_programs)
-    if not _hosts.is_leader():
+    hosts.together(hardware.keep_compiled_programs)
+    if not hosts.is_leader():
         logging.getLogger("uda_jax").setLevel(logging.ERROR)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from uda_jax.evaluation._predict import PredictOptions, predict
+    from uda_jax.evaluation.predict import PredictOptions, predict
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(PredictOptions)}
     predict(arguments.workdir[0], PredictOptions(**{name: it for name, it in given.items() if it is not None}), _show)
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from uda_jax._files import output_file, output_folder
-    from uda_jax.evaluation._report._page import write_report
-    from uda_jax.training._finished import open_finished
+    from uda_jax.evaluation.report.page import write_report
+    from uda_jax.files import output_file, output_folder
+    from uda_jax.training.finished import open_finished
 
     runs = list(map(open_finished, arguments.workdir))
     default = runs[0].folder / "report.html" if len(runs) == 1 else "comparison.html"
@@ -171,9 +171,9 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from uda_jax._files import output_folder
-    from uda_jax.evaluation._export import export
-    from uda_jax.training._finished import open_finished
+    from uda_jax.evaluation.export import export
+    from uda_jax.files import output_folder
+    from uda_jax.training.finished import open_finished
 
     run = open_finished(arguments.workdir[0])
     folder = output_folder("--output", arguments.output or run.folder / "export")

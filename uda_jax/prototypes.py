@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses._rows import directions, global_rows, global_sum, masked_rows, one_per_row, unsharded
+from uda_jax.losses.rows import directions, global_rows, global_sum, masked_rows, one_per_row, unsharded
 
 __all__ = ["Prototypes", "Selection", "initialise", "select", "threshold", "update"]
 

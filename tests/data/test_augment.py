@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 from scipy.ndimage import affine_transform
 
-from uda_jax.data._augment import evaluation_view, random_box, random_warp, resized_crop, training_view, warped
-from uda_jax.data._settings import DataSettings
+from uda_jax.data.augment import evaluation_view, random_box, random_warp, resized_crop, training_view, warped
+from uda_jax.data.settings import DataSettings
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
 KEYS = jax.random.split(jax.random.key(0), 4000)

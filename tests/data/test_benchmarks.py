@@ -15,8 +15,9 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError
-from uda_jax.data import _datasets, _settings
-from uda_jax.data._benchmarks import _photo_builders
+from uda_jax.data import datasets
+from uda_jax.data import settings as settings_module
+from uda_jax.data.benchmarks import photo_builders
 
 pytestmark = pytest.mark.usefixtures("no_network")
 
@@ -34,11 +35,11 @@ def stand_in(tmp_path):
 
 
 def test_every_dataset_has_a_loader():
-    assert set(_settings.DATASETS) == {"custom", "features", *_datasets._BENCHMARKS}
+    assert set(settings_module.DATASETS) == {"custom", "features", *datasets._BENCHMARKS}
 
 
 def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_path, caplog, capsys, monkeypatch):
-    monkeypatch.setattr(_photo_builders, "_SHARD_IMAGES", 4)
+    monkeypatch.setattr(photo_builders, "_SHARD_IMAGES", 4)
     through_tfds = office31(stand_in)
     assert "has 9 images in 3 classes, where Office-31's amazon has 2817 in 31" in caplog.text
     assert not capsys.readouterr().out

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from uda_jax.data._decode import decode
+from uda_jax.data.decode import decode
 
 
 def encoded(image, file_format, **options):

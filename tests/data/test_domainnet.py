@@ -15,8 +15,8 @@ from tensorflow_datasets.image_classification.domainnet import domainnet as tfds
 
 from tests.support import assert_same_images_and_labels, load_domains, read_predictions, serving, write_class_folders
 from uda_jax import InputError
-from uda_jax.data import _cache
-from uda_jax.data._benchmarks import _domainnet
+from uda_jax.data import cache
+from uda_jax.data.benchmarks import domainnet as domainnet_module
 from uda_jax.main import main
 
 CLASSES = ["cello", "cell_phone", "trumpet", "t-shirt"]  # In the official order, which no sorting gives.
@@ -70,24 +70,24 @@ def site(files, monkeypatch):
 
     facts = {posixpath.basename(name): (len(it), hashlib.sha256(it).hexdigest()) for name, it in files.items()}
     with serving(Handler) as url:
-        monkeypatch.setattr(_domainnet, "SITE", url)
-        monkeypatch.setattr(_domainnet, "FILES", facts)
+        monkeypatch.setattr(domainnet_module, "SITE", url)
+        monkeypatch.setattr(domainnet_module, "FILES", facts)
         # So that the check of the disk asks for what the stand-in needs.
         for domain in ("clipart", "painting", "sketch"):
-            monkeypatch.setitem(_domainnet.DOMAINNET.sizes, domain, {"train": 12, "test": 8})
+            monkeypatch.setitem(domainnet_module.DOMAINNET.sizes, domain, {"train": 12, "test": 8})
         yield site
 
 
 def test_the_addresses_and_the_classes_agree_with_tfdss_own_builder():
-    assert len(tfds_domainnet._CLASS_NAMES) == _domainnet.DOMAINNET.num_classes
-    assert {config.name for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS} == set(_domainnet.DOMAINNET.sizes)
+    assert len(tfds_domainnet._CLASS_NAMES) == domainnet_module.DOMAINNET.num_classes
+    assert {config.name for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS} == set(domainnet_module.DOMAINNET.sizes)
 
     for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS:
         builder = mock.Mock(builder_config=config, _BASE_URL=tfds_domainnet.Domainnet._BASE_URL)
         tfds_domainnet.Domainnet._split_generators(builder, manager := mock.Mock())
         theirs = {*manager.download_and_extract.call_args.args, *manager.download.call_args.args[0].values()}
         assert {
-            _domainnet._official(name)[0].url for name in _domainnet.FILES if name.startswith(config.name)
+            domainnet_module._official(name)[0].url for name in domainnet_module.FILES if name.startswith(config.name)
         } == theirs
 
 
@@ -122,7 +122,7 @@ def test_a_class_that_the_sources_train_list_lacks_is_still_a_class(site, caplog
 
 
 def test_too_small_a_disk_is_refused_before_any_download_with_the_official_sizes(monkeypatch, caplog, no_network):
-    monkeypatch.setattr(_cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=20e9))
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=20e9))
     with caplog.at_level("INFO", "uda_jax"), pytest.raises(InputError, match=r"needs 27.6 GB more .* 20.0 GB is free"):
         domainnet("clipart", image_size=256)
     assert "will download 3.9 GB" in caplog.text

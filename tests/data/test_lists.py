@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import CLASSES, SHARED_DATA, assert_same_images_and_labels, load_domains
 from uda_jax import InputError
-from uda_jax.data._list_format import read_list
-from uda_jax.data._stores import Folder
+from uda_jax.data.list_format import read_list
+from uda_jax.data.stores import Folder
 
 EXPECTED = [("my cats/é 1.JPG", "tabby cat"), ("dogs/2.png", "7"), ("3.webp", None)]
 LIST = "my cats/é 1.JPG tabby cat\ndogs/2.png 7\n3.webp\n"

@@ -12,15 +12,16 @@ import pytest
 
 from tests.support import REPOSITORY, assert_same_images_and_labels, load_domains
 from uda_jax import InputError
-from uda_jax.data import _cache, _hashes, _pixels, _rows, _stores
-from uda_jax.data._decode import decode
+from uda_jax.data import cache, hashes, rows, stores
+from uda_jax.data import pixels as pixels_module
+from uda_jax.data.decode import decode
 
 # Prints a dot for each image that it decodes, and is killed at the one whose number it is given.
 PREPARER = """
 import itertools, os, signal, sys, time
-from uda_jax.data import _datasets, _pixels, _rows, _settings
+from uda_jax.data import datasets, pixels as pixels_module, rows, settings
 
-_rows._SHARD_ROWS, count, decode = 4, itertools.count(1), _pixels.decode
+rows._SHARD_ROWS, count, decode = 4, itertools.count(1), pixels_module.decode
 
 def counting(*arguments):
     if next(count) == int(sys.argv[3]):
@@ -29,8 +30,8 @@ def counting(*arguments):
     time.sleep(0.02)
     return decode(*arguments)
 
-_pixels.decode = counting
-_datasets.locate_domains(_settings.DataSettings("custom", "", *sys.argv[1:3], 8, "none"))()
+pixels_module.decode = counting
+datasets.locate_domains(settings.DataSettings("custom", "", *sys.argv[1:3], 8, "none"))()
 """
 
 
@@ -48,8 +49,8 @@ def calls_to(monkeypatch, module, name):
 @pytest.fixture
 def decoded(monkeypatch):
     """Has an item for each image that was decoded. Shards are small, so that there are several."""
-    monkeypatch.setattr(_rows, "_SHARD_ROWS", 4)
-    return calls_to(monkeypatch, _pixels, "decode")
+    monkeypatch.setattr(rows, "_SHARD_ROWS", 4)
+    return calls_to(monkeypatch, pixels_module, "decode")
 
 
 def assert_each_row_is_its_file(domains):
@@ -61,8 +62,8 @@ def assert_each_row_is_its_file(domains):
 
 @pytest.mark.parametrize("settled", [False, True], ids=["new files", "old files"])
 def test_added_removed_and_changed_files_are_noticed_and_cost_one_shard(folders, decoded, monkeypatch, settled):
-    monkeypatch.setattr(_stores, "_SETTLED_NANOSECONDS", 0 if settled else 10**12)
-    hashed = calls_to(monkeypatch, _hashes, "content_hash")
+    monkeypatch.setattr(stores, "_SETTLED_NANOSECONDS", 0 if settled else 10**12)
+    hashed = calls_to(monkeypatch, hashes, "content_hash")
     fingerprints = {load_domains(*folders).target.fingerprint for _ in range(2)}
     assert (len(decoded), len(hashed)) == (60, 60 if settled else 120)
 
@@ -142,7 +143,7 @@ def test_a_file_that_changes_while_it_is_prepared_does_not_reach_the_cache(folde
     image, other = next(folders[1].glob("red/*")), next(folders[1].glob("blue/*"))
     original = image.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(_pixels, "require_space", lambda size: shutil.copy(other, image))
+        patch.setattr(pixels_module, "require_space", lambda size: shutil.copy(other, image))
         with pytest.raises(InputError, match=f"{image.name} changed while it was read"):
             load_domains(*folders)
     image.write_bytes(original)
@@ -150,7 +151,7 @@ def test_a_file_that_changes_while_it_is_prepared_does_not_reach_the_cache(folde
 
 
 def test_too_small_a_disk_is_refused_before_any_decoding(folders, decoded, monkeypatch):
-    monkeypatch.setattr(_cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=11_000))
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=11_000))
     with pytest.raises(InputError, match=r"needs 11.5 kB more in .*cache, where 11.0 kB is free.*UDA_JAX_CACHE"):
         load_domains(*folders)
     assert not decoded

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from uda_jax.data._sampling import SOURCE, TARGET, BalancedBatches, batch_indices
+from uda_jax.data.sampling import SOURCE, TARGET, BalancedBatches, batch_indices
 
 
 @pytest.mark.parametrize("size", [1, 3, 8, 50])

@@ -5,7 +5,7 @@ import pytest
 
 from tests import support
 from uda_jax import train_and_evaluate
-from uda_jax.training import _sharding
+from uda_jax.training import sharding
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +19,7 @@ def _finished(tmp_path_factory):
     config = support.tiny_config(source, target, method="pfan", model__freeze_backbone=True, **recipe)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UDA_JAX_CACHE", str(root / "cache"))
-        patch.setattr(_sharding, "_all_devices", lambda: jax.devices()[:1])
+        patch.setattr(sharding, "_all_devices", lambda: jax.devices()[:1])
         train_and_evaluate(config, root / "run")
     target.rename(root / "photos")
     for folder in ("source", "cache", "run/checkpoints"):

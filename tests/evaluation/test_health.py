@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from uda_jax.evaluation._health import vital_signs, warnings_of
-from uda_jax.evaluation._validation import Rows, Sample
+from uda_jax.evaluation.health import vital_signs, warnings_of
+from uda_jax.evaluation.validation import Rows, Sample
 
 
 def evaluation(shares, *, sureness=20, source_accuracy=1.0, images=3000):

@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from uda_jax.data._rows import ROWS_FILE, stored_rows
-from uda_jax.evaluation._inference import RowMapper
-from uda_jax.training._sharding import Layout
+from uda_jax.data.rows import ROWS_FILE, stored_rows
+from uda_jax.evaluation.inference import RowMapper
+from uda_jax.training.sharding import Layout
 
 
 @pytest.mark.parametrize("rows", [1, 255, 256, 257, 700])

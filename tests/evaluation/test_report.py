@@ -10,10 +10,10 @@ from playwright.sync_api import sync_playwright
 
 from tests.support import AWKWARD_CLASSES, tiny_config, write_class_folders
 from uda_jax import train_and_evaluate
-from uda_jax.data._augment import evaluation_view
-from uda_jax.evaluation._model import Forward
-from uda_jax.evaluation._model_file import read_model
-from uda_jax.evaluation._report._measures import a_distance
+from uda_jax.data.augment import evaluation_view
+from uda_jax.evaluation.model import Forward
+from uda_jax.evaluation.model_file import read_model
+from uda_jax.evaluation.report.measures import a_distance
 from uda_jax.main import main
 
 full = pytest.mark.full

@@ -4,13 +4,14 @@ from scipy import stats
 from sklearn import metrics
 
 from tests.support import read_predictions
-from uda_jax._spreadsheets import write_csv
-from uda_jax.evaluation import _predictions, _scores
+from uda_jax.evaluation import predictions
+from uda_jax.evaluation import scores as scores_module
+from uda_jax.spreadsheets import write_csv
 
 
 def test_only_images_with_a_label_and_a_prediction_are_scored():
     def accuracy(*labels):
-        return _scores.accuracy(np.array([0, 1, 1, 0, -1]), _scores.positions(labels, ["cat", "dog"]))
+        return scores_module.accuracy(np.array([0, 1, 1, 0, -1]), scores_module.positions(labels, ["cat", "dog"]))
 
     assert accuracy("cat", "cat", None, "cat", "dog") == 2 / 3
     assert accuracy("cat", "cat", "emu", "cat", "dog") == 2 / 3
@@ -22,7 +23,7 @@ def test_scores_agree_with_scikit_learn_and_scipy():
     random = np.random.default_rng(0)
     labels = random.choice([-1, 0, 1, 2], 200, p=[0.1, 0.6, 0.2, 0.1])  # No image is a d, and none is taken for a c.
     predicted = np.where((random.random(200) < 0.6) & np.isin(labels, [0, 1]), labels, random.choice([0, 1, 3], 200))
-    scores, pair = _scores.scores(predicted, labels, "abcd"), (labels[labels >= 0], predicted[labels >= 0])
+    scores, pair = scores_module.scores(predicted, labels, "abcd"), (labels[labels >= 0], predicted[labels >= 0])
     right = int(metrics.accuracy_score(*pair, normalize=False))
     assert (scores["images"], scores["accuracy"]) == (len(pair[0]), right / len(pair[0]))
     assert scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(*pair))
@@ -30,14 +31,14 @@ def test_scores_agree_with_scikit_learn_and_scipy():
     precision, recall, _, images = metrics.precision_recall_fscore_support(*pair, zero_division=np.nan)
     found = np.array([[it["precision"], it["recall"], it["images"]] for it in scores["per_class"].values()], float)
     np.testing.assert_allclose(found, np.stack([precision, recall, images], axis=1))
-    np.testing.assert_array_equal(_scores.confusion(predicted, labels, 4), metrics.confusion_matrix(*pair))
+    np.testing.assert_array_equal(scores_module.confusion(predicted, labels, 4), metrics.confusion_matrix(*pair))
 
 
 def test_the_paired_interval_covers_the_true_gain_and_is_narrower_than_an_unpaired_one():
     random, labels, covered = np.random.default_rng(0), np.ones(300, int), []
     for _ in range(1000):
         hardness = random.random(300)
-        gain = _scores.gain((hardness < 0.7) & (hardness > 0.02), hardness < 0.75, labels)
+        gain = scores_module.gain((hardness < 0.7) & (hardness > 0.02), hardness < 0.75, labels)
         low, high = gain["interval"]
         covered.append(low <= 0.07 <= high)
         assert high - low < 0.12  # Unpaired, it would be 0.14.
@@ -48,8 +49,8 @@ def test_the_paired_interval_covers_the_true_gain_and_is_narrower_than_an_unpair
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
     classes = ["=cmd()", "+a", "-1+2", "@b", "-1", "naïve,\ntoo"]
     paths = [f'/a, "b"\udcff/{index}.png' for index in range(6)]
-    cells = _predictions.cells(paths, 0.4 * np.eye(6) + 0.1, classes)
-    write_csv(tmp_path / "predictions.csv", _predictions.header(), cells)
+    cells = predictions.cells(paths, 0.4 * np.eye(6) + 0.1, classes)
+    write_csv(tmp_path / "predictions.csv", predictions.header(), cells)
     rows = read_predictions(tmp_path)
     assert [row["label"] for row in rows] == ["'=cmd()", "'+a", "'-1+2", "'@b", "-1", "naïve,\ntoo"]
     assert [row["path"] for row in rows] == paths

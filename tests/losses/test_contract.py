@@ -30,7 +30,7 @@ from tests.losses.cases import (
     value_and_gradients,
 )
 from uda_jax import losses, prototypes, reverse_gradient
-from uda_jax.losses import _divergence
+from uda_jax.losses import divergence
 
 CASES = [*LOSSES, PROTOTYPES, *VARIANTS]
 BY_ID = {case.id: case for case in CASES}
@@ -246,7 +246,7 @@ def test_a_split_batch_needs_no_masks(case, how, eight_devices):
 def test_pdd_in_blocks_may_be_split_over_devices(how, eight_devices, monkeypatch):
     case, arrays = BY_ID["prediction_distribution_discrepancy"], batch()
     expected = case.value_and_gradients(arrays)
-    monkeypatch.setattr(_divergence, "_CPU_BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", 64)
     assert_close(split_over_devices(case, how, arrays), expected)
 
 

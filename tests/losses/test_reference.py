@@ -7,25 +7,25 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 
 from uda_jax import losses
-from uda_jax.losses import _divergence, _reference
+from uda_jax.losses import divergence, reference
 
 
 def reference_cases():
     """Every case, and PDD's again in blocks. The first of each function is a quick test."""
     seen = set()
-    for case in _reference.reference_cases():
+    for case in reference.reference_cases():
         name = f"{case['function']}: {case['note'][:30]}"
         marks = [pytest.mark.full] * (case["function"] in seen)
         seen.add(case["function"])
-        yield pytest.param(case, _divergence._CPU_BLOCK_ENTRIES, id=name, marks=marks)
+        yield pytest.param(case, divergence._CPU_BLOCK_ENTRIES, id=name, marks=marks)
         if case["function"] == "prediction_distribution_discrepancy":
             yield pytest.param(case, 150, id=f"{name}, in blocks", marks=marks)
 
 
 @pytest.mark.parametrize(("case", "block_entries"), list(reference_cases()))
 def test_value_and_gradient_equal_the_reference(case, block_entries, monkeypatch):
-    monkeypatch.setattr(_divergence, "_CPU_BLOCK_ENTRIES", block_entries)
-    value, gradients = _reference.value_and_gradients(case)
+    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", block_entries)
+    value, gradients = reference.value_and_gradients(case)
     np.testing.assert_allclose(value, case["value"], atol=1e-5, rtol=1e-4)
     for gradient, expected in zip(gradients, case["grads"].values(), strict=True):
         np.testing.assert_allclose(gradient, expected, rtol=0, atol=1e-6 + 1e-4 * np.abs(expected).max())
@@ -50,10 +50,10 @@ def test_js_divergence_has_the_gradient_of_its_formula():
 
 @pytest.mark.parametrize("block_entries", [150, 2**27])
 def test_pdd_is_the_same_in_an_accelerators_blocks(monkeypatch, block_entries):
-    monkeypatch.setattr(_divergence, "_CPU_BLOCK_ENTRIES", 1)
-    monkeypatch.setattr(_divergence, "_ACCELERATOR_BLOCK_ENTRIES", block_entries)
+    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(divergence, "_ACCELERATOR_BLOCK_ENTRIES", block_entries)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
-    case = _reference.reference_cases()[0]
-    value, gradients = _reference.value_and_gradients(case)
+    case = reference.reference_cases()[0]
+    value, gradients = reference.value_and_gradients(case)
     np.testing.assert_allclose(value, case["value"], rtol=1e-4)
     np.testing.assert_allclose(gradients[0], case["grads"]["0"], atol=1e-5)

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from uda_jax.methods._interface import Batch
-from uda_jax.training import _config
-from uda_jax.training._feed import TrainingData
-from uda_jax.training._sharding import Layout
-from uda_jax.training._step import make_step
-from uda_jax.training._trainer import Trainer
+from uda_jax.methods.base import Batch
+from uda_jax.training import config
+from uda_jax.training.feed import TrainingData
+from uda_jax.training.sharding import Layout
+from uda_jax.training.step import make_step
+from uda_jax.training.trainer import Trainer
 
 LABELS = np.arange(24, dtype=np.int32) % 3
 
@@ -25,7 +25,7 @@ class Bench:
             given |= {"model.freeze_backbone": False, "model.backbone": "small_cnn", "data.image_size": 8}
             given |= {"data.crop": "none"}
         given |= {key.replace("__", "."): value for key, value in changes.items()}
-        self.settings = _config.to_settings(_config.resolve(given, {}))
+        self.settings = config.to_settings(config.resolve(given, {}))
         noise = np.random.default_rng(0).normal(size=(2, 24, 5)) * [[[0.5]], [[1.0]]]
         self.source, self.target = (2 * np.eye(5)[LABELS] + noise + [[[0]], [[0.3]]]).astype(np.float32)
         if images:

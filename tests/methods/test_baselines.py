@@ -9,8 +9,8 @@ from scipy.special import softmax
 from tests.methods.support import LABELS, Bench
 from tests.support import read_checkpoint
 from uda_jax import losses, train_and_evaluate
-from uda_jax.methods._interface import Outputs, Survey
-from uda_jax.training._rounds import _updated
+from uda_jax.methods.base import DomainOutputs, Outputs
+from uda_jax.training.rounds import _updated
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 full = pytest.mark.full
@@ -96,8 +96,8 @@ def test_att_labels_an_image_if_the_labellers_agree_and_one_is_sure():
     bench = Bench("att")
     first, second = np.zeros((2, 24, 3), np.float32)
     first[:4, 1], second[:4, 1] = [9, 1, 1, 9], [1, 9, 1, -9]
-    survey = Survey(0, None, LABELS, Outputs(None, None, extras=[first, second]))
-    bench.state = _updated(bench.stage, bench.trainer._plain_network, bench.state, survey)
+    outputs = DomainOutputs(0, None, LABELS, Outputs(None, None, extras=[first, second]))
+    bench.state = _updated(bench.stage, bench.trainer._plain_network, bench.state, outputs)
     assert bench.kept["labels"].tolist() == [1, 1] + [-1] * 22
 
 

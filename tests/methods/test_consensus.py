@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.methods.support import LABELS, Bench
-from uda_jax.methods import _neighbours, _voting
+from uda_jax.methods import neighbours, voting
 
 CLASSES = 6
 EVEN = np.full(CLASSES, 1 / CLASSES, np.float32)
@@ -23,9 +23,9 @@ def domains(counts=(30,) * CLASSES, shift=5.0, width=12, seed=0):
 
 @jax.jit
 def voted(source, source_labels, target, prior=EVEN):
-    source, target = _voting.common_space(source, target)
-    graph, known = _neighbours.mutual_neighbours(source, target, 10), jax.nn.one_hot(source_labels, CLASSES)
-    return _voting.probabilities(source, known, target, graph, prior, 0.3), graph.separation
+    source, target = voting.common_space(source, target)
+    graph, known = neighbours.mutual_neighbours(source, target, 10), jax.nn.one_hot(source_labels, CLASSES)
+    return voting.probabilities(source, known, target, graph, prior, 0.3), graph.separation
 
 
 @pytest.mark.parametrize("counts", [(30,) * 6, (70, 45, 28, 19, 11, 7), (45, 0, 45, 45, 0, 45)])
@@ -55,8 +55,8 @@ def test_identical_images_give_finite_votes():
 @pytest.mark.full
 @pytest.mark.parametrize("counts", [(30,) * 6, (0, 1, 0, 0, 0, 0)])
 def test_wide_features_more_images_than_candidates_and_a_lone_image(monkeypatch, counts):
-    monkeypatch.setattr(_neighbours, "_MOST_CANDIDATES", 100)
-    monkeypatch.setattr(_voting, "_WIDTH", 16)
+    monkeypatch.setattr(neighbours, "_MOST_CANDIDATES", 100)
+    monkeypatch.setattr(voting, "_WIDTH", 16)
     source, source_labels, target, labels = domains(counts, shift=2.0, width=40)
     assert np.mean(voted(source, source_labels, target)[0].argmax(axis=1) == labels) > 0.98
 
@@ -64,17 +64,17 @@ def test_wide_features_more_images_than_candidates_and_a_lone_image(monkeypatch,
 def test_the_linear_vote_is_a_regression_that_leaves_the_image_out():
     source, source_labels, target, labels = domains((2,) * CLASSES)
     answers = np.eye(CLASSES)[np.concatenate([source_labels, labels])]
-    votes = jax.jit(lambda: _voting._linear_vote(source, answers[:120], target)(answers[120:]))()
-    rows = np.pad(np.concatenate([source, target]), ((0, 0), (0, 1)), constant_values=_voting._INTERCEPT)
+    votes = jax.jit(lambda: voting._linear_vote(source, answers[:120], target)(answers[120:]))()
+    rows = np.pad(np.concatenate([source, target]), ((0, 0), (0, 1)), constant_values=voting._INTERCEPT)
     others, known = np.delete(rows, 125, axis=0), np.delete(answers, 125, axis=0)
-    weights = np.linalg.solve(others.T @ others + _voting._RIDGE * np.eye(13), others.T @ known)
+    weights = np.linalg.solve(others.T @ others + voting._RIDGE * np.eye(13), others.T @ known)
     np.testing.assert_allclose(votes[5], rows[125] @ weights, atol=1e-3)
 
 
 def test_a_link_weighs_by_the_worse_of_its_two_ranks():
     angles = np.float32([0, 1.0, 0.1, 0.3])
     rows = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    graph = jax.jit(functools.partial(_neighbours.mutual_neighbours, count=2))(rows[:2], rows[2:])
+    graph = jax.jit(functools.partial(neighbours.mutual_neighbours, count=2))(rows[:2], rows[2:])
     np.testing.assert_array_equal(graph.ends, [[0, 3], [2, 0]])
     np.testing.assert_allclose(graph.weights, np.array([[1, 1 / 2], [1 / 2, 1 / 2]]) / 1.5, rtol=1e-6)
 

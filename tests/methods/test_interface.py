@@ -9,13 +9,13 @@ import pytest
 
 from tests.support import assert_same_bits, read_checkpoint, read_metrics
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.methods._interface import STATE, Host, Phase, Regulariser, Stage, Term
-from uda_jax.methods._registry import METHODS, compose
-from uda_jax.methods._source_only import SourceOnly
-from uda_jax.training._compile_check import imagined_trainer
-from uda_jax.training._config import resolve, to_settings
-from uda_jax.training._dispatch import make_program
-from uda_jax.training._step import make_step
+from uda_jax.methods.base import STATE, Classifier, Phase, Regulariser, Stage, Term
+from uda_jax.methods.registry import METHODS, compose
+from uda_jax.methods.source_only import SourceOnly
+from uda_jax.training.compile_check import imagined_trainer
+from uda_jax.training.config import resolve, to_settings
+from uda_jax.training.dispatch import make_program
+from uda_jax.training.step import make_step
 
 
 class Rounds(SourceOnly):
@@ -25,9 +25,9 @@ class Rounds(SourceOnly):
     def stages(cls, settings, recipe):
         return (Stage((Phase(cls.loss, recipe.optimisers()),), rounds=3, begin_round=cls.label_the_target),)
 
-    def label_the_target(self, survey):
-        self.labels.value = survey.target.logits.argmax(-1)
-        self.begun.value = self.begun.value * 10 + survey.round + 1
+    def label_the_target(self, outputs):
+        self.labels.value = outputs.target.logits.argmax(-1)
+        self.begun.value = self.begun.value * 10 + outputs.round + 1
 
     def setup(self):
         super().setup()
@@ -84,7 +84,7 @@ def test_a_regularisers_recipe_holds_only_where_it_has_no_rival(method, rate):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("host", [name for name in METHODS if issubclass(METHODS[name], Host)])
+@pytest.mark.parametrize("host", [name for name in METHODS if issubclass(METHODS[name], Classifier)])
 def test_every_host_takes_all_regularisers_at_once(host):
     added = [name for name in METHODS if issubclass(METHODS[name], Regulariser) and (host, name) != ("adda", "scda")]
     config = {"method": "+".join([host, *added]), "model.backbone": "small_cnn", "data.image_size": 8}

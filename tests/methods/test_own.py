@@ -10,15 +10,15 @@ import pytest
 from tests.support import REPOSITORY, read_metrics
 from uda_jax import InputError
 from uda_jax.main import main
-from uda_jax.methods import Regulariser, _own, register
-from uda_jax.methods._registry import METHODS
+from uda_jax.methods import Regulariser, own, register
+from uda_jax.methods.registry import METHODS
 
 METHOD, CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
 def _forget_them_afterwards():
-    with mock.patch.dict(METHODS), mock.patch.dict(_own._digests):
+    with mock.patch.dict(METHODS), mock.patch.dict(own._digests):
         yield
 
 

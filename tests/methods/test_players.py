@@ -9,7 +9,7 @@ from flax import traverse_util
 
 from tests.methods.support import Bench
 from uda_jax import losses
-from uda_jax.training._state import selected_params
+from uda_jax.training.state import selected_params
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 

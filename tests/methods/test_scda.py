@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from uda_jax import losses
-from uda_jax.methods._interface import Batch, Phase, Sizes, Stage
-from uda_jax.methods._network import Network
-from uda_jax.training import _config
-from uda_jax.training._sharding import Layout
-from uda_jax.training._state import initial_state
-from uda_jax.training._step import make_step
+from uda_jax.methods.base import Batch, Phase, Sizes, Stage
+from uda_jax.methods.network import Network
+from uda_jax.training import config
+from uda_jax.training.sharding import Layout
+from uda_jax.training.state import initial_state
+from uda_jax.training.step import make_step
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -20,7 +20,7 @@ class Setup:
     def __init__(self, **scda):
         given = {"model.freeze_backbone": True, "train.steps": 100, "train.weight_decay": 0.0, "scda.threshold": 0.0}
         given |= {f"scda.{name}": value for name, value in scda.items()}
-        self.settings = _config.to_settings(_config.resolve(given, {}))
+        self.settings = config.to_settings(config.resolve(given, {}))
         self.network = Network(None, self.settings.methods, Sizes(3, 16, 8, 8), lambda rows: rows)
         self.phase = Phase(lambda host, record: {}, self.settings.recipe.optimisers())
         source, target = np.random.default_rng(0).normal(size=(2, 16, 5)).astype(np.float32)

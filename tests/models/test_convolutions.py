@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from uda_jax.models._convolutions import convolve, convolve_on_cpu, max_pool, max_pool_on_cpu
+from uda_jax.models.convolutions import convolve, convolve_on_cpu, max_pool, max_pool_on_cpu
 
 
 def assert_same_value_and_gradients(ours, reference, *inputs):

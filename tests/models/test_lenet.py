@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.models._backbones import BACKBONES
+from uda_jax.models.backbones import BACKBONES
 
 
 def by_library_layers(params, images):

@@ -11,9 +11,9 @@ import pytest
 import uda_jax
 from tests.support import REPOSITORY, read_predictions
 from uda_jax import InputError, models, train_and_evaluate
-from uda_jax.evaluation._model_file import read_model
+from uda_jax.evaluation.model_file import read_model
 from uda_jax.main import main
-from uda_jax.models._backbones import BACKBONES
+from uda_jax.models.backbones import BACKBONES
 
 CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/backbones.md").read_text(), re.DOTALL)[0]
 

@@ -13,12 +13,12 @@ from tests.support import (
     read_checkpoint,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.data._augment import evaluation_view
-from uda_jax.data._settings import DataSettings
-from uda_jax.evaluation._model import Forward
-from uda_jax.evaluation._model_file import read_model
+from uda_jax.data.augment import evaluation_view
+from uda_jax.data.settings import DataSettings
+from uda_jax.evaluation.model import Forward
+from uda_jax.evaluation.model_file import read_model
 from uda_jax.main import main
-from uda_jax.models._backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
 
 # For each of scikit-learn's two photos, the mean of the transformers library's features and the strongest of them.
 # benchmarks/parity.py prints these.

@@ -5,7 +5,7 @@ import safetensors.numpy
 
 from tests.support import small_cnn_weights
 from uda_jax import InputError
-from uda_jax.models._backbones import ModelSettings, initial_variables
+from uda_jax.models.backbones import ModelSettings, initial_variables
 
 
 def load(path):

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from uda_jax.main import main
-from uda_jax.sweeps import _command, _training
-from uda_jax.training._workdir import Workdir
+from uda_jax.sweeps import command, training
+from uda_jax.training.workdir import Workdir
 
 # In place of uda-jax: it notes its workdir, then runs the script that the test left for it, or else succeeds.
 _STAND_IN = """
@@ -64,9 +64,9 @@ class Sweeps:
 @pytest.fixture
 def sweep(tmp_path, monkeypatch, capsys):
     sweeps = Sweeps(tmp_path, capsys)
-    monkeypatch.setattr(_training, "_PROGRAM", (sys.executable, "-S", "-c", _STAND_IN, str(tmp_path)))
+    monkeypatch.setattr(training, "_PROGRAM", (sys.executable, "-S", "-c", _STAND_IN, str(tmp_path)))
     monkeypatch.setattr(
-        _command, "train", lambda plan, runs, slots: sweeps.prepare(plan, runs) or _training.train(plan, runs, slots)
+        command, "train", lambda plan, runs, slots: sweeps.prepare(plan, runs) or training.train(plan, runs, slots)
     )
     return sweeps
 

@@ -11,8 +11,8 @@ from jax._src import clusters
 from tests.processes import logged_steps
 from tests.support import assert_same_run
 from uda_jax import InputError
-from uda_jax.sweeps import _machines
-from uda_jax.training import _cluster
+from uda_jax.sweeps import machines
+from uda_jax.training import cluster
 
 TWO_BY_TWO = "--tasks", "amazon:webcam", "dslr:amazon", "--seeds=0,1"
 FIRST, SECOND = "scda/amazon-webcam-seed0", "scda/dslr-amazon-seed0"
@@ -76,28 +76,28 @@ def test_machines_and_their_slurm_tasks_share_the_runs_without_overlap(sweep, mo
         shares.append(len(sweep("--seeds=0,1,2,3,4", f"--index={index}", "--count=2").started))
         assert ("Missing runs" in sweep.out) == (len(shares) < 4)
     assert shares == [1, 1, 2, 1]
-    assert "SLURM_STEP_NUM_TASKS" not in _machines.slots(None)[0]
+    assert "SLURM_STEP_NUM_TASKS" not in machines.slots(None)[0]
 
 
 def test_each_host_of_a_pod_takes_a_share_and_each_chip_a_run(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(_cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
-    monkeypatch.setattr(_machines, "_tpu_chips", lambda: 4)
+    monkeypatch.setattr(cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
+    monkeypatch.setattr(machines, "_tpu_chips", lambda: 4)
     for name, value in {"is_env_present": True, "get_process_id": 3, "get_process_count": 8}.items():
         monkeypatch.setattr(clusters.GkeTpuCluster, name, lambda value=value: value)
-    assert _machines.share_of_runs(None, None) == (3, 8)
-    slots = _machines.slots(None)
+    assert machines.share_of_runs(None, None) == (3, 8)
+    slots = machines.slots(None)
     assert [slot["TPU_VISIBLE_CHIPS"] for slot in slots] == list("0123")
     assert len({slot["TPU_PROCESS_ADDRESSES"] for slot in slots}) == 4
     with pytest.raises(InputError, match="a TPU chip takes one run"):
-        _machines.slots(5)
+        machines.slots(5)
 
 
 def test_each_gpu_takes_a_run_and_a_slurm_task_only_its_own(monkeypatch):
     def gpus(jobs):
-        return [slot["CUDA_VISIBLE_DEVICES"] for slot in _machines.slots(jobs)]
+        return [slot["CUDA_VISIBLE_DEVICES"] for slot in machines.slots(jobs)]
 
-    monkeypatch.setattr(_machines, "_tpu_chips", lambda: 0)
+    monkeypatch.setattr(machines, "_tpu_chips", lambda: 0)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "2,5"})
     assert (gpus(None), gpus(3)) == (["2", "5"], ["2", "5", "2"])
     os.environ.update(SLURM_STEP_NUM_TASKS="4", SLURM_LOCALID="1")

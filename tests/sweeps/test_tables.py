@@ -4,11 +4,11 @@ import statistics
 import pytest
 
 from tests.support import REPOSITORY, SHARED_DATA, upload
-from uda_jax.methods._registry import LEFT_OUT
-from uda_jax.sweeps import _sensitivity
-from uda_jax.sweeps._definition import load_sweep
-from uda_jax.sweeps._published import MEAN, published
-from uda_jax.sweeps._runs import make_plan
+from uda_jax.methods.registry import LEFT_OUT
+from uda_jax.sweeps import sensitivity
+from uda_jax.sweeps.definition import load_sweep
+from uda_jax.sweeps.published import MEAN, published
+from uda_jax.sweeps.runs import make_plan
 
 SHIPPED = [path.stem for path in sorted(REPOSITORY.glob("configs/sweeps/[!_]*.py"))]
 TEMPERATURES = "--methods=source_only,scda", "--vary=scda.temperature=1,5,10", "--seeds=0", "--jobs=4"
@@ -48,8 +48,8 @@ def test_a_sweep_in_a_bucket_is_tabulated_there(sweep, bucket):
 
 
 def test_the_validator_chooses_a_setting_whatever_the_labels_say(sweep, monkeypatch):
-    figures, draw = [], _sensitivity.sensitivity
-    monkeypatch.setattr(_sensitivity, "sensitivity", lambda scores: figures.append(draw(scores)) or figures[-1])
+    figures, draw = [], sensitivity.sensitivity
+    monkeypatch.setattr(sensitivity, "sensitivity", lambda scores: figures.append(draw(scores)) or figures[-1])
 
     def by_temperature(values):
         return lambda run: values[dict(run.row.setting).get("scda.temperature")]

@@ -8,17 +8,18 @@ import pytest
 
 from tests.support import assert_same_run_but_for_rounding
 from uda_jax import losses, train_and_evaluate
-from uda_jax.methods._registry import METHODS
-from uda_jax.training import _compile_check, _config
-from uda_jax.training._compile_check import imagined_trainer, transfers
-from uda_jax.training._dispatch import make_program
-from uda_jax.training._step import make_step
+from uda_jax.methods.registry import METHODS
+from uda_jax.training import compile_check
+from uda_jax.training import config as config_module
+from uda_jax.training.compile_check import imagined_trainer, transfers
+from uda_jax.training.dispatch import make_program
+from uda_jax.training.step import make_step
 
 full = pytest.mark.full
 
 
 def trainer_for(config, devices):
-    settings = _config.to_settings(_config.resolve(_config.flatten(config), {}))
+    settings = config_module.to_settings(config_module.resolve(config_module.flatten(config), {}))
     return imagined_trainer(settings, devices, 2**34)
 
 
@@ -67,7 +68,7 @@ def test_pdd_on_domainnets_classes_is_a_few_blocks_on_an_accelerator(platform, r
     lengths = [int(it) for it in re.findall(r"stablehlo.while.*\n\s*cond {\n.*constant dense<(\d+)>", text)]
     assert len(lengths) == text.count("stablehlo.while")
     assert sum(lengths) <= most_iterations
-    assert list(_compile_check.loop_lengths(traced.jaxpr.jaxpr)) == lengths
+    assert list(compile_check.loop_lengths(traced.jaxpr.jaxpr)) == lengths
 
 
 @pytest.mark.full

@@ -31,10 +31,10 @@ from tests.support import (
     upload,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax._files import located
-from uda_jax.data import _pixels
+from uda_jax.data import pixels
+from uda_jax.files import located
 from uda_jax.main import main
-from uda_jax.training import _hardware, _lock
+from uda_jax.training import hardware, lock
 
 
 @pytest.mark.full
@@ -54,7 +54,7 @@ def test_a_run_with_everything_in_a_bucket_resumes_on_an_empty_disk(
     epath.Path(bucket, "run/checkpoints/6/default/_METADATA").write_text("{}")
 
     monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / "second_machine"))
-    monkeypatch.setattr(_pixels, "decode", lambda *arguments: pytest.fail("decoded an image again"))
+    monkeypatch.setattr(pixels, "decode", lambda *arguments: pytest.fail("decoded an image again"))
     result = train_and_evaluate(config, f"{bucket}/run")
     copy = download(f"{bucket}/run", tmp_path / "copy")
     assert result == json.loads((copy / "result.json").read_text())
@@ -118,7 +118,7 @@ def test_a_bucket_or_folder_that_is_not_there_is_named(make_config, tmp_path, bu
 @pytest.mark.usefixtures("quick_leases")
 def test_a_live_run_keeps_its_workdir_and_a_dead_one_does_not(make_config, bucket):
     workdir = epath.Path(bucket, "run")
-    with _lock.locked(workdir):
+    with lock.locked(workdir):
         with pytest.raises(InputError, match=f"Another run is using {workdir} .*another --workdir"):
             train_and_evaluate(make_config(), workdir)
         last_words = (workdir / ".lease").read_text()
@@ -184,7 +184,7 @@ def test_an_empty_bucket_is_found_under_the_object_admin_role(bucket, object_adm
 
 
 def test_the_bucket_client_that_users_get_is_the_one_that_is_tested():
-    program = "import orbax.checkpoint, uda_jax._files, fsspec; print(fsspec.get_filesystem_class('gcs').__name__)"
+    program = "import orbax.checkpoint, uda_jax.files, fsspec; print(fsspec.get_filesystem_class('gcs').__name__)"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GCSFS_")}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == fsspec.get_filesystem_class("gcs").__name__ == "GCSFileSystem"
@@ -199,11 +199,11 @@ def test_a_gpu_is_not_given_a_bucket_for_xlas_own_caches(bucket, monkeypatch, us
 
     assert jax.config.jax_compilation_cache_dir in folders_given_to_xla()
     monkeypatch.setenv("UDA_JAX_CACHE", f"{bucket}/cache")
-    monkeypatch.setattr(_hardware, "_backend", lambda: "gpu")
+    monkeypatch.setattr(hardware, "_backend", lambda: "gpu")
     before = {name: value for name, value in jax.config.values.items() if re.match("jax_(compil|persis).*cache", name)}
     try:
         jax.config.update("jax_compilation_cache_dir", f"{bucket}/mine" if users_own else None)
-        _hardware.keep_compiled_programs()
+        hardware.keep_compiled_programs()
         assert jax.config.jax_compilation_cache_dir.startswith(bucket)
         assert not folders_given_to_xla()
     finally:

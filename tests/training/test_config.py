@@ -3,8 +3,8 @@ import pytest
 from uda_jax.configs import base_config
 
 from uda_jax import InputError
-from uda_jax._config_files import load_config
-from uda_jax.training._config import flatten, resolve
+from uda_jax.config_files import load_config
+from uda_jax.training.config import flatten, resolve
 
 
 def resolved(name, stored=None, **overrides):

@@ -14,7 +14,7 @@ import safetensors.numpy
 from PIL import Image
 
 from tests.support import load_domains, serving, small_cnn_weights, write_class_folders
-from uda_jax.evaluation._contact_sheet import CAPTION, GAP, TILE
+from uda_jax.evaluation.contact_sheet import CAPTION, GAP, TILE
 from uda_jax.main import main
 
 

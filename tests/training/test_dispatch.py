@@ -7,25 +7,26 @@ import pytest
 
 from tests.support import read_checkpoint, read_metrics
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.training import _dispatch, _feed
+from uda_jax.training import dispatch as dispatch_module
+from uda_jax.training import feed
 
 
 @pytest.fixture
 def dispatchers(monkeypatch):
     """Those that runs have made."""
-    made, initialise = [], _dispatch.Dispatcher.__init__
+    made, initialise = [], dispatch_module.Dispatcher.__init__
 
     def record(self, *arguments):
         initialise(self, *arguments)
         made.append(self)
 
-    monkeypatch.setattr(_dispatch.Dispatcher, "__init__", record)
+    monkeypatch.setattr(dispatch_module.Dispatcher, "__init__", record)
     return made
 
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    return lambda: monkeypatch.setattr(_feed, "_steps_per_call", lambda settings, layout: 4)
+    return lambda: monkeypatch.setattr(feed, "_steps_per_call", lambda settings, layout: 4)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
 ):
     use_eight_devices()
     as_on_an_accelerator()
-    events, dispatch = [], _dispatch.Dispatcher.__call__
+    events, dispatch = [], dispatch_module.Dispatcher.__call__
 
     def record(self, state, call):
         events.append(call.steps)
@@ -52,7 +53,7 @@ def test_nothing_compiles_once_each_kind_of_work_has_run(
         if event.endswith("backend_compile_duration"):
             events.append(details["fun_name"])
 
-    monkeypatch.setattr(_dispatch.Dispatcher, "__call__", record)
+    monkeypatch.setattr(dispatch_module.Dispatcher, "__call__", record)
     jax.monitoring.register_event_duration_secs_listener(listen)
     periods = {"train__log_every": 7, "train__eval_every": 5, "train__checkpoint_every": 11}
     rounds = {"pfan__pretraining": 0.1, "pfan__rounds": 4, "pfan__literal": True}  # Whose batches follow the selection.

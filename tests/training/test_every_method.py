@@ -20,10 +20,10 @@ from tests.support import (
     read_metrics,
 )
 from uda_jax import load, train_and_evaluate
-from uda_jax.evaluation._report._measures import Subject
+from uda_jax.evaluation.report.measures import Subject
 from uda_jax.main import main
-from uda_jax.methods._registry import METHODS
-from uda_jax.training._finished import open_finished
+from uda_jax.methods.registry import METHODS
+from uda_jax.training.finished import open_finished
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
 # Those whose state or stages depend on the backbone.

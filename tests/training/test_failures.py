@@ -11,9 +11,9 @@ import pytest
 
 from tests.support import checkpoint_steps, read_checkpoint, read_metrics
 from uda_jax import InputError, TrainingError, train_and_evaluate
-from uda_jax.methods._interface import Regulariser, Term
-from uda_jax.methods._registry import METHODS
-from uda_jax.training import _dispatch, _hardware
+from uda_jax.methods.base import Regulariser, Term
+from uda_jax.methods.registry import METHODS
+from uda_jax.training import dispatch, hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def test_broken_weights_are_not_saved_though_the_loss_is_still_finite(make_confi
 def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         # The runtime's own error, from an allocation that no machine can meet.
-        patch.setattr(_dispatch.Dispatcher, "__call__", lambda *_, **__: jnp.ones((2**24, 2**24)).block_until_ready())
+        patch.setattr(dispatch.Dispatcher, "__call__", lambda *_, **__: jnp.ones((2**24, 2**24)).block_until_ready())
         with pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"):
             train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
     assert train_and_evaluate(make_config(train__batch_size=8), tmp_path / "run")["steps"] == 6
@@ -83,7 +83,7 @@ def test_a_gpu_that_jax_does_not_use_gives_a_warning_before_any_work(
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(_hardware.glob, "glob", lambda pattern: [])
+    monkeypatch.setattr(hardware.glob, "glob", lambda pattern: [])
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     with pytest.raises(InputError, match="does not exist"):
         train_and_evaluate(make_config(data__source=str(tmp_path / "nowhere")), tmp_path / "run")

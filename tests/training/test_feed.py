@@ -16,18 +16,21 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import train_and_evaluate
-from uda_jax.data import _rows, _streaming
-from uda_jax.training import _dispatch, _feed
+from uda_jax.data import rows, streaming
+from uda_jax.training import dispatch as dispatch_module
+from uda_jax.training import feed
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Those that runs have dispatched. Shards and Grain's windows are small, so that there are several."""
-    monkeypatch.setattr(_rows, "_SHARD_ROWS", 8)
-    monkeypatch.setattr(_streaming, "_KEYS_AT_ONCE", 2)
-    made, dispatch = [], _dispatch.Dispatcher.__call__
+    monkeypatch.setattr(rows, "_SHARD_ROWS", 8)
+    monkeypatch.setattr(streaming, "_KEYS_AT_ONCE", 2)
+    made, dispatch = [], dispatch_module.Dispatcher.__call__
     monkeypatch.setattr(
-        _dispatch.Dispatcher, "__call__", lambda self, state, call: made.append(call) or dispatch(self, state, call)
+        dispatch_module.Dispatcher,
+        "__call__",
+        lambda self, state, call: made.append(call) or dispatch(self, state, call),
     )
     return made
 
@@ -66,10 +69,10 @@ def test_data_that_does_not_fit_streams_and_each_device_gets_only_its_rows(
     train_and_evaluate(config, tmp_path / "one")
     calls.clear()
     use_eight_devices()
-    monkeypatch.setattr(_feed, "_steps_per_call", lambda settings, layout: 20)
-    monkeypatch.setattr(_feed, "_BYTES_ON_CPU", 60 * 18 * 18 * 3 - 1)
-    monkeypatch.setattr(_feed, "_SHARE_OF_DEVICE", 0)
-    monkeypatch.setattr(_feed, "_BYTES_PER_CALL", 2 * 16 * 18 * 18 * 3)
+    monkeypatch.setattr(feed, "_steps_per_call", lambda settings, layout: 20)
+    monkeypatch.setattr(feed, "_BYTES_ON_CPU", 60 * 18 * 18 * 3 - 1)
+    monkeypatch.setattr(feed, "_SHARE_OF_DEVICE", 0)
+    monkeypatch.setattr(feed, "_BYTES_PER_CALL", 2 * 16 * 18 * 18 * 3)
     train_and_evaluate(config, tmp_path / "eight")
     assert max(len(call.steps) for call in calls) == 2
     assert {shard.data.size for shard in calls[0].share.streamed[0].addressable_shards} == {2 * 18 * 18 * 3}
@@ -88,7 +91,7 @@ def test_reading_ahead_keeps_the_order_stays_close_and_passes_errors_on():
         second_is_done.set()
         return 1 / (3 - key)
 
-    stream = _streaming.read_ahead(load, iter(range(10**12)))
+    stream = streaming.read_ahead(load, iter(range(10**12)))
     assert [next(stream) for _ in range(3)] == [1 / 3, 1 / 2, 1]
     with pytest.raises(ZeroDivisionError):
         next(stream)

@@ -21,20 +21,20 @@ from tests.support import (
     read_metrics,
 )
 from uda_jax import InputError, load, train_and_evaluate
-from uda_jax.training import _cluster
+from uda_jax.training import cluster
 
 full = pytest.mark.full
 
 # Prints how many rows each read from the cache takes.
 COUNT_READS = """
-from uda_jax.data._rows import StoredRows
+from uda_jax.data.rows import StoredRows
 read = StoredRows.__getitem__
 StoredRows.__getitem__ = lambda *given: sys.stdout.write(f"<read {len(rows := read(*given))}>") and rows
 """
 # A run that is slow enough to be stopped half way, on any machine.
 SLOWLY = """
 import time
-from uda_jax.training._dispatch import Dispatcher
+from uda_jax.training.dispatch import Dispatcher
 dispatch = Dispatcher.__call__
 Dispatcher.__call__ = lambda *given: time.sleep(0.1) or dispatch(*given)
 """
@@ -72,7 +72,7 @@ def test_two_hosts_with_four_devices_each_match_one_device(make_config, launch, 
 @full
 def test_two_hosts_go_back_to_an_earlier_checkpoint_and_one_writes_the_report(make_config, folders, launch, tmp_path):
     falling = (
-        "from uda_jax.evaluation._validation import *; s = [1, 2, 3]; VALIDATORS['bnm'] = Validator(lambda _: s.pop())"
+        "from uda_jax.evaluation.validation import *; s = [1, 2, 3]; VALIDATORS['bnm'] = Validator(lambda _: s.pop())"
     )
     config = make_config(method="pfan", train__validator="bnm", train__eval_every=2, train__report=True)
     succeed(launch.two_hosts(config, tmp_path / "run", devices=1, before=falling))
@@ -119,9 +119,9 @@ def test_hosts_that_do_not_share_a_run_are_all_refused(make_config, launch, tmp_
 def test_a_host_waits_for_a_slow_leader_for_longer_than_any_timeout(make_config, launch, tmp_path):
     slow_data = """
 import time
-from uda_jax.training import _cluster, _leader
-_cluster.HEARTBEAT_SECONDS, prepare = 10, _leader.Leader.prepare
-_leader.Leader.prepare = lambda self: time.sleep(40) or prepare(self)  # Gloo waits 30 seconds for a peer to connect.
+from uda_jax.training import cluster, leader
+cluster.HEARTBEAT_SECONDS, prepare = 10, leader.Leader.prepare
+leader.Leader.prepare = lambda self: time.sleep(40) or prepare(self)  # Gloo waits 30 seconds for a peer to connect.
 """
     succeed(launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=slow_data))
 
@@ -146,7 +146,7 @@ def test_a_signal_to_one_host_stops_both_at_one_step(make_config, launch, tmp_pa
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "gone silent"])
 def test_losing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp_path, lost, number):
     config, workdir = make_config(train__steps=30, train__checkpoint_every=2), tmp_path / "run"
-    impatiently = "from uda_jax.training import _cluster; _cluster.HEARTBEAT_SECONDS = 15"
+    impatiently = "from uda_jax.training import cluster; cluster.HEARTBEAT_SECONDS = 15"
     hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY + impatiently)
     hosts[0].runs_until(lambda: (workdir / "checkpoints" / "4").exists())
     hosts[lost].send_signal(number)
@@ -184,7 +184,7 @@ def test_domainnets_config_is_killed_and_resumes_on_hosts_that_jax_numbers_backw
 @pytest.mark.parametrize(("ending", "exit_code"), [("Waited 6 seconds for all 2 processes", 2), ("Preempted", 75)])
 def test_a_host_that_is_alone_says_what_it_waits_for(make_config, launch, tmp_path, process_id, ending, exit_code):
     flags = f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2", f"--process_id={process_id}"
-    sooner = "from uda_jax.training import _cluster; _cluster.FIRST_NOTICE_SECONDS, _cluster.JOINING_SECONDS = 1, 6"
+    sooner = "from uda_jax.training import cluster; cluster.FIRST_NOTICE_SECONDS, cluster.JOINING_SECONDS = 1, 6"
     alone = launch.one(make_config(), tmp_path / "run", *flags, before=sooner)
     alone.runs_until(lambda: "Waiting for all 2 processes to join 127.0.0.1" in alone.output)
     if exit_code == 75:
@@ -193,12 +193,12 @@ def test_a_host_that_is_alone_says_what_it_waits_for(make_config, launch, tmp_pa
 
 
 def test_one_worker_of_a_pod_says_within_a_minute_how_to_start_the_others(monkeypatch, caplog, no_network):
-    assert _cluster.FIRST_NOTICE_SECONDS < 60
-    monkeypatch.setattr(_cluster, "FIRST_NOTICE_SECONDS", 0.01)
-    monkeypatch.setattr(_cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
+    assert cluster.FIRST_NOTICE_SECONDS < 60
+    monkeypatch.setattr(cluster, "FIRST_NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: time.sleep(0.5))
     with caplog.at_level("INFO", "uda_jax"):
-        _cluster.join(None, None, None)
+        cluster.join(None, None, None)
     assert re.search(r"Waiting for the other workers of this TPU.*--worker=all", caplog.text)
 
 
@@ -249,12 +249,12 @@ def test_only_a_process_that_was_started_in_a_cluster_looks_for_one(
 ):
     joined = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: joined.append(options))
-    monkeypatch.setattr(_cluster.cloud_tpu_init, "running_in_cloud_tpu_vm", on_tpu)
+    monkeypatch.setattr(cluster.cloud_tpu_init, "running_in_cloud_tpu_vm", on_tpu)
     for name in ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"):
         monkeypatch.delenv(name, raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    _cluster.join(None, None, None)
+    cluster.join(None, None, None)
     assert bool(joined) == joins
 
 
@@ -264,4 +264,4 @@ def test_only_a_process_that_was_started_in_a_cluster_looks_for_one(
 )
 def test_flags_that_name_no_cluster_are_refused_at_once(no_network, flags, message):
     with pytest.raises(InputError, match=message):
-        _cluster.join(*flags)
+        cluster.join(*flags)

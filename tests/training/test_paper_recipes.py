@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import assert_same_run, interrupt_at, write_class_folders
 from uda_jax import InputError, configs, train_and_evaluate
-from uda_jax._config_files import load_config
-from uda_jax.training import _config
+from uda_jax.config_files import load_config
+from uda_jax.training import config
 
 SCDA = {
     "method": "scda",
@@ -46,7 +46,7 @@ DEPARTURES = {
 
 
 def resolved(name):
-    return _config.resolve(_config.flatten(load_config(name, {})), {})
+    return config.resolve(config.flatten(load_config(name, {})), {})
 
 
 def test_every_paper_config_has_a_recipe_here():
@@ -64,7 +64,7 @@ def test_scdas_schedules_are_the_authors_which_count_steps(name):
     values, step = resolved(name), np.arange(0, 20_000, 500)
     progress = step / values["train.steps"]
     np.testing.assert_allclose(np.tanh(values["scda.reversal_ramp"] * progress), np.tanh(step / 2000))
-    rate = _config.to_settings(values).recipe.sgd("any", bool).rate(progress)
+    rate = config.to_settings(values).recipe.optimiser_for("any", bool).rate(progress)
     np.testing.assert_allclose(rate, 0.01 * (1 + 0.001 * step) ** -0.75)
 
 

@@ -27,7 +27,8 @@ from tests.support import (
     when_step_begins,
 )
 from uda_jax import InputError, Preempted, TrainingError, train_and_evaluate
-from uda_jax.training import _checkpoints, _journal, _lock, _recorder
+from uda_jax.training import checkpoints as checkpoints_module
+from uda_jax.training import journal, lock, recorder
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_on
 @pytest.mark.full
 def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, monkeypatch):
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "plain")
-    save, later_steps = _checkpoints.Checkpoints.save, []
+    save, later_steps = checkpoints_module.Checkpoints.save, []
 
     def save_late(*arguments):
         deadline = time.monotonic() + 60
@@ -86,7 +87,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, m
             time.sleep(0.01)
         save(*arguments)
 
-    monkeypatch.setattr(_checkpoints.Checkpoints, "save", save_late)
+    monkeypatch.setattr(checkpoints_module.Checkpoints, "save", save_late)
     with when_step_begins(5, lambda: later_steps.append(5)):
         train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "run")
     assert_same_bits(read_checkpoint(tmp_path / "run", 3), read_checkpoint(tmp_path / "plain", 3))
@@ -153,7 +154,7 @@ def test_a_log_that_cannot_be_written_stops_the_run_with_the_path(make_config, t
     def write(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(_journal.Journal, "write", write)
+    monkeypatch.setattr(journal.Journal, "write", write)
     with pytest.raises(TrainingError, match=rf"Cannot write to {tmp_path}/run \(No space left"):
         train_and_evaluate(make_config(), tmp_path / "run")
 
@@ -187,7 +188,7 @@ def test_a_second_run_on_a_live_workdir_is_refused_and_disturbs_nothing(make_con
 @pytest.mark.full
 def test_a_lock_that_outlives_its_run_blocks_nothing(make_config, tmp_path):
     (tmp_path / "run").mkdir()
-    with _lock.filelock.FileLock(tmp_path / "run" / ".lock"):  # As a network file system may keep it.
+    with lock.filelock.FileLock(tmp_path / "run" / ".lock"):  # As a network file system may keep it.
         assert train_and_evaluate(make_config(), tmp_path / "run")["steps"] == 6
 
 
@@ -203,7 +204,7 @@ def test_a_run_that_was_taken_for_dead_writes_no_more(make_config, tmp_path):
 
 
 def test_a_checkpoint_that_does_not_read_back_is_not_saved_and_costs_no_earlier_one(tmp_path, monkeypatch):
-    checkpoints, arrays = _checkpoints.Checkpoints(tmp_path), {"weights": np.arange(3.0), "step": np.array(1)}
+    checkpoints, arrays = checkpoints_module.Checkpoints(tmp_path), {"weights": np.arange(3.0), "step": np.array(1)}
     for step in (1, 2):
         checkpoints.save(step, arrays, None)
     # Orbax then writes no array, and reports no error.
@@ -217,7 +218,7 @@ def test_a_run_that_gets_no_warning_loses_only_minutes(make_config, tmp_path, mo
     config = make_config(train__steps=9, train__log_every=0)
     with monkeypatch.context() as patch:
         clock = types.SimpleNamespace(monotonic=lambda: 0)
-        patch.setattr(_recorder, "time", clock, raising=False)
+        patch.setattr(recorder, "time", clock, raising=False)
         with when_step_begins(3, lambda: setattr(clock, "monotonic", lambda: 301)), interrupt_at(7):
             train_and_evaluate(config, tmp_path / "run")
     assert checkpoint_steps(tmp_path / "run") == [4]

@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import pytest
 
-from uda_jax.training import _config
-from uda_jax.training._feed import TrainingData
-from uda_jax.training._rounds import in_chunks, make_begin_round
-from uda_jax.training._sharding import Layout
-from uda_jax.training._trainer import Trainer
+from uda_jax.training import config
+from uda_jax.training.feed import TrainingData
+from uda_jax.training.rounds import in_chunks, make_begin_round
+from uda_jax.training.sharding import Layout
+from uda_jax.training.trainer import Trainer
 
 
 @pytest.mark.parametrize("rows", [1, 256, 257, 700])
@@ -18,7 +18,7 @@ def test_every_row_comes_back_once_and_in_order(rows):
 
 def test_selecting_from_120_000_images_takes_little_memory_which_the_devices_share(eight_devices):
     given = {"method": "pfan", "model.backbone": "small_cnn", "data.image_size": 32, "data.crop": "none"}
-    settings = _config.to_settings(_config.resolve(given, {}))
+    settings = config.to_settings(config.resolve(given, {}))
 
     def working_memory(devices):
         layout = Layout(devices)

@@ -11,12 +11,12 @@ import pytest
 
 from tests.support import assert_same_run, checkpoint_steps, interrupt_at, read_metrics, read_predictions
 from uda_jax import InputError, load, train_and_evaluate
-from uda_jax.evaluation._validation import VALIDATORS, Validator
-from uda_jax.methods import Regulariser, Term, _own, register
-from uda_jax.methods._registry import METHODS
-from uda_jax.training._dispatch import Dispatcher
-from uda_jax.training._examples import Examples
-from uda_jax.training._selection import Judge
+from uda_jax.evaluation.validation import VALIDATORS, Validator
+from uda_jax.methods import Regulariser, Term, own, register
+from uda_jax.methods.registry import METHODS
+from uda_jax.training.dispatch import Dispatcher
+from uda_jax.training.examples import Examples
+from uda_jax.training.selection import Judge
 
 full = pytest.mark.full
 
@@ -68,7 +68,7 @@ def test_only_the_chosen_validator_runs_on_a_bounded_sample(frozen, tmp_path):
 
 @full
 def test_all_validators_run_on_request_with_a_holdout_that_training_never_sees(frozen, tmp_path):
-    with mock.patch("uda_jax.training._run.Judge", wraps=Judge) as judge:
+    with mock.patch("uda_jax.training.run.Judge", wraps=Judge) as judge:
         result = train_and_evaluate(frozen(train__validator="dev", train__other_validators="All"), tmp_path / "run")
     line = read_metrics(tmp_path / "run")[-1]
     assert {name for name in line if "validator" in name} == {f"validator/{name}" for name in VALIDATORS}
@@ -102,7 +102,7 @@ def test_a_collapse_is_warned_of_and_an_earlier_checkpoint_kept(frozen, tmp_path
     with scripted(*range(10, 0, -1)):  # By default, a healthy run keeps its last step whatever the scores.
         healthy = train_and_evaluate(frozen(**recipe), tmp_path / "healthy")
     assert (healthy["warnings"], healthy["selection"]["step"]) == ([], 200)
-    with mock.patch.dict(METHODS), mock.patch.dict(_own._digests):
+    with mock.patch.dict(METHODS), mock.patch.dict(own._digests):
         register("collapsing")(Collapsing)
         result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")
     assert [warning["kind"] for warning in result["warnings"]] == ["collapse", "source_accuracy"]

@@ -9,7 +9,7 @@ from tests.processes import NUMBERED_BACKWARDS
 from tests.support import contents
 from uda_jax import losses
 from uda_jax.main import main
-from uda_jax.training import _checkpoints, _self_check, _sharding
+from uda_jax.training import checkpoints, self_check, sharding
 
 CHECKS = "_losses_match", "_a_run_adapts", "_jit_and_pmap_agree", "_a_checkpoint_resumes", "_speed"
 
@@ -20,7 +20,7 @@ def check_only(monkeypatch, capsys, tmp_path, no_network):
 
     def check(*names):
         for other in set(CHECKS) - set(names):
-            monkeypatch.setattr(_self_check, other, lambda *given: _self_check._Finding(None, "Left out"))
+            monkeypatch.setattr(self_check, other, lambda *given: self_check._Finding(None, "Left out"))
         exit_code = main(["check", f"--workdir={tmp_path / 'new'}"])
         assert not (tmp_path / "new").exists()
         return exit_code, re.findall(r"\| (passed|\*\*FAILED)", capsys.readouterr().out)
@@ -33,7 +33,7 @@ def test_two_hosts_pass_and_leave_the_workdir_as_it_was(launch, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "config.json").write_text("A run of the user's.")
     before = contents(tmp_path / "run")
-    quickly = "from uda_jax.training import _self_check; _self_check._TIMED_BACKBONE = 'small_cnn'"
+    quickly = "from uda_jax.training import self_check; self_check._TIMED_BACKBONE = 'small_cnn'"
     options = {"devices": 2, "before": NUMBERED_BACKWARDS + quickly, "XLA_FLAGS": None}
     quiet, table = (host.ends_with(0) for host in launch.two_hosts(None, tmp_path / "run", "check", **options))
     assert "4 × cpu in 2 hosts" in table
@@ -46,9 +46,9 @@ def test_two_hosts_pass_and_leave_the_workdir_as_it_was(launch, tmp_path):
     ("factor", "results"), [(1, ["passed"] * 2), (1.01, ["**FAILED", "passed"]), (None, ["**FAILED"] * 2)]
 )
 def test_a_wrong_loss_fails(check_only, monkeypatch, factor, results):
-    cases, right = _self_check.reference_cases(), losses.mutual_information
+    cases, right = self_check.reference_cases(), losses.mutual_information
     monkeypatch.setattr(
-        _self_check, "reference_cases", lambda: [it for it in cases if it["function"] == right.__name__][:1]
+        self_check, "reference_cases", lambda: [it for it in cases if it["function"] == right.__name__][:1]
     )
     monkeypatch.setattr(losses, "mutual_information", lambda logits: (factor or float("nan")) * right(logits))
     assert check_only("_losses_match") == (int(factor != 1), results)
@@ -56,29 +56,29 @@ def test_a_wrong_loss_fails(check_only, monkeypatch, factor, results):
 
 @pytest.mark.full
 def test_a_run_that_does_not_adapt_fails(check_only, monkeypatch):
-    quickstart, idle = _self_check._quickstart, {"scda.pdd_weight": 0, "scda.mi_weight": 0, "train.steps": 2}
-    monkeypatch.setattr(_self_check, "_quickstart", lambda changes: quickstart(changes | idle))
+    quickstart, idle = self_check._quickstart, {"scda.pdd_weight": 0, "scda.mi_weight": 0, "train.steps": 2}
+    monkeypatch.setattr(self_check, "_quickstart", lambda changes: quickstart(changes | idle))
     assert check_only("_a_run_adapts") == (1, ["**FAILED"])
 
 
 @pytest.mark.full
 def test_gradients_that_pmap_sums_in_place_of_averaging_fail(check_only, monkeypatch, use_eight_devices):
     use_eight_devices()
-    monkeypatch.setattr(_sharding.PmapLayout, "average", lambda self, it: jax.lax.psum(it, self.axis_name))
+    monkeypatch.setattr(sharding.PmapLayout, "average", lambda self, it: jax.lax.psum(it, self.axis_name))
     assert check_only("_jit_and_pmap_agree", "_a_checkpoint_resumes") == (1, ["**FAILED", "passed"])
 
 
 @pytest.mark.full
 def test_a_checkpoint_that_loses_the_momentum_fails(check_only, monkeypatch):
-    save = _checkpoints.Checkpoints.save
+    save = checkpoints.Checkpoints.save
 
     def forgetfully(self, step, arrays, selected):
         save(self, step, arrays | {"opt_state": jax.tree.map(lambda it: 0 * it, arrays["opt_state"])}, selected)
 
-    monkeypatch.setattr(_checkpoints.Checkpoints, "save", forgetfully)
+    monkeypatch.setattr(checkpoints.Checkpoints, "save", forgetfully)
     assert check_only("_a_checkpoint_resumes") == (1, ["**FAILED"])
 
 
 def test_an_error_in_one_check_is_a_row_of_the_table(check_only, monkeypatch):
-    monkeypatch.setattr(_self_check, "_speed", lambda: 1 / 0)
+    monkeypatch.setattr(self_check, "_speed", lambda: 1 / 0)
     assert check_only("_speed") == (1, ["**FAILED"])

@@ -16,8 +16,8 @@ from tests.support import (
     small_cnn_weights,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.evaluation import _scores
-from uda_jax.training import _features
+from uda_jax.evaluation import scores as scores_module
+from uda_jax.training import features
 
 
 def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
@@ -60,7 +60,7 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
 
 def test_the_oracle_is_the_best_score_and_decides_nothing(make_config, tmp_path, monkeypatch):
     scores = iter([0.5, 0.9, 0.6])
-    monkeypatch.setattr(_scores, "accuracy", lambda *arguments: next(scores))
+    monkeypatch.setattr(scores_module, "accuracy", lambda *arguments: next(scores))
     result = train_and_evaluate(make_config(train__eval_every=2), tmp_path / "run")
     assert (result["accuracy"]["last"], result["accuracy"]["oracle"]) == (0.6, 0.9)
     assert result["selection"]["step"] == 6
@@ -148,8 +148,8 @@ def test_the_baseline_is_the_source_only_run_of_the_same_data_and_seed(make_conf
 
 @pytest.mark.full
 def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_changes(make_config, tmp_path, monkeypatch):
-    extractions, view = [], _features.evaluation_view
-    monkeypatch.setattr(_features, "evaluation_view", lambda *arguments: extractions.append(1) or view(*arguments))
+    extractions, view = [], features.evaluation_view
+    monkeypatch.setattr(features, "evaluation_view", lambda *arguments: extractions.append(1) or view(*arguments))
     for seed in (0, 1):
         safetensors.numpy.save_file(small_cnn_weights(seed), tmp_path / f"{seed}.safetensors")
     frozen = {"model__freeze_backbone": True, "model__weights": str(tmp_path / "0.safetensors")}

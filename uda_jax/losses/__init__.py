@@ -5,19 +5,19 @@ batch give the unpadded result, whatever the padding holds. With `axis_name`, un
 that of the global batch, and every device gets the same value.
 """
 
-from uda_jax.losses._adversarial import domain_cross_entropy, multilinear_map
-from uda_jax.losses._alignment import prototype_alignment
-from uda_jax.losses._clustering import discriminative_clustering
-from uda_jax.losses._confusion import minimum_class_confusion
-from uda_jax.losses._correction import correction_discrepancy
-from uda_jax.losses._disparity import classifier_discrepancy, margin_disparity_discrepancy, weight_overlap
-from uda_jax.losses._divergence import js_divergence, prediction_distribution_discrepancy
-from uda_jax.losses._entropy import certainty, class_imbalance, entropy
-from uda_jax.losses._information import mutual_information
-from uda_jax.losses._mmd import joint_maximum_mean_discrepancy, maximum_mean_discrepancy
-from uda_jax.losses._moments import correlation_alignment, mean_discrepancy
-from uda_jax.losses._spectral import batch_nuclear_norm, batch_spectral_penalty
-from uda_jax.losses._symmetric import symmetric_classification, symmetric_confusion
+from uda_jax.losses.adversarial import domain_cross_entropy, multilinear_map
+from uda_jax.losses.alignment import prototype_alignment
+from uda_jax.losses.clustering import discriminative_clustering
+from uda_jax.losses.confusion import minimum_class_confusion
+from uda_jax.losses.correction import correction_discrepancy
+from uda_jax.losses.disparity import classifier_discrepancy, margin_disparity_discrepancy, weight_overlap
+from uda_jax.losses.divergence import js_divergence, prediction_distribution_discrepancy
+from uda_jax.losses.entropies import certainty, class_imbalance, entropy
+from uda_jax.losses.information import mutual_information
+from uda_jax.losses.mmd import joint_maximum_mean_discrepancy, maximum_mean_discrepancy
+from uda_jax.losses.moments import correlation_alignment, mean_discrepancy
+from uda_jax.losses.spectral import batch_nuclear_norm, batch_spectral_penalty
+from uda_jax.losses.symmetric import symmetric_classification, symmetric_confusion
 
 __all__ = [
     "batch_nuclear_norm",

@@ -1,5 +1,5 @@
 """For bringing a backbone of your own. docs/backbones.md has an example."""
 
-from uda_jax.models._own import register
+from uda_jax.models.own import register
 
 __all__ = ["register"]

@@ -1,0 +1,133 @@
+"""Google Cloud Storage. An object appears whole or not at all, but there are no folders, renames or locks."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from etils import epath
+
+from uda_jax.errors import InputError
+
+SCHEME = "gs://"
+REQUESTS_AT_ONCE = 16
+# It names a folder's files and is written after them, so a folder without it is incomplete. Orbax looks for this name.
+_COMMIT_FILE = "commit_success.txt"
+_BLOCK_BYTES = 2**24
+_CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
+_REMEDY = "Check the network and the name, and that this machine's account may use the bucket."
+SECONDS_BETWEEN_WRITES = 1.0  # Cloud Storage refuses more frequent writes to one name.
+
+# Otherwise gcsfs first asks over gRPC what kind each bucket is, which takes a permission that objectAdmin lacks.
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+
+_last_writes: dict[str, float] = {}
+_last_writes_lock = threading.Lock()
+
+
+def is_in_bucket(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith(SCHEME)
+
+
+def bucket_path(key: str, url: str) -> epath.Path:
+    """The path for a setting, if its bucket can be reached."""
+    # Other machines write there too, so no listing may be remembered.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    bucket, _, prefix = url.removeprefix(SCHEME).partition("/")
+    try:
+        if not bucket:
+            raise FileNotFoundError(url)
+        with failures_as_os_errors():
+            # The roles for objects may list a bucket, but may not ask whether it exists.
+            fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+    except FileNotFoundError:
+        raise InputError(f"{key}: found no bucket {SCHEME}{bucket}. {_REMEDY}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{key}: cannot reach {SCHEME}{bucket} ({error}). {_REMEDY}") from error
+    return epath.Path(url)
+
+
+@contextlib.contextmanager
+def failures_as_os_errors() -> Iterator[None]:
+    """So that a bucket's failure is reported as a disk's is."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith(_CLIENTS):
+            raise
+        raise OSError(f"Cloud Storage failed: {error or type(error).__name__}") from error
+
+
+def objects_below(folder: epath.Path) -> dict[str, tuple[int, str]]:
+    """The size and the stamp of each object at any depth, by its name below `folder`, from one listing."""
+    prefix = f"{str(folder).removeprefix(SCHEME)}/"
+    found = fsspec.filesystem("gcs").find(prefix, detail=True)
+    return {
+        name.removeprefix(prefix): (int(details["size"]), _stamp(details))
+        for name, details in found.items()
+        if name.startswith(prefix) and details["type"] == "file" and not name.endswith("/")
+    }
+
+
+def object_stamp(path: epath.Path) -> str:
+    return _stamp(fsspec.filesystem("gcs").info(str(path)))
+
+
+def _stamp(details: dict[str, Any]) -> str:
+    return f"{details['size']} {details['generation']} {details.get('crc32c')}"
+
+
+def copy_file(source: Path | epath.Path, destination: Path | epath.Path) -> None:
+    if is_in_bucket(destination):  # Closing a stream, even after an error or Ctrl-C, would commit what it holds.
+        with _paced(str(destination)):
+            fsspec.filesystem("gcs").put_file(str(source), str(destination))
+        return
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as reading, destination.open("wb") as writing:
+        shutil.copyfileobj(reading, writing, _BLOCK_BYTES)
+
+
+@contextlib.contextmanager
+def _paced(name: str) -> Iterator[None]:
+    """Waits, if this process has only just written the object."""
+    time.sleep(max(0.0, _last_writes.get(name, -math.inf) + SECONDS_BETWEEN_WRITES - time.monotonic()))
+    yield
+    with _last_writes_lock:
+        now = time.monotonic()
+        for old in [other for other, then in _last_writes.items() if now - then > SECONDS_BETWEEN_WRITES]:
+            del _last_writes[old]
+        _last_writes[name] = now
+
+
+def upload_folder(folder: Path, destination: epath.Path) -> None:
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    names = [name for name in names if name != _COMMIT_FILE]
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(lambda name: copy_file(folder / name, destination / name), names))
+    (destination / _COMMIT_FILE).write_text(json.dumps(names))
+
+
+def is_uploaded(folder: epath.Path) -> bool:
+    return (folder / _COMMIT_FILE).exists()
+
+
+def download_folder(source: epath.Path, folder: Path) -> None:
+    names = json.loads((source / _COMMIT_FILE).read_bytes())
+    if any(name.startswith("/") or ".." in name.split("/") for name in names):
+        raise ValueError(f"{source / _COMMIT_FILE} names a file outside its folder")
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(lambda name: copy_file(source / name, folder / name), names))
+
+
+def remove_uploaded(folder: epath.Path) -> None:
+    (folder / _COMMIT_FILE).unlink(missing_ok=True)
+    for name in objects_below(folder):
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,100 @@
+"""Finding a benchmark's domains and lists in whatever `data.root` names: folders, archives, or a folder above them."""
+
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from uda_jax.data.stores import ARCHIVE_ENDING, Archive, Store, folder_at, is_litter
+from uda_jax.errors import InputError, first_few
+from uda_jax.files import Location, children, located
+
+_LEVELS = 3  # How far below the root, or into an archive, a domain may lie.
+
+
+def plain_name(name: str) -> str:
+    """The same for `Real World`, `Real_World`, `RealWorld` and `real_world.zip`."""
+    return re.sub(r"[\s_-]", "", ARCHIVE_ENDING.sub("", name).lower())
+
+
+class Copy:
+    """`titles` matches the plain names that the benchmark's own folder or archive goes by."""
+
+    def __init__(self, root: str, titles: str, domains: Collection[str], remedy: str) -> None:
+        if not root:
+            raise InputError(f"data.root is not set. {remedy}")
+        self.root, self._titles, self._remedy = located("data.root", root), titles, remedy
+        if not (self.root.is_dir() or _is_archive(self.root)):
+            raise InputError(f"data.root: there is no folder or archive {self.root}. {remedy}")
+        self._domains = set(map(plain_name, domains))
+        self._open = functools.cache(Archive)
+
+    def domain(self, name: str) -> Store:
+        for level in self._levels():
+            named = {_real(path): path for path in level if plain_name(path.name) == plain_name(name)}.values()
+            # An unpacked copy beats an archive, and an archive of one domain beats one of all.
+            found: list[Store] = [folder_at(path) for path in named if path.is_dir()]
+            for archives in (filter(_is_archive, named), self._whole_archives(level)):
+                found = found or [store for path in archives for store in self._domain_in(path, name)]
+            if len(found) > 1:
+                places = first_few([store.location for store in found])
+                raise InputError(f"data.root: there are several copies of {name}: {places}. Set it closer to one.")
+            if found:
+                return found[0]
+        raise InputError(f"data.root: {self.root} has no folder or archive named {name}. {self._remedy}")
+
+    def list_file(self, domain: Store, *names: str) -> tuple[Store, str] | None:
+        """The file with one of the plain `names` that lies nearest to the root, or else in the domain itself."""
+        for level in self._levels():
+            for path in level:
+                if plain_name(path.name) in names and path.is_file():
+                    return folder_at(path.parent), path.name
+            for archive in map(self._open, self._whole_archives(level)):
+                if name := _file_named(archive, names):
+                    return archive, name
+        name = _file_named(domain, names)
+        return (domain, name) if name else None
+
+    def _levels(self) -> Iterator[list[Location]]:
+        """What lies at each depth. A folder that is named after the benchmark hides the datasets beside it."""
+        level = _children(self.root) if self.root.is_dir() else [self.root]
+        for _ in range(_LEVELS):
+            yield level
+            folders = [path for path in level if plain_name(path.name) not in self._domains and path.is_dir()]
+            folders = list(filter(self._is_titled, folders)) or folders
+            level = [child for folder in folders for child in _children(folder)]
+
+    def _is_titled(self, path: Location) -> bool:
+        return re.search(self._titles, plain_name(path.name)) is not None
+
+    def _whole_archives(self, level: list[Location]) -> Iterator[Location]:
+        archives = [path for path in level if _is_archive(path) and plain_name(path.name) not in self._domains]
+        return filter(lambda path: self._is_titled(path) or level == [path], archives)
+
+    def _domain_in(self, path: Location, name: str) -> list[Store]:
+        archive = self._open(path)
+        folders = {tuple(file.split("/")[:-1]) for file in archive.names()}
+        for depth in range(1, _LEVELS + 1):
+            prefixes = {parts[:depth] for parts in folders if len(parts) >= depth}
+            if found := sorted(parts for parts in prefixes if plain_name(parts[-1]) == plain_name(name)):
+                return [archive.within("/".join(parts)) for parts in found]
+        return [archive] if plain_name(path.name) == plain_name(name) else []
+
+
+def _real(path: Location) -> Location:
+    return path.resolve() if isinstance(path, Path) else path
+
+
+def _is_archive(path: Location) -> bool:
+    return ARCHIVE_ENDING.search(path.name) is not None and path.is_file()
+
+
+def _children(folder: Location) -> list[Location]:
+    if isinstance(folder, Path) and not os.access(folder, os.R_OK):
+        return []
+    return [child for child in children(folder) if not is_litter(child.name)]
+
+
+def _file_named(store: Store, names: Collection[str]) -> str | None:
+    return next((file for file in store.names() if plain_name(os.path.basename(file)) in names), None)

@@ -1,0 +1,165 @@
+"""Getting the files of MNIST, USPS and SVHN: from the user's copy, or else from their official sources."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from uda_jax.data.benchmarks import digit_formats as formats
+from uda_jax.data.benchmarks.download import Download
+from uda_jax.data.bucket_files import file_on_disk, folder_on_disk
+from uda_jax.data.cache import built, cache_entry
+from uda_jax.data.folders import shared_start
+from uda_jax.data.stores import ARCHIVE_ENDING, Archive, file_stamp
+from uda_jax.errors import InputError, first_few
+from uda_jax.files import located
+
+
+class _Form(NamedTuple):
+    read: Callable[..., formats.Split]
+    names: dict[str, tuple[str, ...]]  # Each split's files.
+
+
+class _Dataset(NamedTuple):
+    shape: tuple[int, int, int]
+    sizes: dict[str, int]
+    forms: tuple[_Form, ...]  # The official one first.
+    url: str
+    sha256: dict[str, str]
+
+
+def _idx(prefix: str) -> tuple[str, str]:
+    return f"{prefix}-images-idx3-ubyte.gz", f"{prefix}-labels-idx1-ubyte.gz"
+
+
+DATASETS = {
+    "mnist": _Dataset(
+        (28, 28, 1),
+        {"train": 60_000, "test": 10_000},
+        (_Form(formats.read_idx, {"train": _idx("train"), "test": _idx("t10k")}),),
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",  # The mirror that tfds uses.
+        {
+            "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        },
+    ),
+    "usps": _Dataset(
+        (16, 16, 1),
+        {"train": 7291, "test": 2007},
+        (
+            _Form(formats.read_libsvm, {"train": ("usps.bz2",), "test": ("usps.t.bz2",)}),
+            _Form(formats.read_hdf5, {"train": ("usps.h5",), "test": ("usps.h5",)}),
+        ),
+        "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",
+        {
+            "usps.bz2": "3771e9dd6ba685185f89867b6e249233dd74652389f263963b3b741e994b034f",
+            "usps.t.bz2": "a9c0164e797d60142a50604917f0baa604f326e9a689698763793fa5d12ffc4e",
+        },
+    ),
+    "svhn": _Dataset(
+        (32, 32, 3),
+        {"train": 73_257, "test": 26_032},
+        (_Form(formats.read_matlab, {"train": ("train_32x32.mat",), "test": ("test_32x32.mat",)}),),
+        "http://ufldl.stanford.edu/housenumbers/",
+        {
+            "train_32x32.mat": "435e94d69a87fde4fd4d7f3dd208dfc32cb6ae8af2240d066de1df7508d083b8",
+            "test_32x32.mat": "cdce80dfb2a2c4c6160906d0bd7c68ec5a99d7ca4831afa54f09182025b6a75b",
+        },
+    ),
+}
+
+
+class SplitFiles(NamedTuple):
+    domain: str
+    split: str
+    paths: tuple[Path, ...]
+    reader: Callable[..., formats.Split]
+
+    def read(self) -> formats.Split:
+        try:
+            pixels, labels = self.reader(self.split, *self.paths)
+            if pixels.dtype != np.uint8 or pixels.shape[1:] != DATASETS[self.domain].shape:
+                raise ValueError(f"the images are {pixels.dtype} of shape {pixels.shape[1:]}")
+            if labels.shape != (len(pixels),) or not len(pixels):
+                raise ValueError(f"there are {len(pixels)} images and {len(labels)} labels")
+            if not np.isin(labels, range(10)).all():
+                raise ValueError("the labels are numbered in another way")
+        except Exception as error:  # Each format's library has its own types for a damaged file.
+            raise InputError(
+                f"Cannot read {' and '.join(map(str, self.paths))} as {self.domain.upper()} ({error}). "
+                "Get a new copy, or leave data.root unset to download the official one."
+            ) from error
+        return pixels, labels.astype(np.int64)
+
+
+def split_files(root: str, domain: str, split: str) -> SplitFiles:
+    """In `root`, or at any depth in a folder of it whose name starts with `domain`. Downloads if `root` is empty."""
+    dataset = DATASETS[domain]
+    if not root:
+        form = dataset.forms[0]
+        paths = tuple(Download(dataset.url + name, dataset.sha256[name]).fetch() for name in form.names[split])
+        return SplitFiles(domain, split, paths, form.read)
+
+    given = located("data.root", root)
+    remedy = (
+        f"Set data.root to a folder that holds the files, or a folder {domain} with them; or unset it to download them."
+    )
+    if given.is_file() and ARCHIVE_ENDING.search(given.name):
+        top = _unpacked(file_on_disk(given))
+    elif given.is_dir():
+        top = folder_on_disk(given, _holds_digits)
+    else:
+        raise InputError(f"data.root: there is no folder or archive {given}. {remedy}")
+    folders = [child for child in sorted(top.iterdir()) if child.is_dir() and child.name.lower().startswith(domain)]
+    exact = [folder for folder in folders if folder.name.lower() == domain]
+    for candidates in (_with_subfolders(exact), [top], _with_subfolders(folders)):
+        copies = [copy for folder in candidates if (copy := _copy_in(folder, domain, split))]
+        if len(copies) > 1:
+            places = first_few([str(copy.paths[0].parent) for copy in copies])
+            raise InputError(f"data.root: there are several copies of {domain}, in {places}. Keep one under {root}.")
+        if copies:
+            return copies[0]
+    wanted = " or ".join(" and ".join(form.names[split]) for form in dataset.forms)
+    raise InputError(f"data.root: found no {wanted} for {domain} in {root}. {remedy}")
+
+
+def _unpacked(path: Path) -> Path:
+    """A folder with the archive's files of digits, without the folders that wrap them all."""
+
+    def unpack(folder: Path) -> None:
+        archive = Archive(path)  # It refuses names that point outside it.
+        files = {name: name.split("/") for name in archive.names() if _holds_digits(name)}
+        depth = len(shared_start(parts[:-1] for parts in files.values()))
+        for name, parts in files.items():
+            folder.joinpath(*parts[depth:-1]).mkdir(parents=True, exist_ok=True)
+            folder.joinpath(*parts[depth:]).write_bytes(archive.read(name))
+
+    return built(cache_entry("unpacked", str(path), file_stamp(path)), unpack, shared=False)
+
+
+def _holds_digits(path: str) -> bool:
+    forms = (form for dataset in DATASETS.values() for form in dataset.forms)
+    known = {_bare(name) for form in forms for names in form.names.values() for name in names}
+    return _bare(path.rpartition("/")[2]) in known
+
+
+def _with_subfolders(folders: list[Path]) -> list[Path]:
+    return [Path(path) for folder in folders for path, _, _ in os.walk(folder)]
+
+
+def _copy_in(folder: Path, domain: str, split: str) -> SplitFiles | None:
+    files = {_bare(path.name): path for path in sorted(folder.iterdir()) if path.is_file()}
+    for form in DATASETS[domain].forms:
+        if all(_bare(name) in files for name in form.names[split]):
+            return SplitFiles(domain, split, tuple(files[_bare(name)] for name in form.names[split]), form.read)
+    return None
+
+
+def _bare(name: str) -> str:
+    """The same for a file and its unpacked copy, such as `t10k-images-idx3-ubyte.gz` and `t10k-images.idx3-ubyte`."""
+    return re.sub(r"\.(gz|bz2)$", "", name.lower()).replace(".", "-")

@@ -1,0 +1,87 @@
+"""Matching classes across domains: by name, never by position."""
+
+import collections
+import dataclasses
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+
+from uda_jax.data.domain import Domain, Domains
+from uda_jax.errors import InputError, first_few
+
+_log = logging.getLogger(__name__)
+
+
+def is_number(name: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,18}", name) is not None
+
+
+def caseless(name: str) -> str:
+    """The same in any letter case, and for accents however they are stored."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def folded(name: str) -> str:
+    """The same for `Alarm_Clock` and `alarm clock`, and for `007` and `7`."""
+    if is_number(name):
+        return str(int(name))
+    return re.sub(r"[\s_-]+", " ", caseless(name))
+
+
+def matcher(classes: Iterable[str]) -> Callable[[str], str | None]:
+    """A function from a name to the class of that name, or to the only one that is spelt almost like it."""
+    exact = {name: name for name in classes}
+    alike = {key: names[0] for key, names in _by_folded_name(exact).items() if len(names) == 1}
+    return lambda name: exact.get(name) or alike.get(folded(name))
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Alphabetical, or by value if all are numbers."""
+    ordered = sorted(set(names))
+    return sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered
+
+
+def aligned(sources: Sequence[Domain], target: Domain, test: Domain | None) -> Domains:
+    """The sources decide the classes, and all labels are spelt as the first source with that class spells it."""
+    classes: list[str] = []
+    spelt = []
+    for source in sources:
+        spelt.append(_respelt(source, classes))
+        own = spelt[-1].classes or in_order(filter(None, set(spelt[-1].labels)))
+        if classes and set(classes).isdisjoint(own):
+            _log.warning("%s shares no class with the sources before it. Classes match by name.", source.name)
+        classes = list(own) if classes in ([], list(own)) else in_order([*classes, *own])
+    if len(classes) < 2:
+        raise InputError(f"data.source: found only one class, {classes[0]}. Give images of at least two classes.")
+    for names in _by_folded_name(classes).values():
+        if len(names) > 1:
+            _log.warning(
+                "%s are taken to be different classes. If they are one, spell it one way.", " and ".join(names)
+            )
+
+    domains = Domains(spelt, _respelt(target, classes), test and _respelt(test, classes), classes)
+    for domain in filter(None, (domains.target, domains.test)):
+        if strangers := set(filter(None, domain.labels)) - set(classes):
+            _log.warning(
+                "These classes of %s match no source class, so their %d images get no score: %s",
+                domain.name,
+                sum(label in strangers for label in domain.labels),
+                first_few(in_order(strangers), limit=50),
+            )
+    return domains
+
+
+def _respelt(domain: Domain, classes: Sequence[str]) -> Domain:
+    match = matcher(classes)
+    names = {*filter(None, domain.labels), *domain.classes}
+    spelling: dict[str | None, str] = {name: match(name) or name for name in names}
+    labels = tuple(spelling.get(label) for label in domain.labels)
+    return dataclasses.replace(domain, labels=labels, classes=[spelling[name] for name in domain.classes])
+
+
+def _by_folded_name(names: Iterable[str]) -> dict[str, list[str]]:
+    groups = collections.defaultdict(list)
+    for name in names:
+        groups[folded(name)].append(name)
+    return groups

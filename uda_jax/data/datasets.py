@@ -1,0 +1,107 @@
+"""From the settings to a run's domains, whichever dataset they name."""
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from uda_jax.buckets import SCHEME
+from uda_jax.data import feature_files, own_data
+from uda_jax.data.benchmarks import digits, domainnet, imageclef, office, tinted_digits
+from uda_jax.data.benchmarks.copies import plain_name
+from uda_jax.data.classes import aligned
+from uda_jax.data.domain import Domain, Domains
+from uda_jax.data.listing import unreadable
+from uda_jax.data.settings import DataSettings
+from uda_jax.errors import InputError, first_few, unknown
+
+_log = logging.getLogger(__name__)
+
+
+class _Benchmark(NamedTuple):
+    domains: Collection[str]
+    # From the settings, each (domain, split) that is wanted and the seed, to the slow work of preparing them.
+    locate: Callable[[DataSettings, Sequence[tuple[str, str]], int], Callable[[], list[Domain]]]
+    has_test_split: bool = False  # Without one, the target's training images are scored.
+
+
+_BENCHMARKS = {
+    "office31": _Benchmark(office.OFFICE31.sizes, functools.partial(office.locate, office.OFFICE31)),
+    "officehome": _Benchmark(office.OFFICE_HOME.sizes, functools.partial(office.locate, office.OFFICE_HOME)),
+    "imageclef": _Benchmark(imageclef.IMAGECLEF.sizes, imageclef.locate),
+    "domainnet": _Benchmark(domainnet.DOMAINNET.sizes, domainnet.locate, has_test_split=True),
+    "digits": _Benchmark(digits.DATASETS, digits.locate, has_test_split=True),
+    "tinted_digits": _Benchmark(tinted_digits.DOMAINS, tinted_digits.locate),
+}
+
+
+def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domains]:
+    """Makes the checks that are quick, and says what must be downloaded. The function that it returns does the rest."""
+    if settings.dataset not in _BENCHMARKS:
+        sources = _once_each(own_data.source_names(settings))
+        prepare = (own_data if settings.has_images else feature_files).locate(settings, sources)
+    else:
+        benchmark = _BENCHMARKS[settings.dataset]
+        if settings.target_test:
+            raise InputError(
+                f"data.target_test is for your own data: {settings.dataset} fixes what is scored. Unset it."
+            )
+        sources = _once_each(
+            [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
+        )
+        target = domain_name(settings.dataset, "data.target", settings.target)
+        wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
+        prepare = benchmark.locate(settings, wanted, seed)
+
+    def finish() -> Domains:
+        parts = prepare()
+        problems = sorted({problem for part in parts for problem in part.unreadable})
+        if problems and not settings.skip_unreadable:
+            raise unreadable(problems)
+        target, *test = parts[len(sources) :]
+        return aligned(parts[: len(sources)], target, next(iter(test), None))
+
+    return finish
+
+
+def downloads_when_located(settings: DataSettings) -> bool:
+    """Whether `locate_domains` may be slow: a tfds dataset, or an archive in a bucket, is fetched to be listed."""
+    names = settings.root, *settings.source.split(","), settings.target, settings.target_test
+    return any(name.strip().lower().startswith((own_data.TFDS, SCHEME)) for name in names)
+
+
+def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
+    """The official numbers of source images, target images and classes; for data that has none, large ones."""
+    photos = office.OFFICE31, office.OFFICE_HOME, imageclef.IMAGECLEF, domainnet.DOMAINNET
+    if benchmark := next((each for each in photos if each.name == settings.dataset), None):
+        sizes, num_classes = benchmark.sizes, benchmark.num_classes
+    elif settings.dataset == "digits":
+        sizes, num_classes = {name: dataset.sizes for name, dataset in digits.DATASETS.items()}, 10
+    else:
+        return 50_000, 50_000, 345
+    sources = [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
+    target = domain_name(settings.dataset, "data.target", settings.target)
+    return sum(sizes[name]["train"] for name in sources), sizes[target]["train"], num_classes
+
+
+def warn_of_skipped_images(domains: Domains) -> None:
+    if problems := domains.unreadable:
+        _log.warning("Skipping %d unreadable images:\n  %s", len(problems), first_few(problems, "\n  ", limit=20))
+
+
+def domains_of(dataset: str) -> list[str]:
+    """None for the user's own data."""
+    return list(_BENCHMARKS[dataset].domains) if dataset in _BENCHMARKS else []
+
+
+def domain_name(dataset: str, key: str, name: str) -> str:
+    domains = domains_of(dataset)
+    if found := next((domain for domain in domains if plain_name(domain) == plain_name(name)), None):
+        return found
+    raise unknown(f"{dataset} domain in {key}:", name, domains)
+
+
+def _once_each(sources: list[str]) -> list[str]:
+    if repeated := next((name for name in sources if sources.count(name) > 1), None):
+        raise InputError(f"data.source names {repeated} twice. Name each source once.")
+    return sources

@@ -1,0 +1,85 @@
+"""Prepared images, and the domains that a run is made of."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+
+from uda_jax.data.cache import digest
+from uda_jax.data.rows import StoredRows, concatenated
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    name: str
+    pixels: StoredRows  # [images, side, side, 3], in uint8; or features that the user gave.
+    paths: Sequence[str]
+    labels: Sequence[str | None]  # Class names.
+    hashes: Sequence[str]  # Of each image's content.
+    classes: Sequence[str] = ()  # Where a dataset fixes them: some may then have no image.
+    unreadable: Sequence[str] = ()  # What was left out, and why.
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the images' content, without their names or labels."""
+        return digest(list(self.hashes))
+
+    def selection(self, indices: Sequence[int]) -> "Domain":
+        return dataclasses.replace(
+            self,
+            pixels=self.pixels.selection(indices),
+            paths=tuple(self.paths[index] for index in indices),
+            labels=tuple(self.labels[index] for index in indices),
+            hashes=tuple(self.hashes[index] for index in indices),
+        )
+
+    def in_content_order(self) -> "Domain":
+        """Any order that followed the folders, or a list's lines, would carry the target's labels into the batches."""
+
+        def key(index: int) -> tuple[str, ...]:
+            path = self.paths[index]
+            return self.hashes[index], os.path.basename(path), path, self.labels[index] or ""
+
+        return self.selection(sorted(range(len(self.paths)), key=key))
+
+
+@dataclasses.dataclass(frozen=True)
+class Domains:
+    sources: Sequence[Domain]  # Every image has one of `classes` as its label.
+    target: Domain  # An image may have no label, or one that is not among `classes`.
+    test: Domain | None
+    classes: Sequence[str]
+
+    @functools.cached_property
+    def source(self) -> Domain:
+        """All sources as one."""
+        first, *others = parts = self.sources
+        if not others:
+            return first
+        return Domain(
+            name=", ".join(part.name for part in parts),
+            pixels=concatenated([part.pixels for part in parts]),
+            paths=[path for part in parts for path in part.paths],
+            labels=[label for part in parts for label in part.labels],
+            hashes=[text for part in parts for text in part.hashes],
+        ).in_content_order()
+
+    @property
+    def scored(self) -> Domain:
+        return self.test or self.target
+
+    @property
+    def by_role(self) -> dict[str, Domain]:
+        """Each source by itself, the target and its test set, under short names."""
+        numbered = {f"source {number}": source for number, source in enumerate(self.sources, 1)}
+        sources = numbered if len(numbered) > 1 else {"source": self.source}
+        return sources | {"target": self.target} | ({"target test": self.test} if self.test else {})
+
+    @property
+    def unreadable(self) -> list[str]:
+        return sorted({problem for domain in self.by_role.values() for problem in domain.unreadable})
+
+
+def content_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

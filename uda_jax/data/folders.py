@@ -1,0 +1,99 @@
+"""The images in a folder or an archive, and the classes that its folders name."""
+
+import itertools
+import logging
+import os
+from collections.abc import Collection, Iterable, Sequence
+
+from uda_jax.data.classes import matcher
+from uda_jax.data.decode import EXTENSIONS, is_image_name
+from uda_jax.data.listing import Listing
+from uda_jax.data.stores import Store
+from uda_jax.errors import InputError, first_few
+
+_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg")
+
+_log = logging.getLogger(__name__)
+
+
+def list_images(key: str, store: Store, name: str) -> Listing:
+    """Every image in `store`, without a label. `key` is the setting that named it."""
+    names = store.names()
+    if others := [file for file in names if file.lower().endswith(_OTHER_IMAGES)]:
+        _log.warning(
+            "%s holds %d images in a format that is not read: %s. Convert them to JPEG or PNG to use them.",
+            *(store.location, len(others), first_few(others, limit=3)),
+        )
+    files = list(filter(is_image_name, names))
+    if not files:
+        raise InputError(
+            f"{key}: found no images in {store.location} or below it. "
+            f"Set {key} to a folder with files that end in {', '.join(sorted(EXTENSIONS))}."
+        )
+    return Listing(name, store, files, [None] * len(files))
+
+
+def label_by_class_folder(key: str, listing: Listing) -> Listing:
+    """Labels each image with its class folder, looking through folders such as `images/` that only wrap the rest."""
+    folders, depth = _folders(listing)
+    layout = "Give a folder that holds one folder of images for each class, with at least two classes."
+    loose = [index for index, file in enumerate(listing.files) if file.count("/") == depth]
+    if len(loose) == len(listing.files):
+        raise InputError(
+            f"{key}: found only one class, as every image is in {os.path.dirname(listing.path(0))}. {layout}"
+        )
+    if loose:
+        paths = [listing.path(index) for index in loose]
+        raise InputError(f"{key}: these images are in no class folder: {first_few(paths, limit=3)}. {layout}")
+    _warn_if_classes_lie_deeper(key, {(parts[depth], parts[-1]) for parts in folders.values()})
+    return listing.labelled([folders[_folder_of(file)][depth] for file in listing.files])
+
+
+def label_by_known_classes(listing: Listing, classes: Collection[str]) -> Listing:
+    """Labels images by the folder on their path that is named after one of `classes`.
+
+    If there is any such folder, the others are taken for classes that the source lacks. If not, folders mean nothing.
+    """
+    folders, depth = _folders(listing)
+    match = matcher(classes)
+
+    def class_among(names: list[str]) -> str | None:
+        return next(filter(None, map(match, names)), None)
+
+    labels = {folder: class_among(parts[depth:]) for folder, parts in folders.items()}
+    if any(labels.values()):
+        labels |= {name: parts[-1] for name, parts in folders.items() if not labels[name] and len(parts) > depth}
+    elif only_class := class_among(next(iter(folders.values()))[:depth]):
+        labels = dict.fromkeys(folders, only_class)
+    elif names := sorted({parts[-1] for parts in folders.values() if len(parts) > depth}):
+        _log.info(
+            "No folder of %s is named after a source class, so it has no labels: %s", listing.name, first_few(names)
+        )
+    return listing.labelled([labels[_folder_of(file)] for file in listing.files])
+
+
+def shared_start(paths: Iterable[Sequence[str]]) -> list[str]:
+    """The names with which all of `paths` begin."""
+    return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
+
+
+def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, str]]) -> None:
+    """`train/cat`, `train/dog`, `test/cat` and `test/dog` are most likely not the classes train and test."""
+    outer = sorted({top for top, _ in folders})
+    inner = sorted({name for _, name in folders if all((top, name) in folders for top in outer)})
+    if len(inner) > 1:
+        _log.warning(
+            "%s: the classes are taken to be %s, but each holds the folders %s. If those are the classes, "
+            "give the folder just above them.",
+            *(key, first_few(outer), first_few(inner)),
+        )
+
+
+def _folder_of(file: str) -> str:
+    return file.rpartition("/")[0]
+
+
+def _folders(listing: Listing) -> tuple[dict[str, list[str]], int]:
+    """The names on the path of each folder that holds an image, and how many of them, from the top, all share."""
+    folders = {folder: folder.split("/") if folder else [] for folder in map(_folder_of, listing.files)}
+    return folders, len(shared_start(folders.values()))

@@ -1,0 +1,42 @@
+"""The settings that choose the data and say how to prepare it."""
+
+import dataclasses
+
+from uda_jax.fields import bounded, one_of
+
+FEATURES = "features"  # The dataset of a run on .npz files.
+DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    dataset: str = one_of("custom", DATASETS)
+    root: str = ""
+    source: str = ""
+    target: str = ""
+    image_size: int = bounded(224, at_least=8, at_most=2048)
+    crop: str = one_of("random_resized", ("random_resized", "center", "none"))
+    min_crop_area: float = bounded(0.08, above=0, at_most=1)
+    flip: bool = True
+    warp: float = bounded(0.0, at_least=0, at_most=3)
+    resize: str = one_of("squash", ("squash", "crop", "pad"))
+    target_test: str = ""
+    subsample: bool = True
+    balanced: bool = False
+    class_prior: str = ""
+    skip_unreadable: bool = False
+    stream: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return self.dataset != FEATURES
+
+    @property
+    def stored_side(self) -> int:
+        """The side to which images are resized before cropping: 256 for an input of 224."""
+        return self.image_size if self.crop == "none" else round(self.image_size * 256 / 224)
+
+    @property
+    def stored_bytes(self) -> int:
+        """What one image takes in the cache."""
+        return 3 * self.stored_side**2

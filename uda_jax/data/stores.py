@@ -1,0 +1,239 @@
+"""Where files lie: in a folder, a bucket or an archive. All are only read."""
+
+import copy
+import functools
+import lzma
+import os
+import re
+import shutil
+import stat
+import tarfile
+import time
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from etils import epath
+
+from uda_jax.buckets import is_in_bucket, objects_below
+from uda_jax.data.bucket_files import file_on_disk
+from uda_jax.data.cache import built, cache_entry, damaged, require_space
+from uda_jax.errors import InputError
+from uda_jax.files import Location
+from uda_jax.progress import progress_bar
+
+MAX_FILE_BYTES = 10**9
+ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
+# Some file systems keep times to 2 seconds, so a file that is younger than this could change again unnoticed.
+_SETTLED_NANOSECONDS = 3 * 10**9
+
+
+class Store(Protocol):
+    """A file's name is relative to `location`, with forward slashes."""
+
+    location: str
+
+    def names(self) -> list[str]:
+        """Every file at any depth, except what systems and editors leave about."""
+
+    def read(self, name: str) -> bytes:
+        """Threads may call it at once."""
+
+    def size(self, name: str) -> int:
+        """In bytes."""
+
+    def stamp(self, name: str) -> str | None:
+        """Text that is quick to get and changes when the content does, if there is any."""
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def file_stamp(path: str | Path) -> str:
+    return _stamp(os.stat(path))
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.location = str(path)
+
+    def names(self) -> list[str]:
+        return list(self._walk("", frozenset()))
+
+    def read(self, name: str) -> bytes:
+        path = os.path.join(self.location, name)
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("not a file")
+        _check_size(status.st_size)
+        with open(path, "rb") as file:
+            return file.read()
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(os.path.join(self.location, name))
+
+    def stamp(self, name: str) -> str | None:
+        status = os.stat(os.path.join(self.location, name))
+        return _stamp(status) if time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS else None
+
+    def _walk(self, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+        folder = os.path.join(self.location, prefix)
+        if (real := os.path.realpath(folder)) in ancestors:  # A link back up the tree.
+            return
+        try:
+            children = sorted((child.name, child.is_dir()) for child in os.scandir(folder) if not is_litter(child.name))
+        except OSError as error:
+            raise InputError(f"Cannot list {folder} ({error.strerror}). Make it readable.") from error
+        for name, is_folder in children:
+            yield from self._walk(f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]
+
+
+class BucketFolder:
+    """One listing gives every name, size and stamp."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self.location, self._path = str(path), path
+
+    @functools.cached_property
+    def _objects(self) -> dict[str, tuple[int, str]]:
+        return objects_below(self._path)
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self._objects if not any(map(is_litter, name.split("/"))))
+
+    def read(self, name: str) -> bytes:
+        with (self._path / name).open("rb") as file:
+            _check_size(file.seek(0, os.SEEK_END))
+            file.seek(0)
+            return file.read()
+
+    def size(self, name: str) -> int:
+        return self._objects[name][0]
+
+    def stamp(self, name: str) -> str | None:
+        return self._objects[name][1]
+
+
+def folder_at(path: Location) -> Store:
+    return Folder(path) if isinstance(path, Path) else BucketFolder(path)
+
+
+class ListedFiles:
+    """The files of a list that lies in `folder`. Their names are absolute, on a disk or in any bucket."""
+
+    def __init__(self, folder: Location) -> None:
+        self.location, self._folder = str(folder), folder
+        self.in_bucket = functools.cache(lambda url: BucketFolder(epath.Path(url)))
+
+    def names(self) -> list[str]:
+        return folder_at(self._folder).names()
+
+    def read(self, name: str) -> bytes:
+        return self._folder_of(name).read(os.path.basename(name))
+
+    def size(self, name: str) -> int:
+        return self._folder_of(name).size(os.path.basename(name))
+
+    def stamp(self, name: str) -> str | None:
+        return self._folder_of(name).stamp(os.path.basename(name))
+
+    def _folder_of(self, name: str) -> Store:
+        folder = os.path.dirname(name)
+        return self.in_bucket(folder) if is_in_bucket(name) else Folder(Path(folder))
+
+
+class Archive:
+    """A zip file is read in place. A tar file can only be read from its start, so it is first copied into a zip."""
+
+    def __init__(self, path: Location, location: str | None = None) -> None:
+        self.location, is_zip = location or str(path), path.suffix.lower() == ".zip"
+        readable = file_on_disk(path) if is_zip else _as_zip(path)
+        try:
+            self._zip = zipfile.ZipFile(readable)
+        except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
+            raise _not_an_archive(path, error) if is_zip else damaged(readable.parent) from error
+        members = ((_inside(path, member.filename), member) for member in self._zip.infolist())
+        self._members = {name: member for name, member in members if name and member.filename[-1] not in "/\\"}
+
+    def within(self, folder: str) -> "Archive":
+        part, prefix = copy.copy(self), f"{folder}/"
+        part.location = f"{self.location}/{folder}"
+        part._members = {name[len(prefix) :]: it for name, it in self._members.items() if name.startswith(prefix)}
+        return part
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self._members if not any(map(is_litter, name.split("/"))))
+
+    def read(self, name: str) -> bytes:
+        member = self._members[name]
+        _check_size(member.file_size)
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size + 1)  # Whatever its header claims, no more is inflated.
+        except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError) as error:
+            raise OSError("damaged or encrypted in its archive") from error
+
+    def size(self, name: str) -> int:
+        return self._members[name].file_size
+
+    def stamp(self, name: str) -> str | None:
+        return f"{self.size(name)} {self._members[name].CRC}"
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise OSError(f"above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
+
+
+def _inside(archive: Location, name: str) -> str:
+    parts = re.split(r"[/\\]", name)
+    if ".." in parts or re.match(r"[/\\]|[A-Za-z]:[/\\]", name):
+        raise InputError(f"{archive} holds {name!r}, which points outside the archive. Get another copy of it.")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def _as_zip(path: Location) -> Path:
+    file_path = file_on_disk(path)
+
+    def repack(folder: Path) -> None:
+        require_space(file_path.stat().st_size)
+        with (
+            file_path.open("rb") as packed,
+            tarfile.open(fileobj=packed) as tar,
+            zipfile.ZipFile(folder / "files.zip", "w") as output,
+            progress_bar(f"Reading {path.name}", file_path.stat().st_size // 1000, "kB") as bar,
+        ):
+            for member in tar:
+                # A zip file's names are valid text, and a tar file's need not be.
+                name = os.fsencode(_inside(path, member.name)).decode(errors="backslashreplace").replace("\\", "%")
+                if member.size > MAX_FILE_BYTES:
+                    raise tarfile.TarError(f"{name} is above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
+                if content := tar.extractfile(member):  # A link leads to another member, or raises KeyError.
+                    with output.open(name, "w") as file:
+                        shutil.copyfileobj(content, file)
+                bar.update(max(packed.tell() // 1000 - bar.n, 0))
+            # tarfile takes a damaged or missing header for the end. Reading on also has gzip check its sum.
+            rest: Any = tar.fileobj
+            rest.seek(tar.offset)
+            if rest.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.TarError("it is cut short or damaged")
+            rest.read(tarfile.RECORDSIZE * 100)
+
+    try:
+        return built(cache_entry("archives", str(path), file_stamp(file_path)), repack, shared=False) / "files.zip"
+    except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, RecursionError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's own. Those of gzip and bzip2 have no number.
+            raise
+        raise _not_an_archive(path, error) from error
+
+
+def _not_an_archive(path: Location, error: Exception) -> InputError:
+    cause = str(error).partition("\n")[0]
+    return InputError(f"Cannot read {path} as an archive ({cause}). Get it again, or unpack it and give the folder.")

@@ -1,0 +1,77 @@
+"""`analysis.npz`: what the report needs of a run's images, so that it can be written again without them."""
+
+import dataclasses
+import zipfile
+
+import numpy as np
+from PIL import Image
+from scipy import special
+
+from uda_jax.data.domain import Domains
+from uda_jax.errors import InputError
+from uda_jax.evaluation.scores import positions
+from uda_jax.evaluation.validation import Sample
+from uda_jax.files import Location, atomically, on_disk
+
+FORMAT_VERSION = 1
+FILE = "analysis.npz"
+
+_POINTS = 500  # Of each domain.
+_UNCERTAIN, _THUMBNAIL_SIDE = 24, 128
+_LEAST_PROBES, _MOST_PROBES, _PROBE_BYTES = 16, 128, 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """All of it is of the selected checkpoint. Classes are positions, and -1 stands for no label."""
+
+    predicted: np.ndarray  # These three have a row for each scored image, in the order of their content.
+    confidence: np.ndarray
+    labels: np.ndarray
+    source_features: np.ndarray  # These five are of a sample of the images that the run trained on.
+    source_labels: np.ndarray
+    target_features: np.ndarray
+    target_predicted: np.ndarray
+    target_labels: np.ndarray
+    probes: np.ndarray  # The stored pixels of the first scored images, which are as good as a random sample.
+    uncertain: np.ndarray  # The rows of the least confident scored images.
+    uncertain_paths: np.ndarray
+    uncertain_pixels: np.ndarray  # Like the probes, empty for a run on features.
+
+    @classmethod
+    def of(cls, domains: Domains, logits: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
+        """`logits` are of the scored images, and `target_indices` says which images `sample` has."""
+        scored, confidence = domains.scored, special.softmax(logits, axis=1).max(axis=1)
+        uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
+        num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
+        side, has_images = min(_THUMBNAIL_SIDE, scored.pixels.shape[1]), len(scored.pixels.row_shape) == 3
+        thumbnails = [Image.fromarray(it).resize((side, side)) for it in scored.pixels[uncertain] if has_images]
+        return cls(
+            predicted=logits.argmax(axis=1).astype(np.int32),
+            confidence=confidence,
+            labels=positions(scored.labels, domains.classes),
+            source_features=sample.source.features[:_POINTS],
+            source_labels=sample.source_labels[:_POINTS],
+            target_features=sample.target.features[:_POINTS],
+            target_predicted=sample.target.logits[:_POINTS].argmax(axis=1),
+            target_labels=positions(domains.target.labels, domains.classes)[target_indices[:_POINTS]],
+            probes=scored.pixels[: num_probes * has_images],
+            uncertain=uncertain,
+            uncertain_paths=np.array([scored.paths[row] for row in uncertain]),
+            uncertain_pixels=np.array(thumbnails),
+        )
+
+    def write(self, folder: Location) -> None:
+        with atomically(folder / FILE) as scratch:
+            np.savez(scratch, format_version=FORMAT_VERSION, **vars(self))
+
+    @classmethod
+    def read(cls, folder: Location) -> "Analysis":
+        path = folder / FILE
+        try:
+            with on_disk(path) as local, np.load(local) as file:
+                if file["format_version"] <= FORMAT_VERSION:
+                    return cls(**{field.name: file[field.name] for field in dataclasses.fields(cls)})
+        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
+            raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+        raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it.")

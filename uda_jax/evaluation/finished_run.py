@@ -1,0 +1,46 @@
+"""What the report and the model card know of a run."""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+from uda_jax.errors import InputError
+from uda_jax.evaluation.analysis import Analysis
+from uda_jax.files import Location
+
+
+@dataclasses.dataclass(frozen=True)
+class FinishedRun:
+    folder: Location
+    result: dict[str, Any]
+    config: dict[str, Any]  # With dotted keys.
+    fingerprints: dict[str, str]
+    baseline: "FinishedRun | None"
+
+    @functools.cached_property
+    def analysis(self) -> Analysis:
+        return Analysis.read(self.folder)
+
+    @functools.cached_property
+    def records(self) -> list[dict[str, float]]:
+        """The log, up to the result: the run may have been extended since."""
+        path = self.folder / "metrics.jsonl"
+        try:
+            records = map(json.loads, path.read_text().split("\n")[:-1])
+            return [record for record in records if record["step"] <= self.result["steps"]]
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+
+    def series(self, name: str) -> tuple[list[float], list[float]]:
+        """The steps at which `name` was logged, and its values."""
+        records = [record for record in self.records if name in record]
+        return [record["step"] for record in records], [record[name] for record in records]
+
+    def at_selection(self, name: str) -> float | None:
+        return dict(zip(*self.series(name), strict=True)).get(self.result["selection"]["step"])
+
+    def scores_the_images_of(self, other: "FinishedRun") -> bool:
+        names = ("target_images", "target_classes", "test_images", "test_classes")
+        same_images = all(self.fingerprints[name] == other.fingerprints[name] for name in names)
+        return same_images and self.result["classes"] == other.result["classes"]

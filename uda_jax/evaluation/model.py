@@ -1,0 +1,178 @@
+"""A finished run's classifier, from stored pixels to probabilities."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import flax.errors
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from uda_jax.buckets import failures_as_os_errors
+from uda_jax.data.augment import evaluation_view
+from uda_jax.data.feature_files import checked_rows, read_features
+from uda_jax.data.new_images import NewImage, decoded, list_new_images, pixels_of
+from uda_jax.data.settings import DataSettings
+from uda_jax.errors import InputError
+from uda_jax.evaluation.inference import ROWS_PER_DEVICE
+from uda_jax.evaluation.model_file import StoredModel, Variables, read_model
+from uda_jax.evaluation.predictions import Predictions
+from uda_jax.files import located
+from uda_jax.methods.base import Outputs, Sizes
+from uda_jax.methods.network import Network
+from uda_jax.methods.registry import METHODS
+from uda_jax.models.backbones import BACKBONES, ModelSettings
+from uda_jax.models.layers import NO_ATTENTION, Backbone
+
+
+class Forward:
+    """Pure functions of `weights` and stored pixels `[images, side, side, 3]`, whether or not the run was frozen."""
+
+    def __init__(self, stored: StoredModel, precision: str | None = None) -> None:
+        for kind, name, known in (
+            ("classifier is your own method", stored.classifier, METHODS),
+            ("backbone is your own", stored.config["model.backbone"], BACKBONES),
+        ):
+            if name not in known:
+                raise InputError(
+                    f"The run's {kind}, {name}. Pass the --config that defines it, or in Python, import it first."
+                )
+        self.stored, self.data = stored, stored.section(DataSettings, "data")
+        self._precision = precision or stored.config["train.precision"]
+        model = stored.section(ModelSettings, "model")
+        self._backbone = BACKBONES[model.backbone].build(dtype=self._precision)
+        host = stored.classifier, stored.section(METHODS[stored.classifier].Settings, stored.classifier)
+        sizes = Sizes(len(stored.classes), stored.num_targets, model.bottleneck, model.discriminator)
+        self._network = Network(None if stored.frozen_backbone else self._backbone, (host,), sizes, lambda rows: rows)
+
+    @property
+    def weights(self) -> Variables:
+        """Flax's collections, with the backbone in its usual place."""
+        frozen, trained = self.stored.frozen_backbone, self.stored.variables
+        return trained | {name: trained.get(name, {}) | {"backbone": held} for name, held in frozen.items()}
+
+    def __call__(self, weights: Variables, pixels: jax.Array) -> dict[str, jax.Array]:
+        outputs = self._outputs(weights, evaluation_view(pixels, self.data))
+        return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
+
+    def explained(self, weights: Variables, pixels: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The probabilities, with `noise` added to the network's input, and the activation map of each best class.
+
+        The map is the backbone's last maps times their gradient. After average pooling, that is Grad-CAM.
+        """
+        views = evaluation_view(pixels, self.data) + noise
+
+        def best_logits(nudge: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            seen = []
+
+            def with_nudged_maps(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+                if not (isinstance(context.module, Backbone) and context.method_name == "__call__"):
+                    return call(*arguments, **options)
+                own = options.get("attention", NO_ATTENTION)
+                nudged = own._replace(before_pooling=lambda maps: own.before_pooling(maps + nudge.astype(maps.dtype)))
+                seen.append(call(*arguments, **options | {"attention": nudged}))
+                return seen[0]
+
+            with nn.intercept_methods(with_nudged_maps):
+                logits = self._outputs(weights, views).logits
+            return logits.max(axis=1).sum(), (logits, seen[0].maps)
+
+        _, (_, shape) = jax.eval_shape(best_logits, jnp.zeros(()))
+        gradient, (logits, maps) = jax.grad(best_logits, has_aux=True)(jnp.zeros(shape.shape))
+        return jax.nn.softmax(logits), jax.nn.relu(jnp.sum(gradient * maps, axis=-1))
+
+    def _outputs(self, weights: Variables, inputs: jax.Array) -> Outputs:
+        with jax.default_matmul_precision("highest" if self._precision == "float32" else "default"):
+            if frozen := {name: weights[name]["backbone"] for name in self.stored.frozen_backbone}:
+                encoding: Any = self._backbone.apply(frozen, inputs, train=False)
+                inputs = encoding.pooled
+            outputs: Any = self._network.apply(weights, inputs)
+        return outputs
+
+
+class Model:
+    """A trained classifier, which `uda_jax.load` returns.
+
+    Attributes:
+        classes: The names of its classes.
+        step: The step of training that it is from.
+    """
+
+    def __init__(self, stored: StoredModel) -> None:
+        forward = Forward(stored)
+        self.classes, self.step = list(stored.classes), stored.step
+        self._data, self._weights, self._forward = forward.data, jax.device_put(forward.weights), jax.jit(forward)
+
+    def predict(self, images: NewImage | Iterable[NewImage]) -> Predictions:
+        """Classifies images, which are resized and cropped as in the run's evaluations.
+
+        Args:
+            images: A folder, an archive, a list or a CSV file; one image; or several, in any iterable or one array
+                `[images, height, width, channels]`. An image is a file, a Pillow image, or a uint8 array
+                `[height, width]` or `[height, width, channels]`. If the run took features, so does this: an `.npz`
+                file, or an array `[images, width]`.
+
+        Returns:
+            A row for each image, in the order given, or for a folder in the order of the files' names.
+
+        Raises:
+            InputError: If there is no image, or one cannot be read.
+        """
+        if not self._data.has_images:
+            return self._predict_features(images)
+        if isinstance(images, str | os.PathLike):
+            with failures_as_os_errors():
+                return self._predict_pixels(decoded(list_new_images("images", images, self.classes), self._data))
+        alone = isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3)
+        several: Any = [images] if alone else images
+        return self._predict_pixels(pixels_of(image, number, self._data) for number, image in enumerate(several))
+
+    def _predict_features(self, features: Any, paths: Sequence[str] = ()) -> Predictions:
+        if isinstance(features, str | os.PathLike):
+            with failures_as_os_errors():
+                _, features, paths, _ = read_features("images", features)
+        try:
+            rows = checked_rows(features)
+        except ValueError as error:
+            raise InputError(f"This model takes features, and {error}. Compute them as for its run.") from error
+        try:
+            return self._predict_pixels(zip(paths or map(str, range(len(rows))), rows, strict=True))
+        except flax.errors.ScopeParamShapeError as error:
+            raise InputError(
+                f"The features are {rows.shape[1]} wide, unlike the run's. Compute them as for it."
+            ) from error
+
+    def _predict_pixels(self, named_pixels: Iterator[tuple[str, np.ndarray]]) -> Predictions:
+        paths: list[str] = []
+        chunks = []
+        while chunk := list(itertools.islice(named_pixels, ROWS_PER_DEVICE)):
+            names, pixels = zip(*chunk, strict=True)
+            # Few sizes, so few programs to compile.
+            size = ROWS_PER_DEVICE if paths else 1 << (len(chunk) - 1).bit_length()
+            chunks.append(self._on_padded(pixels, size))
+            paths += names
+        if not paths:
+            raise InputError("There is no image to predict. Give at least one that can be read.")
+        return Predictions(self.classes, paths, **jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
+
+    def _on_padded(self, pixels: Sequence[np.ndarray], size: int) -> dict[str, np.ndarray]:
+        outputs = self._forward(self._weights, np.stack([*pixels, *[pixels[-1]] * (size - len(pixels))]))
+        return {name: np.array(rows)[: len(pixels)] for name, rows in outputs.items()}
+
+
+def load(workdir: str | os.PathLike[str], checkpoint: str = "selected") -> Model:
+    """Opens a finished run's model. It reads `model.safetensors` alone, and needs neither the data nor the network.
+
+    Args:
+        workdir: The run's folder, on a disk or under `gs://`.
+        checkpoint: `selected`, which the run's validator chose, or `last`.
+
+    Raises:
+        InputError: If the folder holds no finished run.
+    """
+    with failures_as_os_errors():
+        return Model(read_model(located("The workdir", workdir), checkpoint))

@@ -1,0 +1,76 @@
+"""`model.safetensors`: all that predicting needs, so that it outlives the data, the cache and the checkpoints."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from uda_jax.errors import InputError, unknown
+from uda_jax.files import Location, atomically, on_disk
+
+FORMAT_VERSION = 1
+FILE = "model.safetensors"
+CHECKPOINTS = ("selected", "last")
+_DESCRIBED = ("config", "classes", "num_targets")
+
+Variables = dict[str, Any]  # Flax's collections, as nested dictionaries of NumPy arrays.
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    config: dict[str, Any]  # The run's, with dotted keys.
+    classifier: str  # The name of the method that owns the layers above the backbone. The file calls it `host`.
+    classes: Sequence[str]
+    num_targets: int
+    step: int
+    variables: Variables
+    frozen_backbone: Variables  # Empty if the backbone is among `variables`.
+
+    def section(self, kind: type, name: str) -> Any:
+        """The settings under `name`. A key that is newer than the run takes its default."""
+        keys = {field.name: f"{name}.{field.name}" for field in dataclasses.fields(kind)}
+        return kind(**{field: self.config[key] for field, key in keys.items() if key in self.config})
+
+
+def flattened(tree: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {path: np.asarray(array, order="C") for path, array in traverse_util.flatten_dict(tree, sep="/").items()}
+
+
+def write_model(folder: Location, selected: StoredModel, last_step: int, last: Variables) -> None:
+    description = {name: getattr(selected, name) for name in _DESCRIBED} | {"host": selected.classifier}
+    description |= {"format_version": FORMAT_VERSION, "steps": {"selected": selected.step, "last": last_step}}
+    arrays = {str(selected.step): selected.variables, str(last_step): last, "frozen": selected.frozen_backbone}
+    with atomically(folder / FILE) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(flattened(arrays), {"uda_jax": json.dumps(description)}))
+
+
+def read_model(folder: Location, checkpoint: str = "selected") -> StoredModel:
+    if checkpoint not in CHECKPOINTS:
+        raise unknown("checkpoint", checkpoint, CHECKPOINTS)
+    path = folder / FILE
+    if not path.is_file():
+        raise InputError(
+            f"{folder} holds no finished run, as there is no {FILE}. Give the workdir of one, or finish the run with "
+            "the command that began it."
+        )
+    try:
+        with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
+            description = json.loads(file.metadata()["uda_jax"])
+            newer = description["format_version"] > FORMAT_VERSION
+            if not newer:
+                step, names = description["steps"][checkpoint], file.keys()
+                flat = {name: file.get_tensor(name) for name in names if name.startswith((f"{step}/", "frozen/"))}
+                arrays = traverse_util.unflatten_dict(flat, sep="/")
+                fields = {name: description[name] for name in _DESCRIBED} | {
+                    "classifier": description["host"],
+                    "step": step,
+                }
+                return StoredModel(**fields, variables=arrays[str(step)], frozen_backbone=arrays.get("frozen", {}))
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or is not from a uda-jax run. Restore it from a copy.") from error
+    raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it.")

@@ -1,0 +1,137 @@
+"""`uda-jax predict`: labels for new images, and where they come with labels, scores."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from uda_jax.data.classes import in_order, matcher
+from uda_jax.data.feature_files import FeatureFile, read_features
+from uda_jax.data.listing import Listing
+from uda_jax.data.new_images import decoded, list_new_images
+from uda_jax.errors import InputError, first_few
+from uda_jax.evaluation import predictions as predictions_module
+from uda_jax.evaluation import scores as scores_module
+from uda_jax.evaluation.model import Model, load
+from uda_jax.evaluation.model_file import FILE
+from uda_jax.evaluation.summary import gain_in_words, scores_in_words
+from uda_jax.files import Location, atomically, located, output_file
+from uda_jax.methods.registry import BASELINE
+from uda_jax.progress import progress_bar
+from uda_jax.spreadsheets import csv_lines, write_csv
+
+_RUN_FILES = ("predictions.csv", "analysis.npz", "result.json", "config.json")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictOptions:
+    """The command's flags."""
+
+    input: str
+    output: str | None = None
+    checkpoint: str = "selected"
+    top_k: int = 1
+    min_confidence: float = 0.0
+    features: str | None = None
+    scores: str | None = None
+    skip_unreadable: bool = False
+
+
+def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) -> None:
+    """Without `options.output`, the table goes to `show`. Everything else goes to the log."""
+    model = load(workdir, options.checkpoint)
+    classes = model.classes
+    if not 1 <= options.top_k <= len(classes):
+        raise InputError(f"--top_k is {options.top_k}. Set it between 1 and {len(classes)}, the number of classes.")
+    if not 0 <= options.min_confidence <= 1:
+        raise InputError(f"--min_confidence is {options.min_confidence}. Set it to a probability, such as 0.8.")
+    listing = _read_input(model, options.input)
+    outputs = _outputs(options, listing)
+    if options.scores and set(classes).isdisjoint(listing.labels):
+        raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
+
+    predictions = _predicted(model, listing, options, "Predicting")
+    header = predictions_module.header(options.top_k)
+    rows = predictions_module.cells(
+        predictions.paths, predictions.probabilities, classes, options.top_k, options.min_confidence
+    )
+    if "output" in outputs:
+        write_csv(outputs["output"], header, rows)
+    else:
+        for line in csv_lines(header, rows):
+            show(line)
+    if "features" in outputs:
+        with atomically(outputs["features"]) as scratch:
+            np.savez(scratch, paths=np.array(predictions.paths), features=predictions.features)
+
+    _log.info("Predicted %d images with the model of step %d.", len(predictions.paths), model.step)
+    _log.info("The confidence is uncalibrated: adaptation makes a model surer than it is right.")
+    if options.min_confidence:
+        _log.info(
+            "%d images are below the floor, and have no label.", np.sum(predictions.confidence < options.min_confidence)
+        )
+    if scores := _scored(workdir, listing, predictions, options):
+        _log.info("%s", scores_in_words(scores))
+        if "gain" in scores:
+            _log.info("%s", gain_in_words(scores["gain"]))
+        if "scores" in outputs:
+            with atomically(outputs["scores"]) as scratch:
+                scratch.write_text(json.dumps({"format_version": 1, **scores}, indent=2) + "\n")
+    if outputs:
+        _log.info("Wrote %s", ", ".join(map(str, outputs.values())))
+
+
+def _read_input(model: Model, name: str) -> Listing | FeatureFile:
+    if model._data.has_images:
+        return list_new_images("--input", name, model.classes)
+    file, match = read_features("--input", name), matcher(model.classes)
+    return file._replace(labels=[label and (match(label) or label) for label in file.labels])
+
+
+def _outputs(options: PredictOptions, listing: Listing | FeatureFile) -> dict[str, Location]:
+    endings = {"output": ".csv", "features": ".npz", "scores": ".json"}
+    given = {name: getattr(options, name) for name in endings if getattr(options, name)}
+    outputs = {name: output_file(f"--{name}", value, endings[name]) for name, value in given.items()}
+    for name, path in outputs.items():
+        if str(path) == listing.name or (path.name in _RUN_FILES and (path.parent / FILE).exists()):
+            raise InputError(f"--{name} would replace {path}. Choose another name.")
+    return outputs
+
+
+def _predicted(
+    model: Model, listing: Listing | FeatureFile, options: PredictOptions, title: str
+) -> predictions_module.Predictions:
+    if isinstance(listing, FeatureFile):
+        return model._predict_features(listing.rows, listing.paths)
+    pixels = decoded(listing, model._data, skip=options.skip_unreadable)
+    with progress_bar(title, len(listing.files), "image", iterable=pixels, delay=2) as bar:
+        return model._predict_pixels(iter(bar))
+
+
+def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence[str | None]:
+    """`paths` lacks the images that were skipped."""
+    if isinstance(listing, FeatureFile):
+        return listing.labels
+    label_of = {listing.path(index): label for index, label in enumerate(listing.labels)}
+    return [label_of[path] for path in paths]
+
+
+def _scored(
+    workdir: str, listing: Listing | FeatureFile, predictions: predictions_module.Predictions, options: PredictOptions
+) -> dict[str, Any] | None:
+    """The floor plays no part. If the run has a baseline, that is scored on the same images."""
+    classes: Sequence[str] = predictions.classes
+    if strangers := in_order(set(filter(None, listing.labels)) - set(classes)):
+        _log.warning("The model lacks these classes, so their images get no score: %s", first_few(strangers))
+    labels = scores_module.positions(_labels_of(listing, predictions.paths), classes)
+    predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
+    scores = scores_module.scores(predicted, labels, classes)
+    if scores and (baseline / FILE).exists():
+        before = _predicted(load(baseline, options.checkpoint), listing, options, "Before adaptation")
+        scores["gain"] = scores_module.gain(before.probabilities.argmax(axis=1), predicted, labels)
+    return scores

@@ -1,0 +1,85 @@
+"""The papers' analyses of one run, as numbers."""
+
+import dataclasses
+import functools
+import logging
+import warnings
+
+import jax
+import numpy as np
+from sklearn.manifold import TSNE
+from sklearn.model_selection import cross_val_score
+from sklearn.svm import SVC
+
+from uda_jax.data.augment import as_pixels, evaluation_view
+from uda_jax.errors import InputError
+from uda_jax.evaluation.finished_run import FinishedRun
+from uda_jax.evaluation.model import Forward
+from uda_jax.evaluation.model_file import read_model
+
+NOISE_VARIANCES = (0.0, 0.1, 1.0, 4.0, 10.0)
+_LEAST_POINTS = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probed:
+    """What the model makes of the analysis's probes."""
+
+    views: np.ndarray  # As the network sees them, in uint8.
+    predicted: np.ndarray
+    maps: np.ndarray
+    movement: np.ndarray  # [variance, probe]: the L1 distance from the probabilities without noise.
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A run, under the title and in the colour that it has in every figure."""
+
+    run: FinishedRun
+    title: str
+    colour: str
+
+    @functools.cached_property
+    def embedding(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The t-SNE of the source's and the target's features together."""
+        source, target = self.run.analysis.source_features, self.run.analysis.target_features
+        features = np.concatenate([source, target])
+        if min(features.shape) < 2 or len(features) < _LEAST_POINTS or not np.ptp(features, axis=0).any():
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            points = TSNE(perplexity=min(30, len(features) / 3), max_iter=500, random_state=0).fit_transform(features)
+        return points[: len(source)], points[len(source) :]
+
+    @functools.cached_property
+    def a_distance(self) -> float | None:
+        return a_distance(self.run.analysis.source_features, self.run.analysis.target_features)
+
+    @functools.cached_property
+    def probed(self) -> Probed | None:
+        """None for a user's method or backbone that is not registered, and for a run on features."""
+        if not len(self.run.analysis.probes):
+            return None
+        stored, pixels = read_model(self.run.folder), self.run.analysis.probes
+        try:
+            forward = Forward(stored)
+        except InputError as error:
+            _log.warning("The report leaves out the activation maps and the noise. %s", error)
+            return None
+        views, weights = evaluation_view(jax.numpy.asarray(pixels), forward.data), jax.device_put(forward.weights)
+        noise, explained = np.random.default_rng(0).standard_normal(views.shape, np.float32), jax.jit(forward.explained)
+        outputs = [jax.device_get(explained(weights, pixels, noise * variance**0.5)) for variance in NOISE_VARIANCES]
+        clean, maps = outputs[0]
+        movement = np.stack([np.abs(probabilities - clean).sum(axis=1) for probabilities, _ in outputs])
+        return Probed(np.asarray(as_pixels(views)), clean.argmax(axis=1), maps, movement)
+
+
+def a_distance(source: np.ndarray, target: np.ndarray) -> float | None:
+    """`2 (1 − 2ε)`, for the held-out error ε of a kernel SVM between equally many features of each domain."""
+    count = min(len(source), len(target))
+    if count < _LEAST_POINTS:
+        return None
+    features, is_target = np.concatenate([source[:count], target[:count]]), np.repeat([0, 1], count)
+    return max(0.0, 2 * (2 * float(cross_val_score(SVC(), features, is_target, cv=_LEAST_POINTS).mean()) - 1))

@@ -1,0 +1,155 @@
+"""The report's order, and its one file."""
+
+import io
+import logging
+import warnings
+from collections.abc import Sequence
+
+import matplotlib
+from matplotlib.figure import Figure
+
+import uda_jax
+from uda_jax.data.folders import shared_start
+from uda_jax.evaluation.finished_run import FinishedRun
+from uda_jax.evaluation.report import figures as figures_module
+from uda_jax.evaluation.report import text
+from uda_jax.evaluation.report.markup import Markup, element, image, joined, printable
+from uda_jax.evaluation.report.measures import Subject
+from uda_jax.files import Location, atomically
+
+_IN_DETAIL = 4  # Each run with panels of its own takes some seconds.
+_COLOURS = (
+    "#8a8f98",
+    "#0b6bcb",
+    "#e8710a",
+    "#1e8e3e",
+    "#c5221f",
+    "#9334e6",
+    "#12a4af",
+    "#8d6e63",
+    "#e52592",
+    "#b0a000",
+)
+_HEAD = Markup("""<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,"><style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #202124; background: #fff; max-width: 1020px; margin: 1.5em auto;
+  padding: 0 1em; overflow-wrap: anywhere }
+h1 { margin-bottom: 0 } h2 { margin: 1.4em 0 .2em; font-size: 1.25em } img { max-width: 100% }
+.note, small, footer { color: #5f6368 } .note { margin-top: 0 } details, footer { margin: 1em 0 }
+.headline { font-size: 1.3em; font-weight: 600; padding: .5em .8em;
+  background: #e8f0fe; border-left: 5px solid #0b6bcb }
+.doubtful, .warning { background: #fef7e0; border-color: #e8710a } .warning { padding: .3em .5em; margin: .3em 0 }
+.table { overflow-x: auto } table { border-collapse: collapse; font-size: 13px; overflow-wrap: normal }
+td, th { padding: .3em .55em; border-bottom: 1px solid #dadce0; text-align: left } summary { cursor: pointer }
+.photos { display: grid; grid-template-columns: repeat(auto-fill, minmax(115px, 1fr)); gap: 10px; font-size: 12px }
+figure { margin: 0 } figure img { width: 100% } figcaption * { display: block; line-height: 1.3 }
+</style>""")
+
+_log = logging.getLogger(__name__)
+
+
+def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location | None = None) -> None:
+    """Of one run, beside its baseline if it has one; or a comparison. `figures` is a folder for each one as a PDF."""
+    _log.info("Writing the report.")
+    subjects, alone = _subjects(runs), len(runs) == 1
+    title = f"Report on {runs[0].result['method']}" if alone else f"Comparison of {len(runs)} runs"
+    with matplotlib.rc_context(figures_module.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Browsers have it.
+        body = [
+            element("h1", title),
+            text.verdict(runs[0]) if alone else text.comparison(subjects),
+            text.overview(subjects),
+            text.settings(subjects[-1:] if alone else subjects),
+            *_sections(subjects, figures),
+            element("footer", f"Written by uda-jax {uda_jax.__version__}."),
+        ]
+    page = element("html", element("head", _HEAD, element("title", title)), element("body", *body), lang="en")
+    with atomically(path) as scratch:
+        scratch.write_text(f"<!doctype html>\n{page}\n", encoding="utf-8")
+
+
+def _subjects(runs: Sequence[FinishedRun]) -> list[Subject]:
+    if len(runs) == 1:
+        run, method = runs[0], runs[0].result["method"]
+        before = [Subject(run.baseline, "Before (source_only)", _COLOURS[0])] if run.baseline else []
+        return [*before, Subject(run, f"After ({method})" if before else method, _COLOURS[1])]
+    titles = [run.result["method"] for run in runs]
+    if len(set(titles)) < len(runs):
+        shared = len(shared_start(run.folder.parts[:-1] for run in runs))
+        titles = [f"{n}. {printable('/'.join(run.folder.parts[shared:]), 36)}" for n, run in enumerate(runs, start=1)]
+    return [Subject(run, titles[number], _COLOURS[number % len(_COLOURS)]) for number, run in enumerate(runs)]
+
+
+def _sections(subjects: Sequence[Subject], folder: Location | None) -> list[Markup]:
+    detailed = subjects[:_IN_DETAIL]
+
+    def section(name: str, title: str, note: str, figure: Figure | None, *more: Markup) -> Markup:
+        if figure is None:
+            return Markup()
+        figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
+        if folder:
+            with atomically(folder / f"{name}.pdf") as scratch:
+                figure.savefig(scratch, dpi=200)
+        drawn = image(content.getvalue(), "svg+xml", title)
+        return element("section", element("h2", title), element("p", note, class_="note"), drawn, *more, id=name)
+
+    uncertain = element(
+        "section",
+        element("h2", "Worth labelling"),
+        element("p", f"{detailed[-1].title} is least certain of these. Confidence is uncalibrated.", class_="note"),
+        text.least_certain(detailed[-1]),
+        id="uncertain",
+    )
+    return [
+        section(
+            "curves",
+            "Training",
+            "A star marks the selected checkpoint. Only the target accuracy uses the target's labels.",
+            figures_module.training_curves(subjects),
+        ),
+        section("terms", "Terms of the loss", "Each is shown before its weight.", figures_module.term_curves(subjects)),
+        section(
+            "pseudo_labels",
+            "Pseudo-labels",
+            "The share of the target that each round selected, and where there are labels, how much of that was right.",
+            figures_module.pseudo_label_curves(subjects),
+        ),
+        joined([element("p", f"The rest shows the first {_IN_DETAIL} runs.")] * (len(subjects) > _IN_DETAIL)),
+        section(
+            "tsne",
+            "Features",
+            "t-SNE of a sample of each domain. After adaptation, the domains should mix and the classes stay apart. "
+            "The A-distance runs from 0, if a kernel SVM cannot tell the domains apart, to 2. "
+            "Colours repeat after 20 classes.",
+            figures_module.embeddings(detailed),
+        ),
+        section("confusion", "Confusion", "Each row is one class's images.", figures_module.confusions(detailed)),
+        section(
+            "classes",
+            "Accuracy by class",
+            "The worst come first.",
+            figures_module.class_accuracies(detailed),
+            text.every_class(detailed),
+        ),
+        section(
+            "predicted",
+            "Predicted classes",
+            "The dotted line is an even spread. Compare this with what you know of the target.",
+            figures_module.predicted_shares(detailed),
+        ),
+        section(
+            "activations",
+            "Where the model looks",
+            "Class activation maps of the predicted class, on target images. Red counts most.",
+            figures_module.activation_maps(detailed),
+        ),
+        section(
+            "noise",
+            "Sensitivity to noise",
+            "How far the probabilities move when Gaussian noise is added to a few normalised target images, with the "
+            "standard error. Lower is steadier, and 2 is the most.",
+            figures_module.noise_sensitivity(detailed),
+        ),
+        uncertain,
+    ]

@@ -1,0 +1,56 @@
+"""A result in words, for the terminal, the report and the model card."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from uda_jax.evaluation.validation import AUTO, LAST
+
+Result = Mapping[str, Any]
+
+
+def task_in_words(result: Result) -> str:
+    return f"{result['source']} -> {result['target']}, seed {result['seed']}, {result['steps']} steps"
+
+
+def selection_in_words(result: Result) -> str:
+    validator, step = result["selection"]["validator"], result["selection"]["step"]
+    if validator == LAST:
+        return "The model is that of the last step."
+    if validator == AUTO:
+        earlier = f"The run ended badly, so the model is that of step {step}, chosen without target labels."
+        return (
+            "The model is that of the last step, as no earlier one looks better."
+            if step == result["steps"]
+            else earlier
+        )
+    return f"The model is that of step {step}, which {validator} chose without target labels."
+
+
+def scores_in_words(scores: Result) -> str:
+    low, high = scores["interval"]
+    return (
+        f"On {scores['images']} labelled images: accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to "
+        f"{high:.1%}), balanced accuracy {scores['balanced_accuracy']:.1%}."
+    )
+
+
+def gain_in_words(gain: Result) -> str:
+    low, high = gain["interval"]
+    verdict = "Adaptation helped" if low > 0 else "Adaptation did harm" if high < 0 else "No clear effect of adaptation"
+    return f"{verdict}: {100 * gain['accuracy']:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
+
+
+def lines_of(result: Result) -> list[str]:
+    accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
+    lines = [selection_in_words(result)]
+    if accuracy is None:
+        return [*lines, "The target has no labels, so there is no accuracy."]
+    if baseline:
+        lines.append(f"Target accuracy before adaptation (source_only): {baseline['selected']:.1%}")
+        lines.append(f"Target accuracy after adaptation ({result['method']}): {accuracy['selected']:.1%}")
+        lines.append(gain_in_words(result["gain"]))
+    else:
+        lines.append(f"Target accuracy ({result['method']}): {accuracy['selected']:.1%}")
+    lines.append(scores_in_words(result["scores"]))
+    lines.append(f"At the last step: {accuracy['last']:.1%}. Oracle, picked with the labels: {accuracy['oracle']:.1%}.")
+    return lines

@@ -1,0 +1,73 @@
+"""The validators by name, and what they are given. Nothing here has a field for target labels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from uda_jax import validators
+from uda_jax.errors import unknown
+
+LAST = "last"  # No validator: every checkpoint ties, and a tie goes to the later one.
+# The last step, unless the run ends badly: then the fallback's best. In a healthy run the validators gain nothing, and
+# they favour early, overconfident checkpoints of a method that softens its predictions, as SCDA does.
+AUTO, _FALLBACK = "auto", "bnm"
+_DOMAIN_ROWS = 500  # Of each domain, for DEV's nine classifiers.
+
+
+class Rows(NamedTuple):
+    features: np.ndarray
+    logits: np.ndarray
+
+
+class Sample(NamedTuple):
+    """A checkpoint's outputs for the run's fixed sample of each domain."""
+
+    source: Rows
+    source_labels: np.ndarray
+    target: Rows
+    held_out: Rows  # Source images that training never sees. There may be none.
+    held_out_labels: np.ndarray
+    seed: int
+
+
+class Validator(NamedTuple):
+    score: Callable[[Sample], float]
+    needs_holdout: bool = False
+
+
+def _dev(sample: Sample) -> float:
+    source, target = (rows.features[:_DOMAIN_ROWS] for rows in (sample.source, sample.target))
+    weights = validators.importance_weights(source, target, sample.held_out.features, seed=sample.seed)
+    return validators.dev(sample.held_out.logits, sample.held_out_labels, weights)
+
+
+VALIDATORS = {
+    "class_ami": Validator(lambda sample: validators.class_ami(*sample.target)),
+    "bnm": Validator(lambda sample: validators.nuclear_norm(sample.target.logits)),
+    "im": Validator(lambda sample: validators.information_maximisation(sample.target.logits)),
+    "entropy": Validator(lambda sample: validators.entropy(sample.target.logits)),
+    "snd": Validator(lambda sample: validators.soft_neighbourhood_density(sample.target.logits)),
+    "dev": Validator(_dev, needs_holdout=True),
+    "source_accuracy": Validator(
+        lambda sample: validators.source_accuracy(sample.held_out.logits, sample.held_out_labels), needs_holdout=True
+    ),
+}
+
+
+def running(chosen: str, others: str) -> list[str]:
+    """The validators that a run computes, from `train.validator` and `train.other_validators`."""
+    names = others.lower().replace(",", " ").split()
+    for name in names:
+        if name not in (*VALIDATORS, "all"):
+            raise unknown("validator in train.other_validators:", name, [*VALIDATORS, "all"])
+    return [name for name in VALIDATORS if name == _scoring(chosen) or name in names or "all" in names]
+
+
+def metric_of(validator: str) -> str:
+    """Its name in the log."""
+    return f"validator/{_scoring(validator)}"
+
+
+def _scoring(validator: str) -> str:
+    return _FALLBACK if validator == AUTO else validator

@@ -1,0 +1,116 @@
+"""What goes into a domain discriminator, and the loss on what comes out."""
+
+import math
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses.rows import check_same_rows, global_sum, masked_rows, masked_weights
+
+
+def multilinear_map(
+    features: ArrayLike,
+    probabilities: ArrayLike,
+    *,
+    projections: tuple[ArrayLike, ArrayLike] | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """CDAN's input to the discriminator: each row's features `f`, conditioned on its prediction `p`.
+
+        without projections:  flatten(p ⊗ f)
+        with (A_f, A_p):      (f A_f) ⊙ (p A_p) / √m
+
+    Nothing is held constant. CDAN passes `stop_gradient(probabilities)`.
+
+    Args:
+        features: `[rows, width]`.
+        probabilities: `[rows, classes]`.
+        projections: `A_f`, `[width, m]`, and `A_p`, `[classes, m]`. CDAN draws their entries once, from N(0, 1).
+        mask: `[rows]`, true for real rows. The others give 0.
+        axis_name: Accepted as by every loss. Rows do not interact, so each device gets the values of its own rows.
+
+    Returns:
+        `[rows, classes · width]`, one class after another, or with projections `[rows, m]`.
+
+    Example:
+        >>> multilinear_map(jnp.array([[4.0, 8.0]]), jnp.array([[0.25, 0.75]])).tolist()
+        [[1.0, 2.0, 3.0, 6.0]]
+
+    Reference:
+        Long et al., "Conditional Adversarial Domain Adaptation", NeurIPS 2018.
+    """
+    del axis_name
+    features, mask = masked_rows("features", features, "mask", mask, axes="rows, width")
+    check_same_rows("probabilities", probabilities, "features", features)
+    probabilities, _ = masked_rows("probabilities", probabilities, "mask", mask)
+    (rows, width), classes = features.shape, probabilities.shape[1]
+    if projections is None:
+        return (probabilities[:, :, None] * features[:, None, :]).reshape(rows, classes * width)
+    shapes = [jnp.shape(projection) for projection in projections]
+    size = shapes[0][-1] if shapes and shapes[0] else 0
+    if shapes != [(width, size), (classes, size)]:
+        raise ValueError(f"projections must have the shapes [{width}, m] and [{classes}, m], but have {shapes}.")
+    return jnp.matmul(features, projections[0]) * jnp.matmul(probabilities, projections[1]) / math.sqrt(size)
+
+
+def domain_cross_entropy(
+    source_scores: ArrayLike,
+    target_scores: ArrayLike,
+    *,
+    source_weights: ArrayLike | None = None,
+    target_weights: ArrayLike | None = None,
+    source_mask: ArrayLike | None = None,
+    target_mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """A domain discriminator's binary cross-entropy, in which both domains count the same whatever their sizes.
+
+    With the scores `u` and the weights `w`, whose sums in the divisors are held constant:
+
+        L = ½ Σ_source w_i softplus(−u_i) / Σ_source w_i + ½ Σ_target w_j softplus(u_j) / Σ_target w_j
+
+    The discriminator should lower it and the features raise it, so compute the scores from
+    `reverse_gradient(features)`.
+
+    Args:
+        source_scores: `[source rows]`, the discriminator's logits for "source". Or `[source rows, ...]`, for several
+            discriminators, whose cross-entropies are averaged.
+        target_scores: `[target rows]` or `[target rows, ...]`, also logits for "source".
+        source_weights: `[source rows]`, at least 0; 1 by default. In the numerator they keep their gradient.
+        target_weights: `[target rows]`, likewise.
+        source_mask: `[source rows]`, true for real rows.
+        target_mask: `[target rows]`, true for real rows.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        A scalar: log 2 at chance, and 0 if either domain has no real row with a weight above 0.
+
+    Example:
+        >>> round(float(domain_cross_entropy(jnp.zeros(3), jnp.zeros(5))), 4)
+        0.6931
+
+    Reference:
+        Ganin and Lempitsky, "Unsupervised Domain Adaptation by Backpropagation", ICML 2015. The weights follow Long
+        et al., "Conditional Adversarial Domain Adaptation", NeurIPS 2018.
+    """
+    source, has_source = _mean_of_domain("source", source_scores, source_weights, source_mask, axis_name)
+    target, has_target = _mean_of_domain("target", target_scores, target_weights, target_mask, axis_name)
+    return jnp.where(has_source & has_target, (source + target) / 2, 0)
+
+
+def _mean_of_domain(
+    domain: str, scores: ArrayLike, weights: ArrayLike | None, mask: ArrayLike | None, axis_name: Hashable | None
+) -> tuple[jax.Array, jax.Array]:
+    """One domain's weighted mean cross-entropy, and whether it has any weight."""
+    name, scores = f"{domain}_scores", jnp.asarray(scores)
+    if scores.ndim == 0:
+        raise ValueError(f"{name} must have shape [rows] or [rows, ...], but is a scalar.")
+    scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
+    scores, mask = masked_rows(name, scores, f"{domain}_mask", mask, axes="rows, ...")
+    weights = masked_weights(f"{domain}_weights", weights, name, scores, mask)
+    costs = jnp.mean(jax.nn.softplus(-scores if domain == "source" else scores), axis=-1)
+    total, weight = global_sum((jnp.sum(weights * costs), jax.lax.stop_gradient(jnp.sum(weights))), axis_name)
+    return total / jnp.where(weight == 0, 1, weight), weight != 0

@@ -1,0 +1,49 @@
+"""How well a batch's rows cluster by label."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses.kernels import squared_distances
+from uda_jax.losses.rows import masked_rows, mean_of_rows, one_per_row, replicated, whole_batch
+
+
+def discriminative_clustering(
+    vectors: ArrayLike,
+    labels: ArrayLike,
+    *,
+    margin: ArrayLike = 30.0,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """CAT's clustering loss for one domain, which draws a class's rows together and pushes other rows away.
+
+    With `δ_ij` the mean over coordinates of `(vectors[i] − vectors[j])²`, over all ordered pairs, `i = j` included:
+
+        L = mean_ij (δ_ij if labels[i] == labels[j] else max(0, margin − δ_ij))
+
+    Args:
+        vectors: `[rows, width]`. CAT uses the logits.
+        labels: `[rows]`, integers: true labels or pseudo-labels.
+        margin: The `δ` beyond which rows of different classes cost nothing.
+        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        A scalar, at least 0.
+
+    Example:
+        >>> float(discriminative_clustering(jnp.array([[0.0], [2.0]]), jnp.array([0, 1])))
+        13.0
+
+    Reference:
+        Deng et al., "Cluster Alignment with a Teacher for Unsupervised Domain Adaptation", ICCV 2019.
+    """
+    vectors, mask = masked_rows("vectors", vectors, "mask", mask, axes="rows, width")
+    labels = one_per_row("labels", labels, "vectors", vectors)
+    vectors, labels, mask = whole_batch(vectors, labels, mask, axis_name=axis_name)
+    distances = squared_distances(vectors, mask) / vectors.shape[1]
+    costs = jnp.where(labels[:, None] == labels, distances, jax.nn.relu(margin - distances))
+    return replicated(mean_of_rows(costs.ravel(), (mask[:, None] & mask).ravel(), None), axis_name)

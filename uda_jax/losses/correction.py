@@ -1,0 +1,75 @@
+"""DCAN's regulariser of its correction blocks."""
+
+from collections.abc import Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses.kernels import SCALES, bandwidth_for, gaussians, squared_distances
+from uda_jax.losses.rows import check_same_shape, masked_rows, one_per_row, replicated, whole_batch
+
+
+def correction_discrepancy(
+    rows: ArrayLike,
+    corrected_rows: ArrayLike,
+    labels: ArrayLike,
+    subsets: ArrayLike,
+    *,
+    scales: Sequence[float] = SCALES,
+    bandwidth: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """DCAN's regulariser for one layer: how far each source class lies from a random subset of the corrected rows.
+
+    With `μ` the mean embedding of a set under the kernel of `maximum_mean_discrepancy`:
+
+        L = Σ_k ½ ‖μ(rows[labels == k]) − μ(corrected_rows[subsets[k]])‖² / classes
+
+    A class adds 0 if either of its sets is empty. The authors' code has a linear-time estimate in place of the
+    distance, which tells the two sets apart only if they are equally large. The ½ matches it for sets of one row.
+
+    Args:
+        rows: `[rows, width]`, the source's activations before the correction.
+        corrected_rows: The same shape, after it.
+        labels: `[rows]`, integers.
+        subsets: `[classes, rows]`, true where a row is in a class's subset.
+        scales: One factor of the bandwidth for each kernel, above 0.
+        bandwidth: A squared distance, above 0. By default the mean over all ordered pairs of the real rows of both
+            arguments: one value for all classes, held constant.
+        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. That is the *second* axis of
+            `subsets`.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> rows, labels = jnp.array([[0.0], [99.0]]), jnp.array([0, 1])
+        >>> subsets = jnp.array([[False, True], [False, True]])  # Only class 0 is compared with the other's row.
+        >>> float(correction_discrepancy(rows, rows, labels, subsets, scales=[1], bandwidth=1.0))
+        0.5
+
+    Reference:
+        Li et al., "Domain Conditioned Adaptation Network", AAAI 2020.
+    """
+    rows, mask = masked_rows("rows", rows, "mask", mask, axes="rows, width")
+    check_same_shape("corrected_rows", corrected_rows, "rows", rows)
+    corrected_rows, _ = masked_rows("corrected_rows", corrected_rows, "mask", mask)
+    labels, subsets = one_per_row("labels", labels, "rows", rows), jnp.asarray(subsets)
+    if subsets.shape[1:] != (len(rows),) or len(subsets) == 0:
+        raise ValueError(f"subsets must have shape [classes, {len(rows)}], but has shape {subsets.shape}.")
+    classes = len(subsets)
+    rows, corrected_rows, labels, drawn, mask = whole_batch(
+        rows, corrected_rows, labels, subsets.T.astype(bool), mask, axis_name=axis_name
+    )
+
+    pooled, pooled_mask = jnp.concatenate([rows, corrected_rows]), jnp.concatenate([mask, mask])
+    kernel = gaussians(squared_distances(pooled, pooled_mask), scales, bandwidth_for(pooled, pooled_mask, bandwidth))
+    # Column k weighs the pooled rows so that their embeddings add up to the difference of class k's two means.
+    sets = jnp.stack([labels[:, None] == jnp.arange(classes), drawn]) & mask[:, None]
+    sizes = jnp.sum(sets, axis=1, keepdims=True)
+    shares = (sets & jnp.all(sizes > 0, axis=0)).astype(kernel.dtype) / jnp.maximum(sizes, 1)
+    weights = jnp.concatenate([shares[0], -shares[1]])
+    return replicated(jnp.sum(weights * jnp.matmul(kernel, weights, precision="highest")) / (2 * classes), axis_name)

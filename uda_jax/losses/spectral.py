@@ -1,0 +1,91 @@
+"""Losses on the singular values of a batch."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from uda_jax.losses.rows import class_shares, global_mean, masked_domains, masked_rows, replicated, whole_batch
+
+
+def batch_spectral_penalty(
+    source_features: ArrayLike,
+    target_features: ArrayLike,
+    *,
+    source_mask: ArrayLike | None = None,
+    target_mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """BSP's penalty on the strongest direction of each domain's features.
+
+    With `σ₁` the largest singular value of a matrix, which is neither centred nor divided by its number of rows:
+
+        L = σ₁(source_features)² + σ₁(target_features)²
+
+    Args:
+        source_features: `[source rows, width]`.
+        target_features: `[target rows, width]`.
+        source_mask: `[source rows]`, true for real rows.
+        target_mask: `[target rows]`, true for real rows.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        A scalar, which grows with the batch and the width. A domain with no real row adds 0.
+
+    Example:
+        >>> round(float(batch_spectral_penalty(jnp.array([[3.0, 0.0], [0.0, 1.0]]), jnp.ones((2, 2)))), 4)
+        13.0
+
+    Reference:
+        Chen et al., "Transferability vs. Discriminability: Batch Spectral Penalization for Adversarial Domain
+        Adaptation", ICML 2019.
+    """
+    source, target, _, _ = masked_domains("features", source_features, target_features, source_mask, target_mask)
+    largest = [_singular_values(rows)[:1] for rows in whole_batch(source, target, axis_name=axis_name)]
+    return replicated(jnp.sum(jnp.square(jnp.concatenate(largest))), axis_name)
+
+
+def batch_nuclear_norm(
+    logits: ArrayLike,
+    *,
+    prior: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """BNM's nuclear norm of a batch's predictions.
+
+        BNM = Σ (the singular values of softmax(logits)) / rows
+
+    It is highest when the predictions are certain and varied, so subtract it from the loss. The authors' code divides
+    by `min(rows, classes)`, which is the same unless there are more rows than classes. With a prior `π`, each class's
+    column is first multiplied by `√(classes · π_k)`, so that predictions in those shares give the highest value.
+
+    Args:
+        logits: `[rows, classes]`.
+        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
+        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+
+    Returns:
+        A scalar. Without a prior, it lies between 0 and 1.
+
+    Example:
+        >>> round(float(batch_nuclear_norm(jnp.array([[99.0, 0.0], [0.0, 99.0]]))), 4)
+        1.0
+
+    Reference:
+        Cui et al., "Towards Discriminability and Diversity: Batch Nuclear-norm Maximization under Label Insufficient
+        Situations", CVPR 2020.
+    """
+    logits, mask = whole_batch(*masked_rows("logits", logits, "mask", mask), axis_name=axis_name)
+    p = jnp.where(mask[:, None], jax.nn.softmax(logits), 0)
+    values = _singular_values(p if prior is None else p * jnp.sqrt(p.shape[1] * class_shares(prior, p))[None])
+    # A singular value that is only rounding error has arbitrary vectors, and its gradient would vary with the padding.
+    significant = values > 10 * jnp.finfo(values.dtype).eps * values[:1]
+    return replicated(global_mean(jnp.sum(jnp.where(significant, values, 0)), jnp.sum(mask), None), axis_name)
+
+
+def _singular_values(matrix: jax.Array) -> jax.Array:
+    """In descending order. Unlike those of the singular vectors, their derivatives are finite at ties and at 0."""
+    return jnp.linalg.svd(matrix, compute_uv=False)

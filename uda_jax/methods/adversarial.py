@@ -1,0 +1,59 @@
+"""What the hosts with a domain discriminator share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from uda_jax import losses
+from uda_jax.losses.reversal import reverse_gradient
+from uda_jax.methods.base import Record
+from uda_jax.models.layers import batch_norm, linear
+
+
+def ramp(progress: jax.Array) -> jax.Array:
+    """`2 / (1 + e^(−10 p)) − 1`, which rises from 0 to 1 (Ganin and Lempitsky, ICML 2015)."""
+    return jnp.tanh(5 * progress)
+
+
+def held_constant(layer: nn.Module) -> Callable[[jax.Array], Any]:
+    """A layer that has been called, as a function whose gradient reaches its input and not its weights."""
+    return functools.partial(layer.apply, jax.lax.stop_gradient(layer.variables))
+
+
+class Discriminator(nn.Module):
+    """Two hidden layers that learn to tell the domains apart. Behind a reversal, the features learn to prevent that."""
+
+    width: int
+    between: Literal["batch_norm", "dropout", "nothing"] = "batch_norm"
+    outputs: int = 1
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array, counted: jax.Array | None = None) -> jax.Array:
+        """`[rows, outputs]`: the logits of being from the source. Batch norm looks only at the `counted` rows."""
+        for number in (1, 2):
+            hidden = linear(self.width, name=f"dense{number}")(hidden)
+            if self.between == "batch_norm":
+                mask = None if counted is None else counted[:, None]
+                hidden = batch_norm(True, name=f"norm{number}")(hidden, mask=mask)
+            hidden = nn.Dropout(0.5, deterministic=self.between != "dropout")(nn.relu(hidden))
+        return linear(self.outputs, name="output")(hidden)
+
+    def scores(self, source: jax.Array, target: jax.Array, target_mask: jax.Array | None = None) -> list[jax.Array]:
+        """Those of each domain, from one pass."""
+        counted = None if target_mask is None else jnp.concatenate([jnp.ones(len(source), bool), target_mask])
+        return jnp.split(self(jnp.concatenate([source, target]), counted), [len(source)])
+
+    def loss(self, record: Record, reversal: jax.Array | float, target_mask: jax.Array | None = None) -> jax.Array:
+        """DANN's term, on the features."""
+        source, target = reverse_gradient((record.source.features, record.target.features), reversal)
+        return losses.domain_cross_entropy(*self.scores(source, target, target_mask), target_mask=target_mask)
+
+
+# One for each place on the inputs' second axis, with weights of its own.
+Discriminators = nn.vmap(
+    Discriminator, variable_axes={"params": 0}, split_rngs={"params": True, "dropout": True}, in_axes=1, out_axes=1
+)

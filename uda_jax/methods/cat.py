@@ -1,0 +1,64 @@
+"""CAT: Deng et al., "Cluster Alignment with a Teacher for Unsupervised Domain Adaptation", ICCV 2019."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from uda_jax import losses, prototypes
+from uda_jax.fields import bounded
+from uda_jax.losses.reversal import reverse_gradient
+from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.base import STATE, Classifier, Record, Term
+from uda_jax.methods.recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class CatSettings:
+    weight: float = bounded(1.0, at_least=0)
+    margin: float = bounded(30.0, at_least=0)
+    domain_weight: float = bounded(0.2, at_least=0)  # The authors' 0.1 on the sum over both domains.
+    threshold: float = bounded(0.9, at_least=0, at_most=1)
+    decay: float = bounded(0.6, at_least=0, below=1)  # Of the teacher's memory.
+
+
+class Cat(Classifier):
+    """In the form with a discriminator, rRevGrad+CAT. Everything acts on the logits."""
+
+    Settings = CatSettings
+    recipe = Recipe(nesterov=False)
+
+    def setup(self) -> None:
+        super().setup()
+        self.discriminator = Discriminator(self.sizes.discriminator, "nothing")
+        self.memory = self.variable(STATE, "teacher", jnp.zeros, (self.sizes.num_targets, self.sizes.num_classes))
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        settings, source, target = self.settings, record.source.logits, record.target.logits
+        teacher = self._teacher(record)
+        labelled = (source, record.source_labels), (target, teacher.argmax(axis=-1))
+        of_source, of_target = (losses.discriminative_clustering(*each, margin=settings.margin) for each in labelled)
+        first, second = (prototypes.initialise(*each, self.sizes.num_classes) for each in labelled)
+        shared = first.present & second.present
+        alignment = losses.prototype_alignment(first.centres, second.centres, mask=shared, reduction="mean")
+        scores = self.discriminator.scores(*reverse_gradient((source, target), ramp(record.progress)))
+        domain = losses.domain_cross_entropy(*scores, target_mask=teacher.max(axis=-1) > settings.threshold)
+        # The authors wait for 5000 of 40,000 steps, and then rise over 10,000.
+        rise = 4 * record.progress - 0.5
+        weight = settings.weight * (rise >= 0) * jnp.exp(-10 * (1 - jnp.minimum(rise, 1)))
+        return super().loss(record) | {
+            "clustering": Term(of_source + of_target, weight),
+            "alignment": Term(alignment, weight),
+            "domain": Term(domain, settings.domain_weight),
+        }
+
+    def _teacher(self, record: Record) -> jax.Array:
+        """A running average of each image's predictions, this one included."""
+        index, decay = record.target_index, self.settings.decay
+        # An image that is in the batch twice must write one value.
+        first = jnp.argmax(index[:, None] == index[None], axis=1)
+        latest = jax.nn.softmax(jax.lax.stop_gradient(record.target.logits))[first]
+        sums = decay * self.memory.value[index] + (1 - decay) * latest
+        if not self.is_initializing():
+            self.memory.value = self.memory.value.at[index].set(sums)
+        return sums / sums.sum(axis=-1, keepdims=True)

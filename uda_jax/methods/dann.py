@@ -1,0 +1,28 @@
+"""DANN: Ganin and Lempitsky, "Unsupervised Domain Adaptation by Backpropagation", ICML 2015."""
+
+import dataclasses
+
+from uda_jax.fields import bounded
+from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.base import Classifier, Record, Term
+
+
+@dataclasses.dataclass(frozen=True)
+class DannSettings:
+    domain_weight: float = bounded(1.0, at_least=0)
+    dropout: bool = False  # In the discriminator, in place of batch norm.
+
+
+class Dann(Classifier):
+    Settings = DannSettings
+
+    def setup(self) -> None:
+        super().setup()
+        self.discriminator = Discriminator(
+            self.sizes.discriminator, "dropout" if self.settings.dropout else "batch_norm"
+        )
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        # The ramp scales the features' gradient alone: the discriminator always learns at full weight.
+        domain = self.discriminator.loss(record, reversal=ramp(record.progress))
+        return super().loss(record) | {"domain": Term(domain, self.settings.domain_weight)}

@@ -1,0 +1,51 @@
+"""MSTN: Xie et al., "Learning Semantic Representations for Unsupervised Domain Adaptation", ICML 2018."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from uda_jax import losses, prototypes
+from uda_jax.fields import bounded
+from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.base import STATE, Classifier, Record, Term
+from uda_jax.methods.recipe import Recipe
+from uda_jax.models.layers import Bottleneck, linear
+
+
+@dataclasses.dataclass(frozen=True)
+class MstnSettings:
+    domain_weight: float = bounded(0.2, at_least=0)  # The authors' 0.1 on the sum over both domains.
+    alignment_weight: float = bounded(1.0, at_least=0)
+    decay: float = bounded(0.7, at_least=0, below=1)  # θ.
+    decay_absent: bool = False  # The authors' code lets a class that is absent from the batch shrink towards zero.
+
+
+class Mstn(Classifier):
+    Settings = MstnSettings
+    recipe = Recipe(steps=10_000, batch_size=128, rate_decay=10.0, nesterov=False, weight_decay=5e-4)
+
+    def setup(self) -> None:
+        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=True)
+        self.classifier = linear(self.sizes.num_classes)
+        self.discriminator = Discriminator(self.sizes.discriminator, "dropout")
+
+    def loss(self, record: Record) -> dict[str, Term]:
+        source = self._moving_centres("source", record.source.features, record.source_labels)
+        target = self._moving_centres("target", record.target.features, jnp.argmax(record.target.logits, axis=-1))
+        alignment, weight = losses.prototype_alignment(source, target, reduction="mean"), ramp(record.progress)
+        return super().loss(record) | {
+            "domain": Term(self.discriminator.loss(record, reversal=weight), self.settings.domain_weight),
+            "alignment": Term(alignment, self.settings.alignment_weight * weight),
+        }
+
+    def _moving_centres(self, name: str, features: jax.Array, labels: jax.Array) -> jax.Array:
+        """`c ← θ c + (1 − θ) · the class's mean in this batch`, from `c = 0`."""
+        local = prototypes.initialise(features, labels, self.sizes.num_classes)
+        if self.is_initializing():
+            self.put_variable(STATE, name, jnp.zeros_like(local.centres))
+            return local.centres
+        decay = jnp.where(local.present[:, None] | self.settings.decay_absent, self.settings.decay, 1)
+        centres = decay * self.get_variable(STATE, name) + (1 - decay) * local.centres
+        self.put_variable(STATE, name, centres)
+        return centres

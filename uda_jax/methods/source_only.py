@@ -1,0 +1,13 @@
+"""The plain classifier, trained on the source alone. It is the baseline, and the host of a lone regulariser."""
+
+from typing import Any
+
+from uda_jax.methods.base import Classifier, Phase, Stage
+from uda_jax.methods.recipe import Recipe
+
+
+class SourceOnly(Classifier):
+    @classmethod
+    def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
+        # Target images stay out of the batch: through batch norm's statistics they would already adapt the network.
+        return (Stage((Phase(cls.loss, recipe.optimisers(), uses_target=False),)),)

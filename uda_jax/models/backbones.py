@@ -1,0 +1,183 @@
+"""The backbones by name, and the settings that choose one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import flax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from uda_jax.errors import InputError, first_few
+from uda_jax.fields import bounded, one_of
+from uda_jax.models.alexnet import AlexNet
+from uda_jax.models.layers import Backbone, NoBackbone
+from uda_jax.models.lenet import LeNet
+from uda_jax.models.resnet import ResNet
+from uda_jax.models.small_cnn import SmallCnn
+from uda_jax.models.vit import VisionTransformer, own_name
+from uda_jax.models.weights import load_weights
+
+NO_BACKBONE = "none"
+NO_WEIGHTS, REGISTERED_WEIGHTS = "none", "registered"
+_ALEXNET_REMEDY = (
+    " Where torchvision and safetensors are installed, this writes AlexNet's ImageNet weights to a file:\n"
+    '  python -c "import safetensors.torch as s, torchvision; '
+    "s.save_file(torchvision.models.alexnet(weights='IMAGENET1K_V1').state_dict(), 'alexnet.safetensors')\""
+)
+_PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}
+
+
+class Architecture(NamedTuple):
+    build: Callable[..., Backbone]
+    weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
+    sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
+    own_name: Callable[[str], str] = str  # From an array's name in a file of weights.
+    recipe: Mapping[str, Any] = {}  # Defaults of `train.` keys, which beat the method's.
+    own_code: str = ""  # These two are for a user's backbone: a fingerprint, and what it was registered with.
+    own_variables: Mapping[str, Any] | None = None
+
+
+def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> dict[str, Architecture]:
+    build = functools.partial(ResNet, depths=depths, bottleneck_blocks=bottleneck_blocks)
+    return {name: Architecture(build, f"timm/{name}.a1_in1k")}
+
+
+def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
+    build = functools.partial(VisionTransformer, patch=patch, **options)
+    return Architecture(build, weights, range(patch, 1025), own_name)
+
+
+def _dinov2(weights: str, **options: Any) -> Architecture:
+    # Its patch embedding has tiny weights and large gradients: SGD ruins it even at a hundredth of a ResNet's rate.
+    recipe = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
+    return _transformer(weights, patch=14, trained_grid=37, dinov2=True, **options)._replace(recipe=recipe)
+
+
+BACKBONES = {
+    NO_BACKBONE: Architecture(NoBackbone, NO_WEIGHTS),
+    "small_cnn": Architecture(SmallCnn, NO_WEIGHTS),
+    "lenet": Architecture(LeNet, NO_WEIGHTS, range(16, 65)),
+    "lenet_plain": Architecture(functools.partial(LeNet, normalised=False), NO_WEIGHTS, range(16, 65)),
+    "alexnet": Architecture(AlexNet, "", range(63, 2049)),
+    **_resnet("resnet18", (2, 2, 2, 2), bottleneck_blocks=False),
+    **_resnet("resnet34", (3, 4, 6, 3), bottleneck_blocks=False),
+    **_resnet("resnet50", (3, 4, 6, 3), bottleneck_blocks=True),
+    **_resnet("resnet101", (3, 4, 23, 3), bottleneck_blocks=True),
+    **_resnet("resnet152", (3, 8, 36, 3), bottleneck_blocks=True),
+    "vit_b16": _transformer("google/vit-base-patch16-224", patch=16),
+    "dinov2_small": _dinov2("facebook/dinov2-small", width=384, heads=6),
+    "dinov2_base": _dinov2("facebook/dinov2-base"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    backbone: str = one_of("resnet50", BACKBONES)
+    weights: str = NO_WEIGHTS  # Follows the backbone unless it is set.
+    freeze_backbone: bool = False
+    frozen_blocks: int = bounded(0, at_least=0)
+    gradient_checkpointing: bool = False
+    bottleneck: int = bounded(256, at_least=0, at_most=2**14)  # These widths hold for every method, so that
+    discriminator: int = bounded(1024, at_least=1, at_most=2**14)  # a config compares methods on one network.
+
+
+def spelt_out(weights: str, backbone: str) -> str:
+    """Replaces `paper` by the weights that the papers used, or by the default for a backbone that they did not use."""
+    if weights.lower() == "paper":
+        return _PAPER_WEIGHTS.get(backbone, BACKBONES[backbone].weights)
+    return NO_WEIGHTS if weights.lower() == NO_WEIGHTS else weights
+
+
+def check_backbone(settings: ModelSettings, image_size: int) -> None:
+    sides = BACKBONES[settings.backbone].sides
+    if image_size not in sides:
+        raise InputError(
+            f"data.image_size is {image_size}, but {settings.backbone} takes {sides[0]} to {sides[-1]}. "
+            "Set a size in that range, or another model.backbone."
+        )
+    if settings.frozen_blocks > (count := len(BACKBONES[settings.backbone].build().blocks()[1:])):
+        raise InputError(
+            f"model.frozen_blocks is {settings.frozen_blocks}, but {settings.backbone} has {count} that can be frozen. "
+            "Lower it, or set model.freeze_backbone=True to freeze everything."
+        )
+    if BACKBONES[settings.backbone].own_code:
+        _check_own_backbone(settings, image_size)
+    if not settings.weights:
+        raise InputError(
+            f"model.weights is not set, and {settings.backbone} needs it. Give a safetensors file or a hub name, or "
+            "none to start from random weights; or set model.backbone=resnet50, whose weights are downloaded."
+            + (_ALEXNET_REMEDY if settings.backbone == "alexnet" else "")
+        )
+
+
+def frozen_layers(settings: ModelSettings) -> set[str]:
+    """The backbone's layers that `model.frozen_blocks` keeps as they are."""
+    blocks = BACKBONES[settings.backbone].build().blocks()[: settings.frozen_blocks + 1]
+    return {name for block in blocks for name in block} if settings.frozen_blocks else set()
+
+
+def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
+    """The backbone's `params` and `batch_stats` as NumPy arrays: pretrained, or drawn from `seed`."""
+    if settings.weights == NO_WEIGHTS:
+        return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
+    architecture = BACKBONES[settings.backbone]
+    if settings.weights == REGISTERED_WEIGHTS and architecture.own_variables:
+        return jax.tree.map(lambda it: np.asarray(it, np.float32), flax.core.unfreeze(dict(architecture.own_variables)))
+    shapes = variable_shapes(settings, image_size)
+    return load_weights(settings.weights, shapes, settings.backbone, architecture.own_name, _other_weights(settings))
+
+
+def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, optimising the code that draws random weights takes several times as long as running it."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1} if on_cpu else None)
+
+
+def variable_shapes(settings: ModelSettings, image_size: int) -> dict[str, Any]:
+    return jax.eval_shape(_initialiser(settings, image_size), jax.random.key(0))
+
+
+def pooled_width(settings: ModelSettings, image_size: int) -> int:
+    encode = functools.partial(BACKBONES[settings.backbone].build().apply, train=False)
+    image = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
+    return jax.eval_shape(encode, variable_shapes(settings, image_size), image).pooled.shape[-1]
+
+
+def _other_weights(settings: ModelSettings) -> str:
+    """Says what to use in place of weights that cannot be had. Each suggestion fits the backbone that it names."""
+    default = BACKBONES[settings.backbone].weights
+    choices = ["model.weights=FILE.safetensors, for a copy that you have"]
+    if "/" in default and default != settings.weights:
+        choices.append(f"model.weights={default}, the default for {settings.backbone}")
+    if settings.backbone != "resnet50":
+        choices.append("model.backbone=resnet50 with model.weights=paper, for the papers' ResNet-50")
+    choices.append("model.weights=none, to start from random weights")
+    return "Or set one of these:" + "".join(f"\n  {choice}" for choice in choices)
+
+
+def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:
+    def shapes_of(variables: Mapping[str, Any]) -> set[tuple[str, tuple[int, ...]]]:
+        return {(path, np.shape(it)) for path, it in traverse_util.flatten_dict(dict(variables), sep="/").items()}
+
+    name, given = settings.backbone, BACKBONES[settings.backbone].own_variables
+    try:
+        expected = variable_shapes(settings, image_size)
+    except Exception as error:  # The module is the user's own program.
+        raise InputError(
+            f"The backbone {name} fails on images of {image_size} pixels ({type(error).__name__}: {error}). "
+            "Its __call__ must take (images, *, train), and return maps or features."
+        ) from error
+    if others := set(expected) - {"params", "batch_stats"}:
+        raise InputError(f"The backbone {name} has the collection {min(others)}. Keep to params and batch_stats.")
+    if settings.weights == REGISTERED_WEIGHTS and given and (unfitting := shapes_of(given) ^ shapes_of(expected)):
+        paths = first_few(sorted({path.replace("/network", "", 1) for path, _ in unfitting}), limit=3)
+        raise InputError(f"The variables of {name} do not fit its module at {paths}. Register those that it makes.")
+
+
+def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Any]:
+    backbone = BACKBONES[settings.backbone].build()
+    return lambda key: backbone.init(key, jnp.zeros((1, image_size, image_size, 3)), train=False)

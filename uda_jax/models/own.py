@@ -1,0 +1,53 @@
+"""Backbones that users define outside the package."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from uda_jax.code_fingerprints import code_fingerprint
+from uda_jax.errors import InputError
+from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, REGISTERED_WEIGHTS, Architecture
+from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding
+
+
+def register(name: str, module: nn.Module, variables: Mapping[str, Any] | None = None) -> None:
+    """Makes a Flax Linen module available as `config.model.backbone = name`.
+
+    Your name stays yours even if a later release ships a backbone of that name.
+
+    Args:
+        name: In lower case letters, digits and underscores.
+        module: It is called as `module(images, train=...)`, on `[batch, side, side, 3]` with ImageNet's normalisation.
+            It returns maps `[batch, height, width, channels]`, which are averaged, or features `[batch, width]`.
+        variables: Its `params`, and its `batch_stats` if it has any. Without them, it starts at random.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)) or name == NO_BACKBONE:
+        raise InputError(f'A backbone cannot be named {name!r}. Use another word in lower case: register("mine", ...).')
+    if not isinstance(module, nn.Module):
+        raise InputError(f"The backbone {name} must be an instance of a flax.linen.Module, but is {module!r}.")
+    if not (variables is None or (isinstance(variables, Mapping) and "params" in variables)):
+        raise InputError(f'The variables of {name} must be a dictionary with "params", as `module.init` returns.')
+    ancestors = (each for each in type(module).__mro__ if issubclass(each, nn.Module) and each is not nn.Module)
+    BACKBONES[name] = Architecture(
+        functools.partial(_Wrapped, network=module),
+        REGISTERED_WEIGHTS if variables else NO_WEIGHTS,
+        own_code=code_fingerprint(ancestors, re.sub(r" at 0x\w+", "", repr(module))),
+        own_variables=variables and {kind: {"network": held} for kind, held in variables.items()},
+    )
+
+
+class _Wrapped(Backbone):
+    network: Any = None
+
+    def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
+        maps = self.network(images, train=train)
+        if getattr(maps, "ndim", None) not in (2, 4):
+            raise TypeError("it must return one array, [batch, height, width, channels] or [batch, width]")
+        maps = maps[:, None, None] if maps.ndim == 2 else maps
+        maps = attention.in_block("output", maps.shape[-1])(maps)
+        return Encoding(jnp.mean(attention.before_pooling(maps), axis=(1, 2), dtype=jnp.float32), maps)

@@ -1,0 +1,79 @@
+"""Pretrained weights, from a safetensors file in PyTorch's layout. No pickle is ever loaded."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from uda_jax.errors import InputError, first_few
+
+_PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+# What served pretraining alone, and batch norm's counter.
+_UNUSED = re.compile(r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|mask_token|.*batches_tracked")
+
+_log = logging.getLogger(__name__)
+
+
+def load_weights(
+    weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str], remedy: str
+) -> dict[str, Any]:
+    """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other.
+
+    `remedy` ends the error if they cannot be had.
+    """
+    path = _locate(weights, remedy)
+    try:
+        stored = {own_name(name): array for name, array in safetensors.numpy.load_file(path).items()}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"model.weights: {path} is not a readable safetensors file ({error}). Get it again. {remedy}"
+        ) from error
+
+    variables, problems = {}, []
+    for key, expected in traverse_util.flatten_dict(shapes).items():
+        name = ".".join((*key[1:-1], _PYTORCH_NAMES.get(key[-1], key[-1])))
+        if name not in stored:
+            problems.append(f"{name} is missing")
+            continue
+        array = stored.pop(name)
+        if key[-1] == "kernel":  # Stored [out, in, y, x], or [out, in].
+            array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+        if array.shape != expected.shape:
+            problems.append(f"{name} has another shape")
+        variables[key] = np.ascontiguousarray(array, np.float32)
+    problems += [f"{name} is left over" for name in stored if not _UNUSED.fullmatch(name)]
+    if problems:
+        raise InputError(
+            f"model.weights: {weights} does not fit model.backbone={backbone} ({first_few(problems, limit=2)}). "
+            "Name the backbone that these weights are for, or give weights in the layout of its default ones: timm's "
+            "or torchvision's for a convolutional network, and the transformers library's for a transformer."
+        )
+    return traverse_util.unflatten_dict(variables)
+
+
+def _locate(weights: str, remedy: str) -> str:
+    path = os.path.expanduser(weights)
+    if os.path.isfile(path):
+        return path
+    if weights.endswith(".safetensors") or os.path.isabs(path):
+        raise InputError(f"model.weights: there is no file {path}. Check the path. {remedy}")
+
+    import huggingface_hub  # Slow to import, and only needed here.
+
+    try:
+        # A copy in the hub's cache is used as it is, so that a prepared run neither needs the network nor waits for it.
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(weights, "model.safetensors"), str):
+            return cached
+        _log.info("Downloading the weights %s from the Hugging Face hub.", weights)
+        return huggingface_hub.hf_hub_download(weights, "model.safetensors")
+    except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
+        raise InputError(
+            f"model.weights: could not fetch model.safetensors of {weights!r} from the Hugging Face hub "
+            f"({type(error).__name__}). Check the name and the network. {remedy}"
+        ) from error

@@ -1,0 +1,33 @@
+"""Writing CSV files in which users' file and class names stay text."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from uda_jax.files import Location, atomically
+
+_FORMULA = r"\s*[=+\-@]"
+
+
+def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with atomically(path) as scratch, scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        file.writelines(f"{line}\r\n" for line in csv_lines(header, rows))
+
+
+def csv_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Without their line endings."""
+    for row in itertools.chain([header], rows):
+        csv.writer(line := io.StringIO()).writerow([_as_text(str(cell)) for cell in row])
+        yield line.getvalue().removesuffix("\r\n")
+
+
+def from_cell(cell: str) -> str:
+    """The name behind a cell that `write_csv` wrote."""
+    return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
+
+
+def _as_text(cell: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula. A number such as -1 is harmless as it is."""
+    return f"'{cell}" if re.match(_FORMULA, cell) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell) else cell

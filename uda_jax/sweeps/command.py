@@ -1,0 +1,128 @@
+"""A sweep from start to end: its plan, this machine's runs, and the tables."""
+
+import argparse
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from uda_jax.errors import InputError, TrainingError, first_few, unknown
+from uda_jax.files import atomically, output_folder
+from uda_jax.spreadsheets import write_csv
+from uda_jax.sweeps.definition import load_sweep
+from uda_jax.sweeps.formats import as_latex, as_markdown
+from uda_jax.sweeps.machines import Environment, share_of_runs, slots
+from uda_jax.sweeps.published import published
+from uda_jax.sweeps.runs import Plan, Run, make_plan
+from uda_jax.sweeps.scores import Scores
+from uda_jax.sweeps.table import Table, make_table
+from uda_jax.sweeps.training import Failure, train
+
+_ACCURACIES = ("selected", "last", "oracle")
+_REFUSALS_AT_THE_START = 5  # After so many, the fault is taken to be one that all runs share.
+
+_log = logging.getLogger(__name__)
+
+
+def sweep(arguments: argparse.Namespace, overrides: dict[str, str], show: Callable[[str], object]) -> None:
+    checkpoint = (arguments.checkpoint or "selected").lower()
+    if checkpoint not in ("selected", "last"):
+        raise unknown("--checkpoint", checkpoint, ("selected", "last"))
+    flags = {name: getattr(arguments, name) for name in ("tasks", "methods", "seeds", "vary", "choose")}
+    default = Path("runs", re.sub(r"[^\w+.-]", "_", f"sweep-{Path(arguments.config).stem}"))
+    folder = output_folder("--workdir", (arguments.workdir or [""])[-1] or default)
+    plan = make_plan(load_sweep(arguments.config, overrides, flags), folder)
+    first = plan.values(plan.runs[0])
+    figures = published(plan.sweep.published, first["data.dataset"], first["model.backbone"])
+    share, environments = share_of_runs(arguments.index, arguments.count), slots(arguments.jobs)
+
+    results, own = plan.results(), plan.runs[share.first :: share.stride]
+    pending = [run for run in own if run not in results]
+    # The runs of one task follow each other, since the disk may hold only a few domains.
+    pending.sort(key=lambda run: (plan.sweep.seeds.index(run.seed), plan.sweep.tasks.index(run.task)))
+    part = f" This machine has {len(own)}, of which {len(pending)} are left." * (share.stride > 1)
+    show(f"{_size_in_words(plan)}. Finished: {len(results)}.{part}")
+    failures: dict[Run, Failure] = {}
+    if pending and not arguments.table_only:
+        _log.info("Training %d at a time, in %s.", len(environments), folder)
+        failures = _train(plan, pending, environments, checkpoint, any_finished=bool(results))
+        results = plan.results()  # Other machines' too.
+
+    scores = Scores(plan, results, checkpoint)
+    table = make_table(scores, figures)
+    show(f"\n{as_markdown(table)}")
+    if results:
+        show(f"{', '.join(_write(scores, table))} are in {folder}")
+    if failures:
+        listed = first_few([f"{run}: {failure.cause} See {failure.log}" for run, failure in failures.items()], "\n  ")
+        error = InputError if not results and {each.exit_code for each in failures.values()} == {2} else TrainingError
+        raise error(f"Failed runs: {len(failures)}. The same command tries them again.\n  {listed}")
+
+
+def _size_in_words(plan: Plan) -> str:
+    def counted(count: int, thing: str) -> str:
+        return f"{count} {thing}{'s' * (count != 1)}"
+
+    sweep = plan.sweep
+    rows = counted(len(sweep.methods), "method")
+    rows = f"{counted(len(plan.rows), 'setting')} of {rows}" if sweep.vary else rows
+    factors = counted(len(sweep.tasks), "task"), rows, counted(len(sweep.seeds), "seed")
+    return f"{counted(len(plan.runs), 'run')}: {' × '.join(factors)}"
+
+
+def _train(
+    plan: Plan, runs: Sequence[Run], environments: Sequence[Environment], checkpoint: str, *, any_finished: bool
+) -> dict[Run, Failure]:
+    failures = {}
+    with contextlib.closing(train(plan, runs, environments)) as endings:
+        for number, (run, failure) in enumerate(endings, start=1):
+            if failure:
+                failures[run], outcome = failure, f"failed. {failure.cause}"
+            else:
+                result = plan.result(run)
+                outcome = f"{result.accuracy[checkpoint]:.1%}" if result and result.accuracy else "finished"
+            _log.info("%d of %d. %s: %s", number, len(runs), run, outcome)
+            refusals = sum(each.exit_code == 2 for each in failures.values())
+            if number == refusals == _REFUSALS_AT_THE_START and not any_finished:
+                _log.info("The first %d runs were all refused, so no more are tried.", number)
+                break
+    return failures
+
+
+def _write(scores: Scores, table: Table) -> list[str]:
+    plan, names = scores.plan, ["table.md", "table.tex", "table.csv", "runs.csv"]
+    for name, text in (("table.md", as_markdown(table)), ("table.tex", as_latex(table))):
+        with atomically(plan.folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    write_csv(plan.folder / "table.csv", table.header, table.lines)
+
+    def line(run: Run) -> list[object]:
+        result, setting = scores.results.get(run), dict(run.row.setting)
+        accuracy = (result and result.accuracy) or {}
+        return [
+            *(run.row.label, *(setting.get(key, "") for key in plan.sweep.vary), *run.task, run.seed),
+            *("finished" if result else "missing", *(accuracy.get(name, "") for name in _ACCURACIES)),
+            f"{result.score:.6f}" if result and result.score is not None else "",
+            *(" ".join(result.warnings) if result else "", run.folder),
+        ]
+
+    header = (
+        "method",
+        *plan.sweep.vary,
+        "source",
+        "target",
+        "seed",
+        "status",
+        *_ACCURACIES,
+        "score",
+        "warnings",
+        "folder",
+    )
+    write_csv(plan.folder / "runs.csv", header, map(line, plan.runs))
+    if plan.sweep.vary:
+        from uda_jax.sweeps.sensitivity import write_sensitivity  # Matplotlib is slow to import.
+
+        names.append("sensitivity.pdf")
+        write_sensitivity(scores, plan.folder / names[-1])
+    return names

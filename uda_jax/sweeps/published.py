@@ -1,0 +1,37 @@
+"""The accuracy tables of the PFAN paper (Chen et al., CVPR 2019) and the SCDA paper (Li et al., ICCV 2021).
+
+`published.csv` has their cells in percent, under our names for the methods. The `mean` rows are as printed.
+"""
+
+import csv
+import importlib.resources
+from typing import NamedTuple
+
+from uda_jax.errors import unknown
+from uda_jax.sweeps.definition import Task
+
+MEAN = Task("mean", "mean")
+
+
+class Published(NamedTuple):
+    title: str
+    cells: dict[str, dict[Task, str]]  # By method.
+
+
+def published(table: str, dataset: str, backbone: str) -> Published:
+    """The figures of `table` for `dataset`. With no `table`, one with the same backbone, or else with a ResNet."""
+    with importlib.resources.files(__package__).joinpath("published.csv").open(encoding="utf-8") as file:
+        records = list(csv.DictReader(file))
+    if table and table not in (tables := dict.fromkeys(record["table"] for record in records)):
+        raise unknown("published table", table, tables)
+    fitting = [record for record in records if record["dataset"] == dataset and table in ("", record["table"])]
+    if not fitting:
+        return Published("", {})
+    first = min(fitting, key=lambda record: (record["backbone"] != backbone, record["backbone"] == "alexnet"))
+    cells: dict[str, dict[Task, str]] = {}
+    for record in fitting:
+        if record["table"] == first["table"]:
+            figure = " ± ".join(filter(None, (record["accuracy"], record["spread"])))
+            cells.setdefault(record["method"], {})[Task(record["source"], record["target"])] = figure
+    paper, number = first["table"].split("_table")
+    return Published(f"Table {number} of the {paper.upper()} paper, which trains all of {first['backbone']}", cells)

@@ -1,0 +1,133 @@
+"""A sweep's runs, and what each has left in its folder."""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from uda_jax.errors import InputError
+from uda_jax.evaluation.finished_run import FinishedRun
+from uda_jax.evaluation.validation import metric_of
+from uda_jax.files import Location
+from uda_jax.methods.registry import METHODS, compose
+from uda_jax.sweeps.definition import Sweep, Task
+from uda_jax.training import config
+from uda_jax.training.config import Values
+from uda_jax.training.workdir import Workdir
+
+MOST_RUNS = 20_000
+
+
+class Row(NamedTuple):
+    """A method with one value for each of the varied keys that it has."""
+
+    label: str
+    setting: tuple[tuple[str, Any], ...]
+
+    def __str__(self) -> str:
+        return ", ".join([self.label, *(f"{key}={value}" for key, value in self.setting)])
+
+
+class Run(NamedTuple):
+    row: Row
+    task: Task
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.row}, {self.task.source} -> {self.task.target}, seed {self.seed}"
+
+    @property
+    def folder(self) -> str:
+        """Within the sweep's. It does not depend on the other runs, so a sweep can grow."""
+        row = ",".join([self.row.label, *(f"{key}={value}" for key, value in sorted(self.row.setting))])
+        return f"runs/{_file_name(row)}/{_file_name(self.task.source)}-{_file_name(self.task.target)}-seed{self.seed}"
+
+
+class Result(NamedTuple):
+    accuracy: dict[str, float] | None
+    score: float | None  # Of the validator that chooses settings, at the selected checkpoint.
+    warnings: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    sweep: Sweep
+    rows: list[Row]
+    folder: Location
+
+    @property
+    def runs(self) -> list[Run]:
+        """Seed by seed, so that a whole table stands early."""
+        triples = itertools.product(self.sweep.seeds, self.rows, self.sweep.tasks)
+        return [Run(row, task, seed) for seed, row, task in triples]
+
+    def overrides(self, run: Run) -> Values:
+        """What sets `run` apart from the config."""
+        sweep = self.sweep
+        own = sweep.methods[run.row.label] | dict(run.row.setting)
+        if run.row.setting:
+            others = (sweep.shared | own).get("train.other_validators", "")
+            own["train.other_validators"] = f"{others},{sweep.choose}".lstrip(",")
+        return own | {"data.source": run.task.source, "data.target": run.task.target, "seed": run.seed}
+
+    def values(self, run: Run, stored: Values | None = None) -> Values:
+        """Its whole config, checked. What the config leaves open is as `stored`, or else as on an accelerator."""
+        chosen = {name: stored[name] for name in config.SETTLED_AT_START} if stored else {}
+        return config.resolve(chosen | config.flatten(self.sweep.shared | self.overrides(run)), {}, on_cpu=False)
+
+    def results(self) -> dict[Run, Result]:
+        """Of the finished runs. A folder that holds another run than the planned one is refused."""
+        with ThreadPoolExecutor(16) as pool:  # In a bucket, each takes several requests.
+            found = zip(self.runs, pool.map(self.result, self.runs), strict=True)
+            return {run: result for run, result in found if result}
+
+    def result(self, run: Run) -> Result | None:
+        workdir = Workdir(self.folder / run.folder)
+        if not (stored := workdir.stored_values):
+            return None
+        values = workdir.as_begun(self.values(run, stored))
+        changes = config.changes_that_forbid_resuming(values, stored)
+        # A single run would compare the files themselves, but a finished one is not started again.
+        for key in ("model.weights", "train.start_from", "data.target_test"):
+            if values[key] != stored[key]:
+                changes.append(f"{key} was {stored[key] or 'unset'} and is now {values[key] or 'unset'}")
+        workdir.refuse(changes)
+        if not (workdir.result and workdir.is_finished(values["train.extra_steps"])):
+            return None
+        finished = FinishedRun(workdir.folder, workdir.result, stored, workdir.fingerprints, None)
+        score = finished.at_selection(metric_of(self.sweep.choose)) if run.row.setting else None
+        return Result(workdir.result["accuracy"], score, [each["kind"] for each in workdir.result["warnings"]])
+
+
+def make_plan(sweep: Sweep, folder: Location) -> Plan:
+    """Checks every row's settings, so that no mistake waits for its turn."""
+    grids = {label: _grid(sweep, own) for label, own in sweep.methods.items()}
+    if unused := [key for key in sweep.vary if not any(key in grid for grid in grids.values())]:
+        raise InputError(f"{unused[0]} is varied, but none of the sweep's methods has it. Add one, or leave it out.")
+    count = sum(math.prod(map(len, grid.values())) for grid in grids.values()) * len(sweep.tasks) * len(sweep.seeds)
+    if count > MOST_RUNS:
+        raise InputError(f"The sweep has {count} runs, above the limit of {MOST_RUNS}. Vary less, or split it.")
+    rows = [
+        Row(label, tuple(zip(grid, values, strict=True)))
+        for label, grid in grids.items()
+        for values in itertools.product(*grid.values())
+    ]
+    plan = Plan(sweep, rows, folder)
+    for row, seed in [*((row, sweep.seeds[0]) for row in rows), *((rows[0], seed) for seed in sweep.seeds)]:
+        plan.values(Run(row, sweep.tasks[0], seed))
+    return plan
+
+
+def _grid(sweep: Sweep, own: Values) -> dict[str, list[Any]]:
+    """The varied keys that matter to a row, and that it does not fix itself."""
+    parts = compose((sweep.shared | own)["method"], frozen_backbone=False)
+    foreign = set(METHODS) - set(parts)
+    return {key: values for key, values in sweep.vary.items() if key.split(".")[0] not in foreign and key not in own}
+
+
+def _file_name(text: str) -> str:
+    plain = re.sub(r"[^A-Za-z0-9_+=,.]+", "_", text)[-100:].strip("._")
+    return plain if plain == text else f"{plain}_{hashlib.sha256(ascii(text).encode()).hexdigest()[:6]}"

@@ -1,0 +1,59 @@
+"""How accuracy, and the validator's score, follow each varied setting."""
+
+import math
+import statistics
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from uda_jax.evaluation.report.figures import STYLE
+from uda_jax.evaluation.report.markup import printable
+from uda_jax.files import Location, atomically
+from uda_jax.sweeps.runs import Row
+from uda_jax.sweeps.scores import Scores
+
+_LINE_STYLES = ("-", "--", ":", "-.")
+_MOST_TASKS = 4  # More are drawn as their mean.
+
+
+def write_sensitivity(scores: Scores, path: Location) -> None:
+    with matplotlib.rc_context(STYLE), atomically(path) as scratch:
+        sensitivity(scores).savefig(scratch)
+
+
+def sensitivity(scores: Scores) -> Figure:
+    """A column for each key. Along it, the other keys stay at the chosen setting, or else at their first values."""
+    sweep = scores.plan.sweep
+    groups = {f"{task.source}→{task.target}": [task] for task in sweep.tasks}
+    groups = groups if len(groups) <= _MOST_TASKS else {f"mean of {len(groups)} tasks": sweep.tasks}
+    measures = {"Target accuracy, %": scores.accuracies, f"{sweep.choose}, without labels": scores.validator_scores}
+    figure = Figure((max(6, 4.5 * len(sweep.vary)), 6.5), layout="constrained")
+    grid = figure.subplots(len(measures), len(sweep.vary), squeeze=False)
+    for panels, (title, values_of) in zip(grid, measures.items(), strict=True):
+        panels[0].set_ylabel(title)
+        for axes, (key, tried) in zip(panels, sweep.vary.items(), strict=True):
+            axes.set_xticks(range(len(tried)), [printable(str(value)) for value in tried])
+            axes.set_xlabel(key)
+            for colour, label in enumerate(sweep.methods):
+                rows, held = _along(scores, label, key)
+                for style, (name, tasks) in zip(_LINE_STYLES, groups.items(), strict=False):
+                    by_row = [values_of(row, tasks) for row in rows]
+                    if any(by_row):
+                        means = [statistics.mean(values) if values else math.nan for values in by_row]
+                        spreads = [statistics.stdev(values) if len(values) > 1 else 0 for values in by_row]
+                        options: Any = {"color": f"C{colour}", "linestyle": style, "marker": "o", "capsize": 2}
+                        axes.errorbar(range(len(rows)), means, spreads, label=printable(f"{held}, {name}"), **options)
+            if axes.containers:
+                axes.legend(axes.containers, [line.get_label() for line in axes.containers], fontsize=7)
+    return figure
+
+
+def _along(scores: Scores, label: str, key: str) -> tuple[list[Row], Row]:
+    """A row for each value of `key`, and what they share. A method without the key has the same row for all."""
+    anchor = scores.chosen(label) or next(row for row in scores.plan.rows if row.label == label)
+    rows = [
+        Row(label, tuple((name, value if name == key else held) for name, held in anchor.setting))
+        for value in scores.plan.sweep.vary[key]
+    ]
+    return rows, Row(label, tuple(pair for pair in anchor.setting if pair[0] != key))

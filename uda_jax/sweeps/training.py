@@ -1,0 +1,95 @@
+"""Trains a sweep's runs, each in a process of its own, so that none can take the others down."""
+
+import collections
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+from uda_jax.data.cache import LACK_OF_SPACE
+from uda_jax.errors import Preempted
+from uda_jax.files import Location, atomically
+from uda_jax.sweeps.machines import Environment
+from uda_jax.sweeps.runs import Plan, Run
+
+_PROGRAM = (sys.executable, "-m", "uda_jax.main")
+
+
+class Failure(NamedTuple):
+    exit_code: int
+    cause: str
+    log: Location
+
+
+def train(
+    plan: Plan, runs: Sequence[Run], slots: Sequence[Environment]
+) -> Generator[tuple[Run, Failure | None], None, None]:
+    """Yields each run as it ends. When it is closed or interrupted, those under way save and stop.
+
+    If the disk cannot hold the data of several tasks, the run is tried again, and from then on tasks take turns.
+    """
+    waiting, going = collections.deque(runs), dict[int, _Job]()
+    taking_turns, shared_the_disk = False, set[Run]()
+    try:
+        while waiting or going:
+            for slot, environment in enumerate(slots):
+                if slot in going or not waiting:
+                    continue
+                if any(job.run.task != waiting[0].task for job in going.values()):
+                    if taking_turns:
+                        break
+                    shared_the_disk |= {waiting[0], *(job.run for job in going.values())}
+                going[slot] = _Job(plan, waiting.popleft(), environment)
+            time.sleep(0.1)
+            for slot in [slot for slot, job in going.items() if job.process.poll() is not None]:
+                with contextlib.closing(going.pop(slot)) as job:
+                    failure = job.failure()
+                    if failure and job.run in shared_the_disk and LACK_OF_SPACE.search(failure.cause):
+                        shared_the_disk.remove(job.run)
+                        waiting.appendleft(job.run)
+                        taking_turns = True
+                    else:
+                        yield job.run, failure
+    finally:
+        for job in going.values():
+            job.process.terminate()
+        for job in going.values():
+            job.close()
+
+
+class _Job:
+    def __init__(self, plan: Plan, run: Run, environment: Environment) -> None:
+        self.run, self._log = run, plan.folder / f"{run.folder}.log"
+        overrides = plan.sweep.overrides | plan.overrides(run)
+        flags = [f"--config={plan.sweep.config}", f"--workdir={plan.folder / run.folder}"]
+        flags += [f"--config.{key}={value}" for key, value in overrides.items()]
+        self._output = output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*_PROGRAM, *flags], env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+
+    def failure(self) -> Failure | None:
+        code = self.process.returncode
+        if code in (75, -signal.SIGTERM):
+            raise Preempted
+        if code in (130, -signal.SIGINT):
+            raise KeyboardInterrupt
+        self._output.seek(0)
+        output = self._output.read()
+        with atomically(self._log) as scratch:
+            scratch.write_bytes(output)
+        if code == 0:
+            return None
+        if code < 0:
+            return Failure(code, f"{signal.strsignal(-code)}.", self._log)
+        lines = output.decode(errors="replace").strip().splitlines() or [f"It exited with {code}."]
+        ours = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
+        return Failure(code, (ours or lines)[-1], self._log)
+
+    def close(self) -> None:
+        self.process.wait()
+        self._output.close()

@@ -1,0 +1,196 @@
+"""The edge between a `ConfigDict` and `Settings`. In between, a config is a flat dictionary with dotted keys."""
+
+import dataclasses
+import functools
+import logging
+import numbers
+import os
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import traverse_util
+from ml_collections import ConfigDict, config_dict
+
+from uda_jax.data.feature_files import is_feature_file
+from uda_jax.data.settings import FEATURES, DataSettings
+from uda_jax.errors import InputError, unknown
+from uda_jax.evaluation.validation import VALIDATORS, running
+from uda_jax.fields import check
+from uda_jax.methods.recipe import Recipe
+from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of
+from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, ModelSettings, spelt_out
+from uda_jax.training.settings import RunSettings, Settings, TrainSettings
+
+Values = dict[str, Any]
+
+_SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
+PATHS = frozenset({"data.root", "data.source", "data.target", "data.target_test", "model.weights", "train.start_from"})
+# These change nothing about the trained weights, or name files whose content is compared instead.
+_FREE_ON_RESUME = (
+    PATHS
+    | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
+    | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
+    | {"train.report", "train.other_validators", "train.checkpoint_minutes"}
+)
+SETTLED_AT_START = ("train.precision", "model.freeze_backbone")  # Unless they are set, a run keeps what it began with.
+_HOLDOUT = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+class _Key(typing.NamedTuple):
+    field: dataclasses.Field
+    kind: type
+
+
+class _Correction(typing.NamedTuple):
+    """A value in a shipped config that was put right. `config` holds values that tell which config it is."""
+
+    config: Values
+    key: str
+    old: Any
+    new: Any
+
+
+# Only append to this: a workdir records how many of them had been made when its run began.
+CORRECTIONS = (
+    _Correction({"data.dataset": "domainnet"}, "scda.reversal_ramp", 10.0, 15.0),
+    _Correction({"train.rate_decay": 10.0, "train.nesterov": False}, "train.batch_size", 32, 128),
+)
+
+
+def base_config() -> ConfigDict:
+    """Returns a config with every key, for a config file to start from.
+
+    A key whose default follows from the recipe, the backbone, the validator or the hardware holds a typed placeholder.
+    """
+    following = _following_defaults((BASELINE,), ModelSettings.backbone, on_cpu=True, holdout=0.0)
+    values = {
+        name: config_dict.placeholder(key.kind) if name in following else key.field.default
+        for name, key in _keys(METHODS).items()
+    }
+    return ConfigDict(traverse_util.unflatten_dict(values, sep="."))
+
+
+def kind_of(name: str) -> type:
+    """The type of a config key's value."""
+    keys = _keys(METHODS)
+    if name not in keys:
+        raise unknown("config key", name, [key for key in keys if key.endswith(f".{name}")] or keys)
+    return keys[name].kind
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
+    """The values that `config` sets, each checked by itself."""
+    nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    keys, values = _keys(METHODS), {}
+    for name, value in traverse_util.flatten_dict(nested, sep=".").items():
+        kind = kind_of(name)
+        if value is not None:
+            values[name] = _converted(name, value, kind)
+            check(name, values[name], keys[name].field)
+    return values
+
+
+def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Values:
+    """Fills in what `given` leaves open: from `stored`, the config of a run to resume, or else with defaults.
+
+    Unless `on_cpu` says what the hardware is, it starts JAX to find out.
+    """
+    values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
+    given = given | _implied_by_data(values)
+    values |= given
+    parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
+    on_cpu = jax.default_backend() == "cpu" if on_cpu is None else on_cpu
+    validators = running(values["train.validator"], values["train.other_validators"])
+    holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
+    following = _following_defaults(parts, values["model.backbone"], on_cpu, _HOLDOUT if holding_out else 0.0)
+    following["model.freeze_backbone"] = _may_freeze(values | following | stored | given, parts)
+    values |= following | stored | given
+    if holding_out and not values["train.holdout"]:
+        raise InputError(
+            f"The validator {holding_out[0]} scores source images that training never sees, but train.holdout is 0. "
+            f"Set it to {_HOLDOUT} in a new run, or choose another validator."
+        )
+    values["model.weights"] = spelt_out(values["model.weights"], values["model.backbone"])
+    values["method"] = "+".join(parts[1:] if parts[0] == BASELINE and len(parts) > 1 else parts)
+    kept = [f"{name}={values[name]}" for name in following if name not in given and values[name] != following[name]]
+    if kept:
+        _log.warning("Keeping the workdir's %s, in place of the default.", ", ".join(kept))
+    return {name: values[name] for name in _keys(parts)}
+
+
+def without_later_corrections(given: Values, stored: Values, num_corrections: int) -> Values:
+    """`given`, as it was when the stored run began, so that the command which began that run also resumes it."""
+    for config, key, old, new in CORRECTIONS[num_corrections:]:
+        if (config | {key: old}).items() <= stored.items() and given.get(key) == new:
+            given = given | {key: old}
+    return given
+
+
+def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:
+    changes = []
+    for name, value in values.items():
+        was = stored.get(name, value)
+        if name not in _FREE_ON_RESUME and (value < was if name == "train.extra_steps" else value != was):
+            longer = name == "train.steps" and value > was
+            hint = f" (to extend the run, leave it and set train.extra_steps={value - was})" if longer else ""
+            changes.append(f"{name} was {was} and is now {value}{hint}")
+    return changes
+
+
+def to_settings(values: Values) -> Settings:
+    def build(section: type, prefix: str) -> Any:
+        return section(**{field.name: values[prefix + field.name] for field in dataclasses.fields(section)})
+
+    run, data, model, recipe, train = (build(section, prefix) for section, prefix in _SECTIONS.items())
+    parts = compose(run.method, frozen_backbone=model.freeze_backbone)
+    methods = tuple((name, build(METHODS[name].Settings, f"{name}.")) for name in parts)
+    return Settings(run=run, data=data, model=model, train=train, recipe=recipe, methods=methods)
+
+
+def _keys(methods: Iterable[str]) -> dict[str, _Key]:
+    sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{name}.") for name in methods)]
+    return {prefix + key.field.name: key for section, prefix in sections for key in _keys_of(section)}
+
+
+@functools.cache
+def _keys_of(section: type) -> list[_Key]:
+    return [_Key(field, typing.get_type_hints(section)[field.name]) for field in dataclasses.fields(section)]
+
+
+def _implied_by_data(values: Values) -> Values:
+    """Features that were computed elsewhere leave nothing for a backbone to do."""
+    in_files = values["data.dataset"] == "custom" and any(
+        map(is_feature_file, (values["data.source"], values["data.target"]))
+    )
+    if in_files or values["data.dataset"] == FEATURES:
+        model = {"backbone": NO_BACKBONE, "weights": NO_WEIGHTS, "freeze_backbone": True, "frozen_blocks": 0}
+        return {"data.dataset": FEATURES} | {f"model.{name}": value for name, value in model.items()}
+    if values["model.backbone"] == NO_BACKBONE:
+        raise InputError("model.backbone=none is for features in .npz files. For images, choose a backbone.")
+    return {}
+
+
+def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
+    """Whether the backbone is pretrained, and nothing in the config asks for it to train."""
+    pretrained = spelt_out(values["model.weights"], values["model.backbone"]) != NO_WEIGHTS
+    return pretrained and not (values["model.frozen_blocks"] or any("maps" in METHODS[it].needs for it in parts))
+
+
+def _following_defaults(parts: Sequence[str], backbone: str, on_cpu: bool, holdout: float) -> Values:
+    recipe = dataclasses.asdict(recipe_of(parts)) | dict(BACKBONES[backbone].recipe)
+    return {f"train.{name}": value for name, value in recipe.items()} | {
+        "model.weights": BACKBONES[backbone].weights,
+        "train.precision": "float32" if on_cpu else "bfloat16",
+        "train.holdout": holdout,
+    }
+
+
+def _converted(name: str, value: Any, kind: type) -> Any:
+    accepted: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: (str, os.PathLike)}
+    if not isinstance(value, accepted[kind]) or isinstance(value, bool) != (kind is bool):
+        raise InputError(f"{name} is {value!r}. Set it to a value of type {kind.__name__}.")
+    return kind(value)

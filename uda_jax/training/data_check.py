@@ -1,0 +1,46 @@
+"""`uda-jax data`: all that a run does before its first step, and a report on the data."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from ml_collections import ConfigDict
+
+from uda_jax.buckets import failures_as_os_errors
+from uda_jax.data.listing import unreadable
+from uda_jax.evaluation.contact_sheet import write_contact_sheet
+from uda_jax.evaluation.data_report import write_data_report
+from uda_jax.training import config as config_module
+from uda_jax.training import hardware, hosts
+from uda_jax.training.inputs import load_inputs
+from uda_jax.training.sharding import make_layout
+from uda_jax.training.workdir import Workdir
+
+
+def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show: Callable[[str], object]) -> None:
+    """Raises, after the report, the error that unreadable images would give the run."""
+    given = config_module.flatten(config)
+    hardware.check_backend()
+    with failures_as_os_errors():
+        hosts.from_leader(lambda: _prepare_and_check(given, workdir, show))
+
+
+def _prepare_and_check(
+    given: config_module.Values, workdir: str | os.PathLike[str], show: Callable[[str], object]
+) -> None:
+    folder = Workdir(workdir)
+    settings = config_module.to_settings(config_module.resolve(folder.as_begun(given), folder.stored_values))
+    make_layout(settings.run.parallel, settings.recipe.batch_size)  # For its check of the batch size.
+    lenient = dataclasses.replace(settings, data=dataclasses.replace(settings.data, skip_unreadable=True))
+    with hardware.computing(settings):
+        inputs = load_inputs(lenient, will_train=False)
+        checks = folder.folder / "data_check"
+        show(write_data_report(checks, inputs.domains))
+        if has_images := settings.data.has_images:
+            frozen = settings.model.freeze_backbone
+            write_contact_sheet(checks / "contact_sheet.png", inputs.domains, settings.data, frozen)
+        show(f"The full tables{' and a contact sheet' * has_images} are in {checks}")
+        if inputs.domains.unreadable and not settings.data.skip_unreadable:
+            raise unreadable(inputs.domains.unreadable)
+        inputs.examples(settings)
+    show("The data and the weights are ready: the run needs no network.")

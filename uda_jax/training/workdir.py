@@ -1,0 +1,161 @@
+"""A run's folder: what it records about the run, and whether a run may go on in it."""
+
+import contextlib
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+import uda_jax
+from uda_jax.errors import InputError
+from uda_jax.files import atomically, located
+from uda_jax.training import lock
+from uda_jax.training.checkpoints import Checkpoints
+from uda_jax.training.config import CORRECTIONS, Values, base_config, flatten, without_later_corrections
+
+FORMAT_VERSION = 1
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints", "model.safetensors")
+
+_log = logging.getLogger(__name__)
+
+
+def default_workdir(config_name: str, config: ConfigDict) -> Path:
+    """A folder under `runs/`, named after the config, the method, the task and the seed."""
+    values = flatten(base_config()) | flatten(config)
+    source, target = (
+        "+".join(os.path.basename(os.path.abspath(name.strip())) for name in values[key].split(","))
+        for key in ("data.source", "data.target")
+    )
+    name = f"{config_name}-{values['method']}-{source[:40]}-{target[:40]}-seed{values['seed']}"
+    return Path("runs", re.sub(r"[^\w+.-]", "_", name))
+
+
+class Workdir:
+    """Opening one only reads. A run that left neither a checkpoint nor a result counts as never started."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = located("The workdir", folder)
+        self.checkpoints = self.folder / "checkpoints"
+        self.report = self.folder / "report.html"
+        self.check_lock: Callable[[], None] = lambda: None
+        self.result: dict[str, Any] | None = None
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"The workdir {self.folder} is a file. Choose a folder with --workdir.")
+        self._load()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with lock.locked(self.folder) as self.check_lock:
+            self._load()  # Another run may have written until now.
+            yield
+
+    def is_finished(self, extra_steps: int) -> bool:
+        """A run that is being extended still has its earlier result."""
+        return self.result is not None and self.result["steps"] >= self.stored_values["train.steps"] + extra_steps
+
+    def as_begun(self, given: Values) -> Values:
+        """`given`, but for values that a shipped config has gained since the run in this folder began."""
+        return without_later_corrections(given, self.stored_values, self._num_corrections)
+
+    def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
+        return [
+            f"the {name.replace('_', ' ', 2)} differ"
+            for name, fingerprint in fingerprints.items()
+            if self.fingerprints.get(name, fingerprint) != fingerprint
+        ]
+
+    def refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise InputError(
+                f"{self.folder} holds another run: {'; '.join(changes)}. "
+                "Undo that to go on with it, or choose a new --workdir."
+            )
+
+    def warn_of_other_surroundings(self) -> None:
+        if not self._record:
+            return
+        before, now = (_in_words(record) for record in (self._record, surroundings()))
+        if changes := [
+            f"{name} was {was} and is now {now[name]}" for name, was in before.items() if now.get(name, was) != was
+        ]:
+            _log.warning("Resuming, though %s. The result may differ by rounding.", "; ".join(changes))
+
+    def write_config(self, values: Values, fingerprints: dict[str, str]) -> None:
+        record = {
+            "config": traverse_util.unflatten_dict(values, sep="."),
+            "fingerprints": fingerprints,
+            "config_corrections": self._num_corrections,
+            **surroundings(),
+        }
+        try:
+            self._write("config.json", record)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.folder} ({error.strerror or error}). Choose another --workdir."
+            ) from error
+
+    def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        self.result = written = self._write("result.json", result)
+        return written
+
+    def _load(self) -> None:
+        record = self._read("config.json")
+        if record is None and (present := [name for name in _OUTPUTS if (self.folder / name).exists()]):
+            raise self._foreign(present[0])
+        if record is not None and not {"config", "fingerprints"} <= set(record):
+            raise self._foreign("config.json")
+        self.result = self._read("result.json")
+        record = record if record and (self.result or Checkpoints(self.checkpoints).steps()) else {}
+        self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
+        self.fingerprints: dict[str, str] = record.get("fingerprints", {})
+        self._record = record
+        self._num_corrections: int = record.get("config_corrections", 0) if record else len(CORRECTIONS)
+
+    def _write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **content}
+        self.check_lock()
+        with atomically(self.folder / name) as scratch:
+            scratch.write_text(json.dumps(content, indent=2) + "\n")
+        return content
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+            newer = content["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._foreign(name) from error
+        if newer:
+            raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it, or choose a new --workdir.")
+        return content
+
+    def _foreign(self, name: str) -> InputError:
+        return InputError(f"{self.folder / name} is damaged, or is not from a uda-jax run. Choose a new --workdir.")
+
+
+def surroundings() -> dict[str, Any]:
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "versions": {"uda-jax": uda_jax.__version__, "python": platform.python_version(), **libraries},
+        "devices": [device.device_kind for device in jax.devices()],
+        "hosts": jax.process_count(),
+    }
+
+
+def _in_words(record: dict[str, Any]) -> dict[str, Any]:
+    devices = record["devices"]
+    hardware = {"the hardware": f"{len(devices)} × {devices[0]}", "the number of hosts": record["hosts"]}
+    return record["versions"] | hardware
