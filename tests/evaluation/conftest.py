@@ -29,7 +29,10 @@ def _finished(tmp_path_factory):
 
 @pytest.fixture
 def moved(_finished, tmp_path, monkeypatch):
-    """A frozen run with a baseline, whose data and cache are gone. Its target is now in `./photos`."""
+    """A finished run with a frozen backbone and a baseline, whose source and cache have been deleted.
+
+    Its target images have been moved to `./photos`.
+    """
     for name in ("run", "photos"):
         shutil.copytree(_finished / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)

@@ -18,7 +18,7 @@ full = pytest.mark.full
 
 
 def run_the_cards_example(folder, files):
-    """In a process that can import neither this package nor Flax."""
+    """Runs the model card's example in a process that can import neither this package nor Flax."""
     example = re.search(r"```python\n(.*?)```", (folder / "MODEL_CARD.md").read_text(), re.DOTALL)[1]
     program = f"import sys; sys.modules.update(uda_jax=None, flax=None)\n{example}"
     output = subprocess.check_output([sys.executable, "-c", program, *files], cwd=folder, text=True)

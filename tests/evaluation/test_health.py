@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from uda_jax.evaluation.health import vital_signs, warnings_of
+from uda_jax.evaluation.health import ends_badly, vital_signs, warnings_of
 from uda_jax.evaluation.validation import Rows, Sample
 
 
@@ -41,6 +41,18 @@ def test_predictions_that_narrow_are_a_collapse_and_those_that_were_always_narro
 def test_a_fall_in_source_accuracy_is_named_and_a_rise_is_not():
     assert kinds(EVEN, evaluation([1] * 30, source_accuracy=0.8)) == {"source_accuracy"}
     assert not kinds(evaluation([1] * 30, source_accuracy=0.5), EVEN, evaluation([1] * 30, source_accuracy=0.95))
+
+
+@pytest.mark.filterwarnings("error")
+def test_without_source_data_there_is_no_source_accuracy_and_a_collapse_is_still_named():
+    def without_source(predicted):
+        logits = 20 * np.eye(30)[predicted]
+        return vital_signs(Sample(Rows(None, logits[:0]), predicted[:0], Rows(None, logits), None, None, 0))
+
+    even, collapsed = without_source(np.arange(300) % 30), without_source(np.arange(300) % 2)
+    assert set(even) == set(EVEN) - {"source_accuracy"}
+    assert (kinds(even, even), kinds(even, collapsed)) == (set(), {"collapse"})
+    assert [ends_badly([{"step": 1, **last}], 30, 300) for last in (even, collapsed)] == [False, True]
 
 
 def test_almost_nothing_confident_or_selected_is_named():

@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 import shutil
 from xml.etree import ElementTree
@@ -23,12 +24,48 @@ ALL = ["curves", "terms", "pseudo_labels", "tsne", "confusion", "classes", "pred
 
 
 def figures_of(path):
-    """The words in each figure."""
+    """Returns the texts in each figure of a report, by the id of its section."""
     found = re.findall(
         r'<section id="(\w+)">[^"]*"note">[^<]*</p><img src="data:image/svg\+xml;base64,([^"]+)', path.read_text()
     )
     trees = {name: ElementTree.fromstring(base64.b64decode(text)) for name, text in found}
     return {name: [each.text for each in tree.iterfind(".//{*}text")] for name, tree in trees.items()}
+
+
+def remove_the_source(workdir):
+    """Makes a run's files look like those of a run without source data, and drops the images to save time."""
+    shutil.rmtree(workdir / "source_only")
+    result = json.loads((workdir / "result.json").read_text())
+    del result["gain"], result["baseline_accuracy"]
+    (workdir / "result.json").write_text(json.dumps(result | {"source": "", "warnings": []}))
+    records = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    kept = (
+        {name: value for name, value in it.items() if name != "source_accuracy" and "/" not in name} for it in records
+    )
+    (workdir / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
+    arrays = dict(np.load(workdir / "analysis.npz"))
+    empty = {name: arrays[name][:0] for name in ("source_features", "source_labels", "probes")}
+    np.savez(workdir / "analysis.npz", **arrays | empty)
+
+
+@full
+def test_without_source_data_the_report_and_the_model_card_leave_the_source_out(moved):
+    remove_the_source(moved)
+    assert main(["report", "run"]) == main(["export", "run"]) == 0
+    page, figures = (moved / "report.html").read_text(), figures_of(moved / "report.html")
+    assert "target (no source data), seed 0" in page
+    assert not re.search("Source accuracy|on the source|A-distance|train.baseline=True", page)
+    assert figures["tsne"] == ["pfan: by class", "target"]
+    assert "Source accuracy" not in figures["curves"]
+    assert "Labelled images: none." in (moved / "export" / "MODEL_CARD.md").read_text()
+
+
+@full
+def test_runs_with_and_without_source_data_are_compared(moved, tmp_path):
+    remove_the_source(shutil.copytree(moved, tmp_path / "adapted"))
+    assert main(["report", "run", "adapted"]) == 0
+    titles = {text for text in figures_of(tmp_path / "comparison.html")["tsne"] if ": by " in text}
+    assert titles == {"1. run: by domain", "1. run: by class", "2. adapted: by class"}
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")

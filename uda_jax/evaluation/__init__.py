@@ -1,1 +1,4 @@
-"""Private. Predictions for whole domains, and their scores. Target labels are read here and nowhere else."""
+"""Scores, warnings, predictions, exports and reports. This is the only package that reads target labels.
+
+Its modules are private. The public names are those in `uda_jax.__all__`.
+"""

@@ -1,4 +1,4 @@
-"""`analysis.npz`: what the report needs of a run's images, so that it can be written again without them."""
+"""`analysis.npz` holds what the report needs from a run's images, so the report can be written without them."""
 
 import dataclasses
 import zipfile
@@ -16,31 +16,43 @@ from uda_jax.files import Location, atomically, on_disk
 FORMAT_VERSION = 1
 FILE = "analysis.npz"
 
-_POINTS = 500  # Of each domain.
+_POINTS = 500  # How many feature vectors are kept from each domain.
 _UNCERTAIN, _THUMBNAIL_SIDE = 24, 128
 _LEAST_PROBES, _MOST_PROBES, _PROBE_BYTES = 16, 128, 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
-    """All of it is of the selected checkpoint. Classes are positions, and -1 stands for no label."""
+    """The outputs of the selected checkpoint, and a few images.
 
-    predicted: np.ndarray  # These three have a row for each scored image, in the order of their content.
+    A class is stored as its index in the run's list of classes, and -1 means that an image has no label. The scored
+    images are the target's test set if there is one, and otherwise the target.
+    """
+
+    # One row for each scored image. The images are sorted by the hash of their content.
+    predicted: np.ndarray
     confidence: np.ndarray
     labels: np.ndarray
-    source_features: np.ndarray  # These five are of a sample of the images that the run trained on.
+    # A sample of the images that the run trained on. Without source data, the two source arrays have no rows.
+    source_features: np.ndarray
     source_labels: np.ndarray
     target_features: np.ndarray
     target_predicted: np.ndarray
     target_labels: np.ndarray
-    probes: np.ndarray  # The stored pixels of the first scored images, which are as good as a random sample.
-    uncertain: np.ndarray  # The rows of the least confident scored images.
+    # The pixels of the first scored images, for the activation maps and the noise figure. Sorting by hash makes them
+    # a random sample. The array is empty if the run was given features instead of images.
+    probes: np.ndarray
+    # The row numbers, paths and thumbnails of the scored images with the lowest confidence.
+    uncertain: np.ndarray
     uncertain_paths: np.ndarray
-    uncertain_pixels: np.ndarray  # Like the probes, empty for a run on features.
+    uncertain_pixels: np.ndarray  # Empty if the run was given features instead of images.
 
     @classmethod
     def of(cls, domains: Domains, logits: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
-        """`logits` are of the scored images, and `target_indices` says which images `sample` has."""
+        """Builds the analysis from the `logits` of the scored images and the validation `sample`.
+
+        `target_indices` gives the position in the target of each image in `sample.target`.
+        """
         scored, confidence = domains.scored, special.softmax(logits, axis=1).max(axis=1)
         uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
         num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
@@ -74,4 +86,4 @@ class Analysis:
                     return cls(**{field.name: file[field.name] for field in dataclasses.fields(cls)})
         except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
             raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
-        raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it.")
+        raise InputError(f"{path} was written by a newer uda-jax. Upgrade uda-jax to open it.")

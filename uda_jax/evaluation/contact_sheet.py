@@ -1,4 +1,4 @@
-"""A picture of some images of each domain, as the network will see them."""
+"""Draws a few images from each domain, as the network will see them."""
 
 import itertools
 
@@ -16,10 +16,16 @@ COLUMNS, TILE, GAP, CAPTION = 12, 128, 4, 16
 
 
 def write_contact_sheet(path: Location, domains: Domains, settings: DataSettings, frozen: bool) -> None:
-    """For each domain, a row as in evaluation and, where that differs, a row of the same images as in training."""
+    """Writes a picture with up to two rows of images for each domain.
+
+    The first row shows the images as they are prepared for evaluation. The second shows the same images with the
+    training augmentation. It is left out for a test set and for a frozen backbone, which use no augmentation.
+    """
     rows = []
     for number, (role, domain) in enumerate(domains.by_role.items()):
-        indices = _of_many_classes(domain)
+        if not len(domain.paths):  # A run without source data has an empty source.
+            continue
+        indices = _indices_across_classes(domain)
         pixels, labels = jnp.asarray(domain.pixels[indices]), [domain.labels[index] or "" for index in indices]
         rows.append((f"{role}, in evaluation", evaluation_view(pixels, settings), labels))
         if not (frozen or domain is domains.test):
@@ -40,8 +46,11 @@ def write_contact_sheet(path: Location, domains: Domains, settings: DataSettings
         sheet.save(scratch)
 
 
-def _of_many_classes(domain: Domain) -> list[int]:
-    """Takes turns among the classes. The images are in the order of their hashes, which is as good as random."""
+def _indices_across_classes(domain: Domain) -> list[int]:
+    """Picks the images of one row by taking one from each class in turn.
+
+    No shuffling is needed, because the images are already sorted by their hashes.
+    """
     by_label: dict[str | None, list[int]] = {}
     for index, label in enumerate(domain.labels):
         by_label.setdefault(label, []).append(index)

@@ -1,16 +1,16 @@
-"""What is in a run's data: counts, classes on one side only, unreadable files and duplicates."""
+"""Describes a run's data: image counts, classes that only one domain has, unreadable files and duplicates."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from uda_jax.data.classes import in_order
-from uda_jax.data.domain import Domains
+from uda_jax.data.domain import Domain, Domains
 from uda_jax.errors import first_few
 from uda_jax.files import Location
 from uda_jax.spreadsheets import write_csv
 
-_IMBALANCE = 10  # The ratio of the largest source class to the smallest that is worth a word.
+_IMBALANCE = 10  # The source is called imbalanced if its largest class is this many times the size of its smallest.
 
 
 class _Copy(NamedTuple):
@@ -21,13 +21,15 @@ class _Copy(NamedTuple):
 
 def write_data_report(folder: Location, domains: Domains) -> str:
     """Writes the tables as CSV files, and returns the report as text."""
-    counts = {role: collections.Counter(domain.labels) for role, domain in domains.by_role.items()}
+    # A run without source data has an empty source, which gets no column.
+    by_role = {role: domain for role, domain in domains.by_role.items() if len(domain.paths)}
+    counts = {role: collections.Counter(domain.labels) for role, domain in by_role.items()}
     names: list[str | None] = [*domains.classes]
     names += in_order({name for count in counts.values() for name in count if name} - set(names))
     names += [None] * any(None in count for count in counts.values())
     rows = [[name or "(no label)", *(count[name] for count in counts.values())] for name in names]
     write_csv(folder / "counts.csv", ["class", *counts], rows)
-    duplicates = _duplicates(domains)
+    duplicates = _duplicates(by_role)
     copies = (
         (number, role, path, label or "") for number, group in enumerate(duplicates, 1) for role, path, label in group
     )
@@ -35,7 +37,7 @@ def write_data_report(folder: Location, domains: Domains) -> str:
     write_csv(folder / "unreadable.csv", ["problem"], ([problem] for problem in domains.unreadable))
 
     totals = ["(all)", *(count.total() for count in counts.values())]
-    lines = [f"{role.capitalize()}: {domain.name}" for role, domain in domains.by_role.items()]
+    lines = [f"{role.capitalize()}: {domain.name}" for role, domain in by_role.items()]
     lines += ["", *_table([["class", *counts], *rows, totals]), ""]
     lines += [*_about_classes(domains), *_about_duplicates(duplicates), f"Unreadable images: {len(domains.unreadable)}"]
     return "\n".join(lines)
@@ -51,24 +53,28 @@ def _table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def _about_classes(domains: Domains) -> list[str]:
     source, lines = collections.Counter(filter(None, domains.source.labels)), []
+    # Without source data, the classes are those of the model that the run starts from.
+    origin, known = ("source", set(source)) if source else ("model", set(domains.classes))
     for role, domain in {"target": domains.target, "target test": domains.test}.items():
         if domain and (labels := set(filter(None, domain.labels))):
-            for side, names in {f"source, not in the {role}": set(source) - labels, role: labels - set(source)}.items():
+            for side, names in {f"{origin}, not in the {role}": known - labels, role: labels - known}.items():
                 lines.append(f"Classes only in the {side}: {first_few(in_order(names), limit=50) or 'none'}")
+    if not source:
+        return lines
     (largest, most), (smallest, fewest) = source.most_common()[0], source.most_common()[-1]
     if most >= _IMBALANCE * fewest:
         lines.append(
-            f"The source is imbalanced: {most} images of {largest}, {fewest} of {smallest}. "
-            "With data.balanced=True, every class is drawn equally often."
+            f"The source is imbalanced: it has {most} images of {largest}, but only {fewest} of {smallest}. "
+            "Set data.balanced=True to sample every class equally often."
         )
     return lines
 
 
-def _duplicates(domains: Domains) -> list[list[_Copy]]:
-    """The groups of files that have the same bytes."""
-    counts = collections.Counter(text for domain in domains.by_role.values() for text in domain.hashes)
+def _duplicates(by_role: Mapping[str, Domain]) -> list[list[_Copy]]:
+    """Returns the groups of files that have identical content."""
+    counts = collections.Counter(text for domain in by_role.values() for text in domain.hashes)
     groups = collections.defaultdict(list)
-    for role, domain in domains.by_role.items():
+    for role, domain in by_role.items():
         for text, path, label in zip(domain.hashes, domain.paths, domain.labels, strict=True):
             if counts[text] > 1:
                 groups[text].append(_Copy(role, path, label))

@@ -1,6 +1,8 @@
-"""`uda-jax export`: a finished model, in forms that run without this package."""
+"""`uda-jax export` writes a trained model in formats that run without this package."""
 
+import importlib.util
 import json
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +17,13 @@ from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.model import Forward
 from uda_jax.evaluation.model_file import flattened, read_model
-from uda_jax.evaluation.onnx import as_onnx, require_converter
 from uda_jax.evaluation.summary import lines_of
 from uda_jax.files import Location, atomically
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 
 FORMAT_VERSION = 1
 
+_ONNX_OUTPUTS = ("probabilities", "features")
 _RESIZING = {
     "squash": "image = image.resize((side, side), Image.BILINEAR)",
     "crop": "image = ImageOps.fit(image, (side, side), Image.BILINEAR)",
@@ -32,11 +34,11 @@ _RESIZING = {
 _CARD = """\
 # An image classifier, adapted with {method}
 
-A {backbone} with {num_classes} classes, trained by uda-jax {version} with seed {seed}.
+This model has {num_classes} classes and a {backbone} backbone. It was trained by uda-jax {version} with seed {seed}.
 
 - Labelled images: {source}
 - Unlabelled images: {target}
-- The backbone's starting weights, whose licence still applies: {weights}
+- Initial weights, whose licence also applies to this model: {weights}
 
 ## Results
 
@@ -44,21 +46,23 @@ A {backbone} with {num_classes} classes, trained by uda-jax {version} with seed 
 
 ## Limits
 
-- It is meant for images like the target's, and gives every image one of its classes, even an image of none.
-- Its probabilities are uncalibrated: adaptation makes a model surer than it is right.
+- The model is meant for images that resemble the unlabelled images above.
+- It assigns one of its classes to every image, even to an image that belongs to none of them.
+- Its probabilities are uncalibrated. After adaptation, a model's confidence is usually higher than its accuracy.
 {warnings}
 ## Files
 
 | File | Content |
 |---|---|
 | `model.jax` | A `jax.export` function with its weights, for a CPU, GPU or TPU |
-{onnx}| `model.json` | The classes, in the order of the probabilities; the preprocessing; the host's settings |
+{onnx}| `model.json` | The classes in the order of the probabilities, the preprocessing and the classifier's settings |
 | `weights.safetensors` | The weights, under their Flax paths and in Flax's layout. Its metadata repeats `model.json` |
 
 ## Use
 
-The function maps uint8 RGB `[batch, {side}, {side}, 3]` to `probabilities` and `features`, and crops and normalises by
-itself. This example needs jax, flatbuffers and pillow. Run it in this folder, with image files as its arguments:
+The function takes uint8 RGB images of shape `[batch, {side}, {side}, 3]`, and returns `probabilities` and `features`.
+It crops and normalises the images itself. The example below needs jax, flatbuffers and pillow. Run it in this folder,
+with image files as its arguments:
 
 ```python
 {example}```
@@ -92,14 +96,20 @@ for path, row in zip(paths, np.asarray(model.call(np.stack([pixels(it) for it in
 
 
 def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -> list[str]:
-    """Returns the names of the files that it wrote. All are made before any is written."""
-    if onnx:
-        require_converter()
+    """Writes the exported files to `folder`, and returns their names.
+
+    All files are built in memory first, so a failed conversion writes nothing.
+    """
+    if onnx and not importlib.util.find_spec("jax2onnx"):
+        raise InputError("--onnx needs jax2onnx. Install the onnx extra: pip install '.[onnx]'.")
     stored = read_model(run.folder, checkpoint)
     forward = Forward(stored)
     data, weights = forward.data, forward.weights
     if not data.has_images:
-        raise InputError("An export takes images, but this run took features. Use uda-jax predict, or uda_jax.load.")
+        raise InputError(
+            "An exported model takes images, but this run was trained on features. "
+            "Use uda-jax predict or uda_jax.load instead."
+        )
     shape = data.stored_side, data.stored_side, 3
     preprocessing = {
         "resize": data.resize,
@@ -117,15 +127,15 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     def one_image(pixels: jax.Array) -> dict[str, jax.Array]:
         return {name: rows[0] for name, rows in forward(weights, pixels[None]).items()}
 
-    # Under vmap no layer meets the symbolic size, which `len` could not return.
+    # Layers may call `len` on a batch, which fails if its size is symbolic. Under vmap, they never see that size.
     batches = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
     exported = jax.export.export(jax.jit(jax.vmap(one_image)), platforms=("cpu", "cuda", "tpu"))(batches)
     files = {
         "model.jax": bytes(exported.serialize()),
-        **({"model.onnx": as_onnx(Forward(stored, "float32"))} if onnx else {}),
+        **({"model.onnx": _as_onnx(Forward(stored, "float32"))} if onnx else {}),
         "model.json": json.dumps(description, indent=2).encode() + b"\n",
         "weights.safetensors": safetensors.numpy.save(
-            _used(forward, weights, shape), {name: json.dumps(value) for name, value in description.items()}
+            _used_weights(forward, weights, shape), {name: json.dumps(value) for name, value in description.items()}
         ),
         "MODEL_CARD.md": _card(run, forward, onnx).encode(errors="replace"),
     }
@@ -135,8 +145,42 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     return list(files)
 
 
-def _used(forward: Callable[..., Any], weights: dict[str, Any], shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """Without discriminators, prototypes and whatever else only training reads."""
+def _as_onnx(forward: Forward) -> bytes:
+    """Converts the model to ONNX with jax2onnx.
+
+    The converter replaces Flax's layers with its own while it traces the model, which could change the outputs. So
+    the converted model is run once, and its outputs are compared with JAX's.
+    """
+    import jax2onnx
+    import onnxruntime
+
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    weights, shape = forward.weights, (forward.data.stored_side, forward.data.stored_side, 3)
+    pixels = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
+
+    def outputs(pixels: jax.Array) -> tuple[jax.Array, ...]:
+        named = forward(weights, pixels)
+        return tuple(named[name] for name in _ONNX_OUTPUTS)
+
+    expected = jax.jit(forward)(weights, pixels)
+    try:
+        batches = jax.ShapeDtypeStruct(("batch", *shape), np.uint8)
+        model = jax2onnx.to_onnx(outputs, [batches], input_names=["pixels"], output_names=_ONNX_OUTPUTS)
+        del model.graph.value_info[:]  # The converter removes transposes, but does not update these recorded shapes.
+        content = model.SerializeToString()
+        found = onnxruntime.InferenceSession(content).run(_ONNX_OUTPUTS, {"pixels": pixels})
+        for name, rows in zip(_ONNX_OUTPUTS, found, strict=True):
+            np.testing.assert_allclose(rows, expected[name], atol=1e-3 * max(1, np.abs(expected[name]).max()))
+    except Exception as error:  # An unsupported layer can raise an exception of any type.
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"jax2onnx cannot convert this model ({cause}). Export without --onnx.") from error
+    return content
+
+
+def _used_weights(
+    forward: Callable[..., Any], weights: dict[str, Any], shape: tuple[int, ...]
+) -> dict[str, np.ndarray]:
+    """Returns the weights that prediction reads, without training-only ones such as discriminators and prototypes."""
     flat = dict(sorted(flattened(weights).items()))
     pixels = jax.ShapeDtypeStruct((1, *shape), np.uint8)
     program = jax.make_jaxpr(lambda flat, pixels: forward(traverse_util.unflatten_dict(flat, "/"), pixels))(
@@ -149,13 +193,15 @@ def _used(forward: Callable[..., Any], weights: dict[str, Any], shape: tuple[int
 
 
 def _card(run: FinishedRun, forward: Forward, onnx: bool) -> str:
+    """Returns the text of `MODEL_CARD.md`."""
     result, stored = run.result, forward.stored
     results = lines_of(result)
     if stored.step != result["selection"]["step"]:
-        results = [f"This is the model of the last step, {stored.step}, and not the one that the run chose."]
+        results = [f"This model is from the last step, {stored.step}. The run selected an earlier checkpoint."]
         results += [f"Target accuracy: {result['accuracy']['last']:.1%}"] if result["accuracy"] else []
     return _CARD.format(
-        **{name: _as_code(result[name]) for name in ("method", "source", "target")},
+        **{name: _as_code(result[name]) for name in ("method", "target")},
+        source=_as_code(result["source"]) if run.has_source else "none. The run adapted the model of an earlier run.",
         backbone=_as_code(stored.config["model.backbone"]),
         weights=_as_code(stored.config["train.start_from"] or stored.config["model.weights"]),
         num_classes=len(stored.classes),
@@ -170,5 +216,5 @@ def _card(run: FinishedRun, forward: Forward, onnx: bool) -> str:
 
 
 def _as_code(text: str) -> str:
-    """Keeps a user's name from being read as Markdown."""
+    """Formats a name that the user chose as inline code, so that it is not interpreted as Markdown."""
     return "`" + re.sub(r"[`\s]", " ", text) + "`"

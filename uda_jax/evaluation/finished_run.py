@@ -1,4 +1,4 @@
-"""What the report and the model card know of a run."""
+"""The stored results of a finished run, which the report, the model card and sweeps read."""
 
 import dataclasses
 import functools
@@ -14,9 +14,14 @@ from uda_jax.files import Location
 class FinishedRun:
     folder: Location
     result: dict[str, Any]
-    config: dict[str, Any]  # With dotted keys.
+    config: dict[str, Any]  # A flat dictionary, with keys such as "train.steps".
     fingerprints: dict[str, str]
     baseline: "FinishedRun | None"
+
+    @property
+    def has_source(self) -> bool:
+        """Whether the run trained on source data. Some methods adapt an earlier model on the target alone."""
+        return bool(self.result["source"])
 
     @functools.cached_property
     def analysis(self) -> Analysis:
@@ -24,7 +29,10 @@ class FinishedRun:
 
     @functools.cached_property
     def records(self) -> list[dict[str, float]]:
-        """The log, up to the result: the run may have been extended since."""
+        """The records of `metrics.jsonl` up to the result's last step.
+
+        The file may hold later records, if the run is being extended.
+        """
         path = self.folder / "metrics.jsonl"
         try:
             records = map(json.loads, path.read_text().split("\n")[:-1])
@@ -33,14 +41,16 @@ class FinishedRun:
             raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
 
     def series(self, name: str) -> tuple[list[float], list[float]]:
-        """The steps at which `name` was logged, and its values."""
+        """Returns the steps at which the metric `name` was logged, and its values at those steps."""
         records = [record for record in self.records if name in record]
         return [record["step"] for record in records], [record[name] for record in records]
 
     def at_selection(self, name: str) -> float | None:
+        """Returns the metric `name` at the selected checkpoint, or None if it was not logged there."""
         return dict(zip(*self.series(name), strict=True)).get(self.result["selection"]["step"])
 
     def scores_the_images_of(self, other: "FinishedRun") -> bool:
+        """Returns whether both runs were scored on the same images, with the same labels and classes."""
         names = ("target_images", "target_classes", "test_images", "test_classes")
         same_images = all(self.fingerprints[name] == other.fingerprints[name] for name in names)
         return same_images and self.result["classes"] == other.result["classes"]

@@ -1,4 +1,4 @@
-"""Applying a network to every image of a domain, exactly once."""
+"""Applies a network to every image of a domain exactly once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +13,24 @@ ROWS_PER_DEVICE = 32
 
 
 def to_devices(rows: np.ndarray | StoredRows, sharding: NamedSharding) -> jax.Array:
-    """Reads only the rows that this host's devices take. Unlike `device_put`, it asks nothing of the other hosts."""
+    """Puts `rows` on the devices, reading only the rows that this process's devices hold.
+
+    Unlike `jax.device_put`, this does not communicate with the other processes.
+    """
     return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index[0] if index else ...])
 
 
 class RowMapper:
-    """Maps `function(variables, rows)` over inputs of any length, in chunks of one shape that all devices share."""
+    """Applies `function(variables, rows)` to any number of rows.
+
+    The rows are processed in chunks of a fixed size, so the function is compiled only once. Each chunk is sharded over
+    all devices.
+    """
 
     def __init__(self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding) -> None:
         self._by_rows = by_rows
         self._chunk = ROWS_PER_DEVICE * by_rows.num_devices
-        whole = NamedSharding(by_rows.mesh, PartitionSpec())  # So that every host can fetch the outputs.
+        whole = NamedSharding(by_rows.mesh, PartitionSpec())  # Replicated, so every process can read the outputs.
 
         def on_rows(variables: Any, rows: jax.Array) -> Any:
             return jax.lax.with_sharding_constraint(function(variables, rows), by_rows)
@@ -31,16 +38,16 @@ class RowMapper:
         self.on_rows = jax.jit(on_rows, out_shardings=whole)
 
     def __call__(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
-        """Returns `function`'s pytree with a row for each of `inputs`, which are on the disk."""
+        """Reads `inputs` from the disk, and returns the outputs as a pytree of NumPy arrays with one row per input."""
         return jax.tree.map(lambda rows: rows[: len(inputs)], self.padded(variables, inputs, on_rows_done))
 
     def padded(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
-        """The same, filled up with copies of the last row to a length that the devices divide."""
+        """Like calling the mapper, but repeats the last row until the length is a multiple of the chunk size."""
         starts = range(0, len(inputs), self._chunk)
         chunk = self._start(variables, inputs, 0)
         outputs = jax.tree.map(lambda rows: np.empty((len(starts) * len(rows), *rows.shape[1:]), rows.dtype), chunk)
         for start in starts:
-            # Starting the next chunk before fetching this one keeps the devices busy, and no more than two on them.
+            # Starting the next chunk before fetching this one keeps the devices busy. They hold at most two chunks.
             following = None if start == starts[-1] else self._start(variables, inputs, start + self._chunk)
             for whole, rows in zip(jax.tree.leaves(outputs), jax.tree.leaves(chunk), strict=True):
                 whole[start : start + self._chunk] = rows

@@ -1,4 +1,4 @@
-"""A finished run's classifier, from stored pixels to probabilities."""
+"""Loads the model of a finished run, and computes class probabilities for new images."""
 
 import itertools
 import os
@@ -30,7 +30,10 @@ from uda_jax.models.layers import NO_ATTENTION, Backbone
 
 
 class Forward:
-    """Pure functions of `weights` and stored pixels `[images, side, side, 3]`, whether or not the run was frozen."""
+    """The forward pass of a stored model, as pure functions of `weights` and pixels `[images, side, side, 3]`.
+
+    It always includes the backbone, even if the run kept the backbone frozen and trained on its features.
+    """
 
     def __init__(self, stored: StoredModel, precision: str | None = None) -> None:
         for kind, name, known in (
@@ -39,7 +42,8 @@ class Forward:
         ):
             if name not in known:
                 raise InputError(
-                    f"The run's {kind}, {name}. Pass the --config that defines it, or in Python, import it first."
+                    f"The run's {kind}, {name}. Pass the --config file that defines it. "
+                    "In Python, import the module that defines it first."
                 )
         self.stored, self.data = stored, stored.section(DataSettings, "data")
         self._precision = precision or stored.config["train.precision"]
@@ -51,7 +55,7 @@ class Forward:
 
     @property
     def weights(self) -> Variables:
-        """Flax's collections, with the backbone in its usual place."""
+        """All of the model's Flax variables. Those of a frozen backbone are merged in under `backbone`."""
         frozen, trained = self.stored.frozen_backbone, self.stored.variables
         return trained | {name: trained.get(name, {}) | {"backbone": held} for name, held in frozen.items()}
 
@@ -60,9 +64,10 @@ class Forward:
         return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
 
     def explained(self, weights: Variables, pixels: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The probabilities, with `noise` added to the network's input, and the activation map of each best class.
+        """Returns the probabilities, and each image's activation map for its predicted class.
 
-        The map is the backbone's last maps times their gradient. After average pooling, that is Grad-CAM.
+        `noise` is added to the network's input. The activation map is the backbone's last feature maps multiplied by
+        the gradient of the largest logit. For a backbone that ends in average pooling, this equals Grad-CAM.
         """
         views = evaluation_view(pixels, self.data) + noise
 
@@ -95,11 +100,11 @@ class Forward:
 
 
 class Model:
-    """A trained classifier, which `uda_jax.load` returns.
+    """A trained model. Use `uda_jax.load` to get one.
 
     Attributes:
         classes: The names of its classes.
-        step: The step of training that it is from.
+        step: The training step at which its weights were saved.
     """
 
     def __init__(self, stored: StoredModel) -> None:
@@ -111,16 +116,16 @@ class Model:
         """Classifies images, which are resized and cropped as in the run's evaluations.
 
         Args:
-            images: A folder, an archive, a list or a CSV file; one image; or several, in any iterable or one array
-                `[images, height, width, channels]`. An image is a file, a Pillow image, or a uint8 array
-                `[height, width]` or `[height, width, channels]`. If the run took features, so does this: an `.npz`
-                file, or an array `[images, width]`.
+            images: One image, an iterable of images, an array `[images, height, width, channels]`, or the path of a
+                folder, an archive, a list file or a CSV file. An image can be a file, a Pillow image, or a uint8
+                array `[height, width]` or `[height, width, channels]`. If the run was trained on features, pass
+                features instead, as an `.npz` file or an array `[images, width]`.
 
         Returns:
-            A row for each image, in the order given, or for a folder in the order of the files' names.
+            One row for each image, in the order given. The images of a folder are sorted by file name.
 
         Raises:
-            InputError: If there is no image, or one cannot be read.
+            InputError: If there are no images, or if an image cannot be read.
         """
         if not self._data.has_images:
             return self._predict_features(images)
@@ -138,12 +143,15 @@ class Model:
         try:
             rows = checked_rows(features)
         except ValueError as error:
-            raise InputError(f"This model takes features, and {error}. Compute them as for its run.") from error
+            raise InputError(
+                f"This model takes features, but {error}. Compute them in the same way as for training."
+            ) from error
         try:
             return self._predict_pixels(zip(paths or map(str, range(len(rows))), rows, strict=True))
         except flax.errors.ScopeParamShapeError as error:
             raise InputError(
-                f"The features are {rows.shape[1]} wide, unlike the run's. Compute them as for it."
+                f"The features are {rows.shape[1]} wide, but the model was trained on features of another width. "
+                "Compute them in the same way as for training."
             ) from error
 
     def _predict_pixels(self, named_pixels: Iterator[tuple[str, np.ndarray]]) -> Predictions:
@@ -151,12 +159,12 @@ class Model:
         chunks = []
         while chunk := list(itertools.islice(named_pixels, ROWS_PER_DEVICE)):
             names, pixels = zip(*chunk, strict=True)
-            # Few sizes, so few programs to compile.
+            # Every new batch size is compiled again, so batches are padded to a full chunk or to a power of two.
             size = ROWS_PER_DEVICE if paths else 1 << (len(chunk) - 1).bit_length()
             chunks.append(self._on_padded(pixels, size))
             paths += names
         if not paths:
-            raise InputError("There is no image to predict. Give at least one that can be read.")
+            raise InputError("There is no image to predict. Give at least one readable image.")
         return Predictions(self.classes, paths, **jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
 
     def _on_padded(self, pixels: Sequence[np.ndarray], size: int) -> dict[str, np.ndarray]:
@@ -165,11 +173,13 @@ class Model:
 
 
 def load(workdir: str | os.PathLike[str], checkpoint: str = "selected") -> Model:
-    """Opens a finished run's model. It reads `model.safetensors` alone, and needs neither the data nor the network.
+    """Loads the model of a finished run.
+
+    Only `model.safetensors` is read. The training data is not needed, and nothing is downloaded.
 
     Args:
         workdir: The run's folder, on a disk or under `gs://`.
-        checkpoint: `selected`, which the run's validator chose, or `last`.
+        checkpoint: `selected` for the checkpoint that the run's validator chose, or `last` for the last step.
 
     Raises:
         InputError: If the folder holds no finished run.

@@ -1,4 +1,8 @@
-"""`model.safetensors`: all that predicting needs, so that it outlives the data, the cache and the checkpoints."""
+"""Reads and writes `model.safetensors`.
+
+The file holds everything that prediction needs, so it still works after the data, the cache and the checkpoints have
+been deleted.
+"""
 
 import dataclasses
 import json
@@ -23,16 +27,19 @@ Variables = dict[str, Any]  # Flax's collections, as nested dictionaries of NumP
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    config: dict[str, Any]  # The run's, with dotted keys.
-    classifier: str  # The name of the method that owns the layers above the backbone. The file calls it `host`.
+    config: dict[str, Any]  # The run's config as a flat dictionary, with keys such as "train.steps".
+    classifier: str  # The method that owns the layers above the backbone. In the file, its key is "host".
     classes: Sequence[str]
     num_targets: int
     step: int
     variables: Variables
-    frozen_backbone: Variables  # Empty if the backbone is among `variables`.
+    frozen_backbone: Variables  # Empty if the backbone was trained, because it is then part of `variables`.
 
     def section(self, kind: type, name: str) -> Any:
-        """The settings under `name`. A key that is newer than the run takes its default."""
+        """Returns the config's section `name` as the dataclass `kind`.
+
+        A setting that did not exist when the run was trained gets its default value.
+        """
         keys = {field.name: f"{name}.{field.name}" for field in dataclasses.fields(kind)}
         return kind(**{field: self.config[key] for field, key in keys.items() if key in self.config})
 
@@ -55,8 +62,8 @@ def read_model(folder: Location, checkpoint: str = "selected") -> StoredModel:
     path = folder / FILE
     if not path.is_file():
         raise InputError(
-            f"{folder} holds no finished run, as there is no {FILE}. Give the workdir of one, or finish the run with "
-            "the command that began it."
+            f"{folder} holds no finished run: it has no {FILE}. Give the workdir of a finished run, or finish this "
+            "run by repeating the command that started it."
         )
     try:
         with on_disk(path) as local, safetensors.safe_open(local, "numpy") as file:
@@ -73,4 +80,4 @@ def read_model(folder: Location, checkpoint: str = "selected") -> StoredModel:
                 return StoredModel(**fields, variables=arrays[str(step)], frozen_backbone=arrays.get("frozen", {}))
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not from a uda-jax run. Restore it from a copy.") from error
-    raise InputError(f"{path} was written by a newer uda-jax. Upgrade to open it.")
+    raise InputError(f"{path} was written by a newer uda-jax. Upgrade uda-jax to open it.")

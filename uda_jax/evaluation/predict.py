@@ -1,4 +1,4 @@
-"""`uda-jax predict`: labels for new images, and where they come with labels, scores."""
+"""`uda-jax predict` labels new images. If the images already have labels, it also scores the predictions."""
 
 import dataclasses
 import json
@@ -13,10 +13,10 @@ from uda_jax.data.feature_files import FeatureFile, read_features
 from uda_jax.data.listing import Listing
 from uda_jax.data.new_images import decoded, list_new_images
 from uda_jax.errors import InputError, first_few
-from uda_jax.evaluation import predictions as predictions_module
-from uda_jax.evaluation import scores as scores_module
 from uda_jax.evaluation.model import Model, load
 from uda_jax.evaluation.model_file import FILE
+from uda_jax.evaluation.predictions import Predictions, cells, header
+from uda_jax.evaluation.scores import gain, positions, scores
 from uda_jax.evaluation.summary import gain_in_words, scores_in_words
 from uda_jax.files import Location, atomically, located, output_file
 from uda_jax.methods.registry import BASELINE
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class PredictOptions:
-    """The command's flags."""
+    """The flags of `uda-jax predict`."""
 
     input: str
     output: str | None = None
@@ -43,7 +43,10 @@ class PredictOptions:
 
 
 def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) -> None:
-    """Without `options.output`, the table goes to `show`. Everything else goes to the log."""
+    """Runs the command. The table is written to `options.output`, or passed to `show` if that is not set.
+
+    All other messages go to the log, so that the printed table can be redirected to a file.
+    """
     model = load(workdir, options.checkpoint)
     classes = model.classes
     if not 1 <= options.top_k <= len(classes):
@@ -56,32 +59,31 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
         raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
 
     predictions = _predicted(model, listing, options, "Predicting")
-    header = predictions_module.header(options.top_k)
-    rows = predictions_module.cells(
-        predictions.paths, predictions.probabilities, classes, options.top_k, options.min_confidence
-    )
+    columns = header(options.top_k)
+    rows = cells(predictions.paths, predictions.probabilities, classes, options.top_k, options.min_confidence)
     if "output" in outputs:
-        write_csv(outputs["output"], header, rows)
+        write_csv(outputs["output"], columns, rows)
     else:
-        for line in csv_lines(header, rows):
+        for line in csv_lines(columns, rows):
             show(line)
     if "features" in outputs:
         with atomically(outputs["features"]) as scratch:
             np.savez(scratch, paths=np.array(predictions.paths), features=predictions.features)
 
-    _log.info("Predicted %d images with the model of step %d.", len(predictions.paths), model.step)
-    _log.info("The confidence is uncalibrated: adaptation makes a model surer than it is right.")
+    _log.info("Predicted %d images with the model from step %d.", len(predictions.paths), model.step)
+    _log.info("The confidence is uncalibrated. After adaptation, it is usually higher than the accuracy.")
     if options.min_confidence:
         _log.info(
-            "%d images are below the floor, and have no label.", np.sum(predictions.confidence < options.min_confidence)
+            "%d images have a confidence below --min_confidence, so their label is blank.",
+            np.sum(predictions.confidence < options.min_confidence),
         )
-    if scores := _scored(workdir, listing, predictions, options):
-        _log.info("%s", scores_in_words(scores))
-        if "gain" in scores:
-            _log.info("%s", gain_in_words(scores["gain"]))
+    if result := _scored(workdir, listing, predictions, options):
+        _log.info("%s", scores_in_words(result))
+        if "gain" in result:
+            _log.info("%s", gain_in_words(result["gain"]))
         if "scores" in outputs:
             with atomically(outputs["scores"]) as scratch:
-                scratch.write_text(json.dumps({"format_version": 1, **scores}, indent=2) + "\n")
+                scratch.write_text(json.dumps({"format_version": 1, **result}, indent=2) + "\n")
     if outputs:
         _log.info("Wrote %s", ", ".join(map(str, outputs.values())))
 
@@ -103,9 +105,7 @@ def _outputs(options: PredictOptions, listing: Listing | FeatureFile) -> dict[st
     return outputs
 
 
-def _predicted(
-    model: Model, listing: Listing | FeatureFile, options: PredictOptions, title: str
-) -> predictions_module.Predictions:
+def _predicted(model: Model, listing: Listing | FeatureFile, options: PredictOptions, title: str) -> Predictions:
     if isinstance(listing, FeatureFile):
         return model._predict_features(listing.rows, listing.paths)
     pixels = decoded(listing, model._data, skip=options.skip_unreadable)
@@ -114,7 +114,7 @@ def _predicted(
 
 
 def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence[str | None]:
-    """`paths` lacks the images that were skipped."""
+    """Returns the label of each of `paths`, which may be fewer than the listing's if images were skipped."""
     if isinstance(listing, FeatureFile):
         return listing.labels
     label_of = {listing.path(index): label for index, label in enumerate(listing.labels)}
@@ -122,16 +122,20 @@ def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence
 
 
 def _scored(
-    workdir: str, listing: Listing | FeatureFile, predictions: predictions_module.Predictions, options: PredictOptions
+    workdir: str, listing: Listing | FeatureFile, predictions: Predictions, options: PredictOptions
 ) -> dict[str, Any] | None:
-    """The floor plays no part. If the run has a baseline, that is scored on the same images."""
+    """Scores the predictions against the input's labels. Returns None if no image has a label that the model knows.
+
+    `--min_confidence` does not affect the scores. If the run has a baseline, it is scored on the same images to give
+    the gain.
+    """
     classes: Sequence[str] = predictions.classes
-    if strangers := in_order(set(filter(None, listing.labels)) - set(classes)):
-        _log.warning("The model lacks these classes, so their images get no score: %s", first_few(strangers))
-    labels = scores_module.positions(_labels_of(listing, predictions.paths), classes)
+    if unknown := in_order(set(filter(None, listing.labels)) - set(classes)):
+        _log.warning("The model does not know these classes, so their images get no score: %s", first_few(unknown))
+    labels = positions(_labels_of(listing, predictions.paths), classes)
     predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
-    scores = scores_module.scores(predicted, labels, classes)
-    if scores and (baseline / FILE).exists():
+    result = scores(predicted, labels, classes)
+    if result and (baseline / FILE).exists():
         before = _predicted(load(baseline, options.checkpoint), listing, options, "Before adaptation")
-        scores["gain"] = scores_module.gain(before.probabilities.argmax(axis=1), predicted, labels)
-    return scores
+        result["gain"] = gain(before.probabilities.argmax(axis=1), predicted, labels)
+    return result

@@ -1,4 +1,4 @@
-"""What a model says of some images, and the CSV file of that."""
+"""A model's predictions for some images, and the rows of `predictions.csv`."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,14 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """One row for each image.
+    """A model's predictions, with one row for each image.
 
     Attributes:
         classes: The names of the columns of `probabilities`.
-        paths: Each image's file, or its position among the inputs if it has none.
-        probabilities: `[images, classes]`. They are uncalibrated: adaptation makes a model surer than it is right.
-        features: `[images, width]`, the layer below the classifier.
+        paths: The path of each image. For an image that is not a file, this is its position among the inputs.
+        probabilities: `[images, classes]`. They are uncalibrated: after adaptation, a model's confidence is usually
+            higher than its accuracy.
+        features: `[images, width]`, the input of the model's classification layer.
     """
 
     classes: Sequence[str]
@@ -29,11 +30,12 @@ class Predictions:
 
     @property
     def confidence(self) -> np.ndarray:
-        """The probability of that class."""
+        """The probability of each image's most probable class."""
         return self.probabilities.max(axis=1)
 
 
 def header(top_k: int = 1) -> list[str]:
+    """Returns the column names of a table with the `top_k` most probable classes of each image."""
     further = (f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "confidence"))
     return ["path", "label", "confidence", *further]
 
@@ -41,7 +43,7 @@ def header(top_k: int = 1) -> list[str]:
 def cells(
     paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str], top_k: int = 1, floor: float = 0.0
 ) -> Iterator[list[str]]:
-    """The rows under `header`. A class whose probability is below `floor` is left blank."""
+    """Yields the table's row for each image. A label is left blank if its probability is below `floor`."""
     for path, row in zip(paths, probabilities, strict=True):
         best = [row.argmax()] if top_k == 1 else np.argsort(-row, kind="stable")[:top_k]
         yield [path, *(cell for it in best for cell in (classes[it] if row[it] >= floor else "", f"{row[it]:.6f}"))]

@@ -1,4 +1,4 @@
-"""Scoring predictions against labels. Both are positions in the classes, and -1 stands for none."""
+"""Scores predictions against labels. Both are given as class indices, where -1 means "none"."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,29 +6,32 @@ from typing import Any
 
 import numpy as np
 
-_Z = 1.959964  # All intervals are at 95%.
+_Z = 1.959964  # The normal quantile for a 95% confidence interval.
 
 
 def positions(labels: Iterable[str | None], classes: Sequence[str]) -> np.ndarray:
-    """A label that is not among `classes` counts as none."""
+    """Returns the index of each label in `classes`, or -1 if the label is None or is not among them."""
     position_of: dict[str | None, int] = {name: index for index, name in enumerate(classes)}
     return np.array([position_of.get(label, -1) for label in labels], np.int32)
 
 
 def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float | None:
-    """The share that is right among the images with a prediction and a label; None if there are none."""
+    """Returns the accuracy on the images that have both a prediction and a label, or None if there are none."""
     scored = (predicted >= 0) & (labels >= 0)
     return float(np.mean(predicted[scored] == labels[scored])) if scored.any() else None
 
 
 def confusion(predicted: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """`[label, prediction]`: how many labelled images there are of each pair."""
+    """Returns the confusion matrix of the labelled images, as counts indexed by `[label, prediction]`."""
     pairs = (labels.astype(np.int64) * num_classes + predicted)[labels >= 0]
     return np.bincount(pairs, minlength=num_classes**2).reshape(num_classes, num_classes)
 
 
 def scores(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any] | None:
-    """What `result.json` has under `scores`. A share of no images is None."""
+    """Returns the `scores` entry of `result.json`, or None if no image has a label.
+
+    A class's precision is None if the class was never predicted, and its recall is None if it has no images.
+    """
     predicted, labels = predicted[labels >= 0], labels[labels >= 0]
     if not len(labels):
         return None
@@ -53,12 +56,16 @@ def scores(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) ->
 
 
 def gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any] | None:
-    """The change in accuracy on the same images, with the paired interval of Agresti and Min (2005)."""
+    """Returns the change in accuracy on the same images, with the paired interval of Agresti and Min (2005).
+
+    `mended` counts the predictions that were wrong before and are right after, and `broken` counts the opposite. The
+    result is None if no image has a label.
+    """
     was_right, is_right = ((predicted == labels)[labels >= 0] for predicted in (before, after))
     if not len(is_right):
         return None
     mended, broken = int(np.sum(is_right & ~was_right)), int(np.sum(was_right & ~is_right))
-    count = len(is_right) + 2  # Half an image joins each of the four cells.
+    count = len(is_right) + 2  # Agresti and Min add 0.5 to each cell of the 2 × 2 table of right and wrong.
     centre = (mended - broken) / count
     margin = _Z * math.sqrt(mended + broken + 1 - count * centre**2) / count
     return {

@@ -1,4 +1,4 @@
-"""A result in words, for the terminal, the report and the model card."""
+"""Describes a run's result in sentences, for the terminal, the report and the model card."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +9,19 @@ Result = Mapping[str, Any]
 
 
 def task_in_words(result: Result) -> str:
-    return f"{result['source']} -> {result['target']}, seed {result['seed']}, {result['steps']} steps"
+    task = f"{result['source']} -> {result['target']}" if result["source"] else f"{result['target']} (no source data)"
+    return f"{task}, seed {result['seed']}, {result['steps']} steps"
 
 
 def selection_in_words(result: Result) -> str:
     validator, step = result["selection"]["validator"], result["selection"]["step"]
     if validator == LAST:
-        return "The model is that of the last step."
-    if validator == AUTO:
-        earlier = f"The run ended badly, so the model is that of step {step}, chosen without target labels."
-        return (
-            "The model is that of the last step, as no earlier one looks better."
-            if step == result["steps"]
-            else earlier
-        )
-    return f"The model is that of step {step}, which {validator} chose without target labels."
+        return "The model is from the last step."
+    if validator != AUTO:
+        return f"The model is from step {step}, which the validator {validator} chose without target labels."
+    if step == result["steps"]:
+        return "The model is from the last step, because no earlier checkpoint looks better."
+    return f"The run ended badly, so the model is from step {step}, which was chosen without target labels."
 
 
 def scores_in_words(scores: Result) -> str:
@@ -36,15 +34,18 @@ def scores_in_words(scores: Result) -> str:
 
 def gain_in_words(gain: Result) -> str:
     low, high = gain["interval"]
-    verdict = "Adaptation helped" if low > 0 else "Adaptation did harm" if high < 0 else "No clear effect of adaptation"
+    verdict = (
+        "Adaptation helped" if low > 0 else "Adaptation did harm" if high < 0 else "Adaptation had no clear effect"
+    )
     return f"{verdict}: {100 * gain['accuracy']:+.1f} points (95% interval {100 * low:+.1f} to {100 * high:+.1f})."
 
 
 def lines_of(result: Result) -> list[str]:
+    """Returns the lines that summarise a result: which checkpoint was selected, and how accurate it is."""
     accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
     lines = [selection_in_words(result)]
     if accuracy is None:
-        return [*lines, "The target has no labels, so there is no accuracy."]
+        return [*lines, "The target has no labels, so the accuracy cannot be measured."]
     if baseline:
         lines.append(f"Target accuracy before adaptation (source_only): {baseline['selected']:.1%}")
         lines.append(f"Target accuracy after adaptation ({result['method']}): {accuracy['selected']:.1%}")
@@ -52,5 +53,8 @@ def lines_of(result: Result) -> list[str]:
     else:
         lines.append(f"Target accuracy ({result['method']}): {accuracy['selected']:.1%}")
     lines.append(scores_in_words(result["scores"]))
-    lines.append(f"At the last step: {accuracy['last']:.1%}. Oracle, picked with the labels: {accuracy['oracle']:.1%}.")
+    lines.append(
+        f"Accuracy at the last step: {accuracy['last']:.1%}. "
+        f"At the best evaluation, picked with target labels (oracle): {accuracy['oracle']:.1%}."
+    )
     return lines

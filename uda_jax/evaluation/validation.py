@@ -1,4 +1,4 @@
-"""The validators by name, and what they are given. Nothing here has a field for target labels."""
+"""The validators that a config can name, and their input. That input has no field for target labels."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,11 +8,12 @@ import numpy as np
 from uda_jax import validators
 from uda_jax.errors import unknown
 
-LAST = "last"  # No validator: every checkpoint ties, and a tie goes to the later one.
-# The last step, unless the run ends badly: then the fallback's best. In a healthy run the validators gain nothing, and
-# they favour early, overconfident checkpoints of a method that softens its predictions, as SCDA does.
+LAST = "last"  # Uses no validator. All checkpoints get the same score, and the latest wins a tie.
+# "auto" selects the last step. Only if the run ends badly does it select the best checkpoint by the fallback validator.
+# In a healthy run, validators do no better than the last step. With a method that softens its predictions, such as
+# SCDA, they even favour early, overconfident checkpoints.
 AUTO, _FALLBACK = "auto", "bnm"
-_DOMAIN_ROWS = 500  # Of each domain, for DEV's nine classifiers.
+_DOMAIN_ROWS = 500  # DEV trains nine domain classifiers, so it uses only this many rows of each domain.
 
 
 class Rows(NamedTuple):
@@ -23,7 +24,7 @@ class Rows(NamedTuple):
 class Sample(NamedTuple):
     """A checkpoint's outputs for the run's fixed sample of each domain."""
 
-    source: Rows
+    source: Rows  # It has no rows if the run has no source data.
     source_labels: np.ndarray
     target: Rows
     held_out: Rows  # Source images that training never sees. There may be none.
@@ -56,7 +57,7 @@ VALIDATORS = {
 
 
 def running(chosen: str, others: str) -> list[str]:
-    """The validators that a run computes, from `train.validator` and `train.other_validators`."""
+    """Returns the names of the validators to compute, given `train.validator` and `train.other_validators`."""
     names = others.lower().replace(",", " ").split()
     for name in names:
         if name not in (*VALIDATORS, "all"):
@@ -65,7 +66,7 @@ def running(chosen: str, others: str) -> list[str]:
 
 
 def metric_of(validator: str) -> str:
-    """Its name in the log."""
+    """Returns the name under which a validator's score is logged."""
     return f"validator/{_scoring(validator)}"
 
 

@@ -1,1 +1,1 @@
-"""`report.html`: one page, without scripts, that opens offline."""
+"""Writes `report.html`, a single page that has no scripts and opens offline."""

@@ -1,4 +1,4 @@
-"""The report's figures. One that has nothing to show is None."""
+"""Draws the report's figures. Each function returns None if its figure would have nothing to show."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from uda_jax.evaluation.report.measures import NOISE_VARIANCES, Subject
 from uda_jax.evaluation.scores import confusion
 
 STYLE: Any = {
-    "text.parse_math": False,  # Or a class named $x$ would be a formula.
+    "text.parse_math": False,  # Otherwise, a class named $x$ would be drawn as a formula.
     "text.usetex": False,
     "svg.fonttype": "none",
     "svg.hashsalt": "uda-jax",
@@ -25,7 +25,7 @@ STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-NAMED_CLASSES = 40  # With more, an axis cannot name them all.
+NAMED_CLASSES = 40  # An axis has room for this many class names.
 _WIDTH, _NAME_LENGTH, _SHOWN_PROBES, _IN_LEGEND = 10.5, 22, 8, 12
 _TITLES = {
     "loss": "Loss",
@@ -53,29 +53,53 @@ def pseudo_label_curves(subjects: Sequence[Subject]) -> Figure | None:
 
 
 def embeddings(subjects: Sequence[Subject]) -> Figure | None:
+    """Draws each run's t-SNE coloured by class and, if the run had source data, also coloured by domain."""
     if not (drawn := [subject for subject in subjects if subject.embedding]):
         return None
-    figure, axes = _panels(2, len(drawn), 3.6) if len(drawn) > 1 else _panels(1, 2, 3.8)
-    palette = matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2])
-    for subject, by_domain, by_class in zip(drawn, *axes.reshape(2, -1), strict=True):
-        assert subject.embedding
-        (source, target), analysis = subject.embedding, subject.run.analysis
-        labelled = (analysis.target_labels >= 0).all()
-        classes = analysis.target_labels if labelled else analysis.target_predicted
-        by_domain.scatter(*source.T, s=9, color="#4477aa", alpha=0.6, linewidths=0, label="source")
-        by_domain.scatter(*target.T, s=9, color="#ee6677", alpha=0.6, linewidths=0, label="target")
-        by_class.scatter(*source.T, s=9, color=palette[analysis.source_labels % 20], alpha=0.4, lw=0, label="source")
-        by_class.scatter(*target.T, s=12, color=palette[classes % 20], marker="x", linewidths=0.7, label="target")
-        distance = "" if subject.a_distance is None else f"\nA-distance {subject.a_distance:.2f}"
-        by_domain.set(title=f"{subject.title}: by domain{distance}", xticks=[], yticks=[])
-        by_class.set(title=f"{subject.title}: by {'class' if labelled else 'predicted class'}", xticks=[], yticks=[])
-        for each in (by_domain, by_class):
+    if any(subject.run.has_source for subject in drawn):
+        figure, axes = _panels(2, len(drawn), 3.6) if len(drawn) > 1 else _panels(1, 2, 3.8)
+        for subject, each in zip(drawn, axes[: len(drawn)], strict=True):
+            _embedding_by_domain(each, subject)
+    else:
+        figure, axes = _panels(1, max(2, len(drawn)), 3.8, len(drawn))
+    for subject, each in zip(drawn, axes[-len(drawn) :], strict=True):
+        _embedding_by_class(each, subject)
+    for each in axes:
+        each.set(xticks=[], yticks=[])
+        if each.get_visible():
             each.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, markerscale=1.5)
     return figure
 
 
+def _embedding_by_domain(axes: Any, subject: Subject) -> None:
+    if not subject.run.has_source:
+        axes.set_visible(False)
+        return
+    assert subject.embedding
+    source, target = subject.embedding
+    axes.scatter(*source.T, s=9, color="#4477aa", alpha=0.6, linewidths=0, label="source")
+    axes.scatter(*target.T, s=9, color="#ee6677", alpha=0.6, linewidths=0, label="target")
+    distance = "" if subject.a_distance is None else f"\nA-distance {subject.a_distance:.2f}"
+    axes.set_title(f"{subject.title}: by domain{distance}")
+
+
+def _embedding_by_class(axes: Any, subject: Subject) -> None:
+    assert subject.embedding
+    (source, target), analysis = subject.embedding, subject.run.analysis
+    palette = matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2])
+    labelled = (analysis.target_labels >= 0).all()
+    classes = analysis.target_labels if labelled else analysis.target_predicted
+    if subject.run.has_source:
+        axes.scatter(*source.T, s=9, color=palette[analysis.source_labels % 20], alpha=0.4, lw=0, label="source")
+    axes.scatter(*target.T, s=12, color=palette[classes % 20], marker="x", linewidths=0.7, label="target")
+    axes.set_title(f"{subject.title}: by {'class' if labelled else 'predicted class'}")
+
+
 def confusions(subjects: Sequence[Subject]) -> Figure | None:
-    """With many classes, a second row enlarges those that the last run is worst at."""
+    """Draws a confusion matrix for each run whose target has labels.
+
+    If there are too many classes to name, a second panel enlarges the classes that the last run confuses most.
+    """
     if not (scored := [subject for subject in subjects if subject.run.result["scores"]]):
         return None
     many = any(len(subject.run.result["classes"]) > NAMED_CLASSES for subject in scored)
@@ -164,7 +188,7 @@ def _logged(subjects: Sequence[Subject]) -> list[str]:
 
 
 def _curves(subjects: Sequence[Subject], names: Sequence[str]) -> Figure | None:
-    """A panel for each name. A star marks the selected checkpoint."""
+    """Draws one panel for each logged metric in `names`. A star marks the selected checkpoint."""
     logged = _logged(subjects)
     if not (names := [name for name in names if name in logged]):
         return None
@@ -200,7 +224,7 @@ def _confusion_shares(subject: Subject) -> np.ndarray:
 
 
 def _most_confused(shares: np.ndarray, count: int = 24) -> list[int]:
-    """Both classes of each of the largest mistakes."""
+    """Returns the true and the predicted classes of the most frequent mistakes, up to `count` classes."""
     mistakes = np.argsort(-(shares - np.diag(np.diag(shares))), axis=None, kind="stable")[: count**2]
     return list(dict.fromkeys(np.stack(np.divmod(mistakes, len(shares)), axis=1).ravel().tolist()))[:count]
 
@@ -221,7 +245,10 @@ def _recalls(subject: Subject) -> np.ndarray:
 
 
 def _by_class(subjects: Sequence[Subject], values_of: Any, label: str, first: str) -> tuple[Figure, np.ndarray]:
-    """The classes in the last run's order of `values_of`. If they are too many to name, the first are shown again."""
+    """Plots one value per class, with the classes sorted by their value in the last run.
+
+    If there are too many classes to name, a second panel shows the first ones again with their names.
+    """
     classes = subjects[-1].run.result["classes"]
     alike = [subject for subject in subjects if subject.run.scores_the_images_of(subjects[-1].run)]
     order = np.argsort(values_of(subjects[-1]) * (1 if first == "lowest" else -1), kind="stable")
@@ -232,7 +259,7 @@ def _by_class(subjects: Sequence[Subject], values_of: Any, label: str, first: st
         for subject in alike:
             size = (6 if named else 2.5) * (1 if subject is alike[-1] else 0.8)
             each.plot(values_of(subject)[part], "o", color=subject.colour, markersize=size, label=subject.title)
-        each.set(ylabel=label, xlabel="" if named else f"All {len(order)} classes, from the {first}")
+        each.set(ylabel=label, xlabel="" if named else f"All {len(order)} classes, {first} first")
         each.yaxis.set_major_formatter(PercentFormatter(1))
         if named:
             each.set_xticks(range(len(part)), _names([classes[it] for it in part]), rotation=55, ha="right", size=8)

@@ -1,4 +1,4 @@
-"""HTML in which a user's names stay text."""
+"""Builds HTML. All text is escaped, so that a class name or a path is never interpreted as markup."""
 
 import base64
 import html
@@ -10,11 +10,14 @@ from PIL import Image
 
 
 class Markup(str):
-    """HTML. Any other string is text, and is escaped when it is put in an element."""
+    """A string that is already HTML. Any other string is escaped when it is put in an element."""
 
 
 def printable(text: str, limit: int = 1000) -> str:
-    """Without control characters and undecodable bytes, which no page can hold. A long text keeps both its ends."""
+    """Replaces control characters and undecodable bytes, which a page cannot show.
+
+    A text longer than `limit` is shortened in the middle.
+    """
     text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text)
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
 
@@ -24,7 +27,7 @@ def joined(parts: Iterable[str]) -> Markup:
 
 
 def element(name: str, *children: str, **attributes: str) -> Markup:
-    """`class_` stands for `class`."""
+    """Returns an HTML element. Write `class_` for the attribute `class`."""
     start = name + "".join(f' {key.rstrip("_")}="{joined([value])}"' for key, value in attributes.items())
     return Markup(f"<{start}>" if name == "img" else f"<{start}>{joined(children)}</{name}>")
 

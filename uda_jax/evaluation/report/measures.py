@@ -1,4 +1,4 @@
-"""The papers' analyses of one run, as numbers."""
+"""Computes the papers' analyses for one run: t-SNE, the A-distance, activation maps and sensitivity to noise."""
 
 import dataclasses
 import functools
@@ -25,9 +25,9 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Probed:
-    """What the model makes of the analysis's probes."""
+    """The model's outputs for the sample images in `Analysis.probes`."""
 
-    views: np.ndarray  # As the network sees them, in uint8.
+    views: np.ndarray  # The images as the network sees them, in uint8.
     predicted: np.ndarray
     maps: np.ndarray
     movement: np.ndarray  # [variance, probe]: the L1 distance from the probabilities without noise.
@@ -35,7 +35,7 @@ class Probed:
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """A run, under the title and in the colour that it has in every figure."""
+    """A run that the report shows, with the title and the colour that it has in every figure."""
 
     run: FinishedRun
     title: str
@@ -43,7 +43,10 @@ class Subject:
 
     @functools.cached_property
     def embedding(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The t-SNE of the source's and the target's features together."""
+        """The source's and the target's points in a joint t-SNE, or None if the features are too few or all equal.
+
+        The source has no points if the run had no source data.
+        """
         source, target = self.run.analysis.source_features, self.run.analysis.target_features
         features = np.concatenate([source, target])
         if min(features.shape) < 2 or len(features) < _LEAST_POINTS or not np.ptp(features, axis=0).any():
@@ -59,14 +62,18 @@ class Subject:
 
     @functools.cached_property
     def probed(self) -> Probed | None:
-        """None for a user's method or backbone that is not registered, and for a run on features."""
+        """The outputs for the sample images, or None if they cannot be computed.
+
+        That happens if the run was trained on features, or if it used a method or a backbone of the user's that is not
+        registered in this process.
+        """
         if not len(self.run.analysis.probes):
             return None
         stored, pixels = read_model(self.run.folder), self.run.analysis.probes
         try:
             forward = Forward(stored)
         except InputError as error:
-            _log.warning("The report leaves out the activation maps and the noise. %s", error)
+            _log.warning("The report leaves out the activation maps and the sensitivity to noise. %s", error)
             return None
         views, weights = evaluation_view(jax.numpy.asarray(pixels), forward.data), jax.device_put(forward.weights)
         noise, explained = np.random.default_rng(0).standard_normal(views.shape, np.float32), jax.jit(forward.explained)
@@ -77,7 +84,10 @@ class Subject:
 
 
 def a_distance(source: np.ndarray, target: np.ndarray) -> float | None:
-    """`2 (1 − 2ε)`, for the held-out error ε of a kernel SVM between equally many features of each domain."""
+    """Returns the A-distance `2 (1 − 2ε)`, or None if a domain has too few features.
+
+    ε is the cross-validated error of a kernel SVM that tells the domains apart, given equally many features of each.
+    """
     count = min(len(source), len(target))
     if count < _LEAST_POINTS:
         return None

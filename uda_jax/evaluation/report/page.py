@@ -1,4 +1,4 @@
-"""The report's order, and its one file."""
+"""Puts the report's sections in order, and writes them as one file."""
 
 import io
 import logging
@@ -11,13 +11,24 @@ from matplotlib.figure import Figure
 import uda_jax
 from uda_jax.data.folders import shared_start
 from uda_jax.evaluation.finished_run import FinishedRun
-from uda_jax.evaluation.report import figures as figures_module
 from uda_jax.evaluation.report import text
+from uda_jax.evaluation.report.figures import (
+    STYLE,
+    activation_maps,
+    class_accuracies,
+    confusions,
+    embeddings,
+    noise_sensitivity,
+    predicted_shares,
+    pseudo_label_curves,
+    term_curves,
+    training_curves,
+)
 from uda_jax.evaluation.report.markup import Markup, element, image, joined, printable
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.files import Location, atomically
 
-_IN_DETAIL = 4  # Each run with panels of its own takes some seconds.
+_IN_DETAIL = 4  # Only this many runs get their own panels, because each takes several seconds to draw.
 _COLOURS = (
     "#8a8f98",
     "#0b6bcb",
@@ -50,12 +61,17 @@ _log = logging.getLogger(__name__)
 
 
 def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location | None = None) -> None:
-    """Of one run, beside its baseline if it has one; or a comparison. `figures` is a folder for each one as a PDF."""
+    """Writes the report on one run, or a comparison of several, to `path`.
+
+    A single run is shown beside its baseline, if it has one. If the folder `figures` is given, each figure is also
+    saved there as a PDF.
+    """
     _log.info("Writing the report.")
     subjects, alone = _subjects(runs), len(runs) == 1
     title = f"Report on {runs[0].result['method']}" if alone else f"Comparison of {len(runs)} runs"
-    with matplotlib.rc_context(figures_module.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Browsers have it.
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The browser draws the text with its own fonts, so characters that Matplotlib's font lacks do no harm.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         body = [
             element("h1", title),
             text.verdict(runs[0]) if alone else text.comparison(subjects),
@@ -94,10 +110,23 @@ def _sections(subjects: Sequence[Subject], folder: Location | None) -> list[Mark
         drawn = image(content.getvalue(), "svg+xml", title)
         return element("section", element("h2", title), element("p", note, class_="note"), drawn, *more, id=name)
 
+    if any(subject.run.has_source for subject in detailed):
+        about_features = (
+            "This is a t-SNE of a sample of each domain. After adaptation, the domains should mix and the classes "
+            "should stay apart. The A-distance is 0 if a kernel SVM cannot tell the domains apart, and 2 if it "
+            "always can."
+        )
+    else:
+        about_features = "This is a t-SNE of a sample of the target. The classes should form separate clusters."
     uncertain = element(
         "section",
-        element("h2", "Worth labelling"),
-        element("p", f"{detailed[-1].title} is least certain of these. Confidence is uncalibrated.", class_="note"),
+        element("h2", "Images worth labelling"),
+        element(
+            "p",
+            f"These images have the lowest confidence in the run “{detailed[-1].title}”. "
+            "The confidence is uncalibrated.",
+            class_="note",
+        ),
         text.least_certain(detailed[-1]),
         id="uncertain",
     )
@@ -106,50 +135,61 @@ def _sections(subjects: Sequence[Subject], folder: Location | None) -> list[Mark
             "curves",
             "Training",
             "A star marks the selected checkpoint. Only the target accuracy uses the target's labels.",
-            figures_module.training_curves(subjects),
+            training_curves(subjects),
         ),
-        section("terms", "Terms of the loss", "Each is shown before its weight.", figures_module.term_curves(subjects)),
+        section(
+            "terms",
+            "Terms of the loss",
+            "Each term is shown before it is multiplied by its weight.",
+            term_curves(subjects),
+        ),
         section(
             "pseudo_labels",
             "Pseudo-labels",
-            "The share of the target that each round selected, and where there are labels, how much of that was right.",
-            figures_module.pseudo_label_curves(subjects),
+            "The curves show the share of the target images that each round selected. If the target has labels, they "
+            "also show how many of the pseudo-labels were right.",
+            pseudo_label_curves(subjects),
         ),
-        joined([element("p", f"The rest shows the first {_IN_DETAIL} runs.")] * (len(subjects) > _IN_DETAIL)),
+        joined(
+            [element("p", f"The figures below show only the first {_IN_DETAIL} runs.")] * (len(subjects) > _IN_DETAIL)
+        ),
         section(
             "tsne",
             "Features",
-            "t-SNE of a sample of each domain. After adaptation, the domains should mix and the classes stay apart. "
-            "The A-distance runs from 0, if a kernel SVM cannot tell the domains apart, to 2. "
-            "Colours repeat after 20 classes.",
-            figures_module.embeddings(detailed),
+            f"{about_features} Colours repeat after 20 classes.",
+            embeddings(detailed),
         ),
-        section("confusion", "Confusion", "Each row is one class's images.", figures_module.confusions(detailed)),
+        section(
+            "confusion",
+            "Confusion",
+            "Each row shows how the images of one true class were classified.",
+            confusions(detailed),
+        ),
         section(
             "classes",
             "Accuracy by class",
-            "The worst come first.",
-            figures_module.class_accuracies(detailed),
+            "The classes with the lowest accuracy come first.",
+            class_accuracies(detailed),
             text.every_class(detailed),
         ),
         section(
             "predicted",
             "Predicted classes",
-            "The dotted line is an even spread. Compare this with what you know of the target.",
-            figures_module.predicted_shares(detailed),
+            "The dotted line marks equal shares for all classes. Compare the shares with what you know of the target.",
+            predicted_shares(detailed),
         ),
         section(
             "activations",
             "Where the model looks",
-            "Class activation maps of the predicted class, on target images. Red counts most.",
-            figures_module.activation_maps(detailed),
+            "These are class activation maps of target images. The red areas contribute most to the predicted class.",
+            activation_maps(detailed),
         ),
         section(
             "noise",
             "Sensitivity to noise",
-            "How far the probabilities move when Gaussian noise is added to a few normalised target images, with the "
-            "standard error. Lower is steadier, and 2 is the most.",
-            figures_module.noise_sensitivity(detailed),
+            "The curves show how much the probabilities change when Gaussian noise is added to a few normalised target "
+            "images. The bands show the standard error. A lower value means a more stable model, and the maximum is 2.",
+            noise_sensitivity(detailed),
         ),
         uncertain,
     ]

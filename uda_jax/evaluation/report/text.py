@@ -1,46 +1,53 @@
-"""The parts of the report that are words and tables."""
+"""Writes the report's text and tables."""
 
 from collections.abc import Sequence
 
-from uda_jax.evaluation import scores as scores_module
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.health import CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.report.markup import Markup, element, joined, percent, photo, table
 from uda_jax.evaluation.report.measures import Subject
+from uda_jax.evaluation.scores import gain
 from uda_jax.evaluation.summary import gain_in_words, scores_in_words, selection_in_words, task_in_words
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.methods.registry import BASELINE
 
 
 def verdict(run: FinishedRun) -> Markup:
-    """What happened, and whether to trust it."""
+    """Returns the opening of the report on one run: its result, and whether the result can be trusted."""
     result = run.result
-    scores, gain, warnings = result["scores"], result.get("gain"), result["warnings"]
-    if gain:
-        headline = gain_in_words(gain)
+    scores, change, warnings = result["scores"], result.get("gain"), result["warnings"]
+    if change:
+        headline = gain_in_words(change)
     elif scores:
-        headline = f"The model is right on {scores['accuracy']:.1%} of the target."
+        headline = f"The model is right on {scores['accuracy']:.1%} of the target images."
     elif warnings:
         headline = "Something looks wrong with this run."
     else:
         headline = "The run looks healthy, but without target labels its accuracy is unknown."
     facts = [selection_in_words(result), *([scores_in_words(scores)] if scores else [])]
+    source_held = ", and the accuracy on the source has not fallen" if run.has_source else ""
     advice = [element("li", warning["message"], class_="warning") for warning in warnings] or [
-        element("li", "No warning: the predictions have not collapsed, and the source's accuracy has held.")
+        element("li", f"There are no warnings. The predictions have not collapsed{source_held}.")
     ]
     if scores:
-        advice.append(element("li", "The labels only scored. Intervals cover the choice of images, not of the seed."))
+        advice.append(
+            element(
+                "li",
+                "The target labels were used only for scoring. The intervals account for the limited number of "
+                "images, but not for the variation between seeds.",
+            )
+        )
     else:
         advice.append(
             element(
                 "li",
-                "A model can be confident and wrong. To measure it, label a random sample of the target, sort it into "
-                "class folders, and give those to uda-jax predict.",
+                "A model can be confident and still be wrong. To measure its accuracy, sort a random sample of the "
+                "target images into class folders, and pass them to uda-jax predict.",
             )
         )
-    if not run.baseline and result["method"] != BASELINE:
+    if run.has_source and not run.baseline and result["method"] != BASELINE:
         advice.append(element("li", "To see what adaptation changed, run again with --config.train.baseline=True."))
-    doubtful = warnings or (gain and gain["interval"][0] <= 0)
+    doubtful = warnings or (change and change["interval"][0] <= 0)
     return joined(
         [
             element("p", task_in_words(result), class_="note"),
@@ -53,18 +60,22 @@ def verdict(run: FinishedRun) -> Markup:
 
 
 def comparison(subjects: Sequence[Subject]) -> Markup:
-    """The same for several runs."""
+    """Returns the opening of a report that compares several runs."""
     scored = [subject for subject in subjects if subject.run.result["scores"]]
     notes = []
     if not all(subject.run.scores_the_images_of(subjects[0].run) for subject in subjects):
-        headline = "These runs are scored on different images or classes, so their figures need not be comparable."
+        headline = "These runs are scored on different images or classes, so their results may not be comparable."
     elif scored:
         best = max(scored, key=lambda subject: subject.run.result["scores"]["accuracy"])
         headline = f"{best.title} is the most accurate, at {best.run.result['scores']['accuracy']:.1%}."
-        notes.append(element("li", "Choosing among runs by accuracy uses target labels: that choice is an oracle's."))
+        notes.append(
+            element("li", "Choosing the most accurate run uses the target labels, so its accuracy is optimistic.")
+        )
     else:
-        headline = "The target has no labels, so no accuracy ranks these runs."
-        notes.append(element("li", "A validator flatters a method that optimises it, as SCDA does with IM."))
+        headline = "The target has no labels, so these runs cannot be ranked by accuracy."
+        notes.append(
+            element("li", "A validator overrates a method that optimises its score. For example, IM overrates SCDA.")
+        )
     for subject in subjects:
         notes += [
             element("li", f"{subject.title}: {it['message']}", class_="warning")
@@ -74,7 +85,7 @@ def comparison(subjects: Sequence[Subject]) -> Markup:
 
 
 def overview(subjects: Sequence[Subject]) -> Markup:
-    """A row for each run, without the columns that are empty."""
+    """Returns a table with one row for each run. Columns that are empty for all runs are left out."""
     rows = [_figures_of(subject, subjects[0]) for subject in subjects]
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     return table(header, ([row[name] for name in header] for row in rows))
@@ -84,20 +95,20 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
     run, result = subject.run, subject.run.result
     accuracy, scores, selection = result["accuracy"] or {}, result["scores"] or {}, result["selection"]
     metric = metric_of(selection["validator"])
-    gain, score = None, run.at_selection(metric)
+    change, score = None, run.at_selection(metric)
     if subject is not first and run.scores_the_images_of(first.run):
-        gain = scores_module.gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
+        change = gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
     return {
         "Run": subject.title,
         "Selected step": f"{selection['step']} of {result['steps']}",
         "Accuracy": percent(accuracy.get("selected")),
         "95% interval": " to ".join(map(percent, scores.get("interval", ()))),
-        "Points over the first": "{:+.1f} ({:+.1f} to {:+.1f})".format(
-            *(100 * share for share in (gain["accuracy"], *gain["interval"]))
+        "Gain over the first run, in points": "{:+.1f} ({:+.1f} to {:+.1f})".format(
+            *(100 * share for share in (change["accuracy"], *change["interval"]))
         )
-        if gain
+        if change
         else "",
-        "Balanced": percent(scores.get("balanced_accuracy")),
+        "Balanced accuracy": percent(scores.get("balanced_accuracy")),
         "Last step": percent(accuracy.get("last")),
         "Oracle": percent(accuracy.get("oracle")),
         "Validator": "" if score is None else f"{metric.partition('/')[2]} {score:.3f}",
@@ -133,7 +144,7 @@ def least_certain(subject: Subject) -> Markup:
 
 
 def settings(subjects: Sequence[Subject]) -> Markup:
-    """Of several runs, only those that differ."""
+    """Returns a table of the config. For several runs, it lists only the settings that differ."""
     keys = dict.fromkeys(key for subject in subjects for key in subject.run.config)
     rows = [[key, *(str(subject.run.config.get(key, "")) for subject in subjects)] for key in keys]
     rows = [row for row in rows if len(subjects) == 1 or len(set(row[1:])) > 1]
