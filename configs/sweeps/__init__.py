@@ -1,1 +1,1 @@
-"""The papers' tables and sensitivity figures. Each module has a `get_config()` and a `get_sweep()`."""
+"""Sweeps for the papers' tables and sensitivity figures. Each module defines `get_config()` and `get_sweep()`."""

@@ -1,4 +1,4 @@
-"""The recipe of `custom` on Office-31's six tasks, beside `source_only`."""
+"""Compares the default method and settings of the `custom` config with `source_only`, on the six Office-31 tasks."""
 
 from ml_collections import ConfigDict
 from uda_jax.configs import custom

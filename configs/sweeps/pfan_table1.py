@@ -1,4 +1,4 @@
-"""Table 1 of the PFAN paper: Office-31, with AlexNet, whose weights you must give."""
+"""Table 1 of the PFAN paper: Office-31, with AlexNet. You must provide its pretrained weights."""
 
 from uda_jax.configs import pfan_office31
 

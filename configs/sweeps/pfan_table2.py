@@ -1,4 +1,4 @@
-"""Table 2 of the PFAN paper: ImageCLEF-DA, with AlexNet, whose weights you must give."""
+"""Table 2 of the PFAN paper: ImageCLEF-DA, with AlexNet. You must provide its pretrained weights."""
 
 from uda_jax.configs import pfan_imageclef
 

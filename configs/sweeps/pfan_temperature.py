@@ -1,4 +1,4 @@
-"""PFAN's sensitivity to the temperature of its source loss. The task and the values are our choice."""
+"""PFAN's sensitivity to the temperature of its source loss. We chose the task and the values."""
 
 from uda_jax.configs import pfan_office31
 

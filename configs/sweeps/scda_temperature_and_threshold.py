@@ -1,4 +1,4 @@
-"""SCDA's sensitivity to its temperature and its threshold. The tasks and the values are our choice."""
+"""SCDA's sensitivity to its temperature and its threshold. We chose the tasks and the values."""
 
 from uda_jax.configs import scda_office31
 

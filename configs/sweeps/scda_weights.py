@@ -1,4 +1,4 @@
-"""SCDA's sensitivity to the weights of its two terms. The tasks and the values are our choice."""
+"""SCDA's sensitivity to the weights of its two loss terms. We chose the tasks and the values."""
 
 from uda_jax.configs import scda_office31
 

@@ -58,7 +58,7 @@ def test_the_validator_chooses_a_setting_whatever_the_labels_say(sweep, monkeypa
     sweep.score_of = by_temperature({None: 1, 1: 0.2, 5: 0.4, 10: 0.3})
     assert len(sweep(*TEMPERATURES).started) == 4  # The baseline has no temperature.
     assert [row for row in sweep.table if "chosen" in row[0]] == [["scda, scda.temperature=5.0 (chosen)", "80.0"]]
-    assert "Oracle, picked with the labels: scda, scda.temperature=10.0." in sweep.out
+    assert "(the oracle) is scda, scda.temperature=10.0." in sweep.out
     curves = [[list(curve.lines[0].get_ydata()) for curve in axes.containers] for axes in figures[0].axes]
     assert curves == [[[60] * 3, [70, 80, 90]], [[0.2, 0.4, 0.3]]]
     assert (sweep.folder / "sensitivity.pdf").read_bytes().startswith(b"%PDF")
@@ -67,7 +67,7 @@ def test_the_validator_chooses_a_setting_whatever_the_labels_say(sweep, monkeypa
 def test_without_labels_a_setting_is_still_chosen(sweep):
     sweep.accuracy_of, sweep.score_of = lambda run: None, lambda run: -dict(run.row.setting).get("scda.temperature", 0)
     assert ["scda, scda.temperature=1.0 (chosen)", "no labels"] in sweep(*TEMPERATURES).table
-    assert "Oracle" not in sweep.out
+    assert "oracle" not in sweep.out
 
 
 def test_users_names_stay_text_and_inside_the_sweeps_folder(sweep, sweep_file):

@@ -1,1 +1,1 @@
-"""`uda-jax sweep`: many runs, and their tables. Nothing here is public."""
+"""`uda-jax sweep` trains many runs and writes tables of their results. Nothing in this package is public."""

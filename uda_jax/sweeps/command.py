@@ -1,4 +1,4 @@
-"""A sweep from start to end: its plan, this machine's runs, and the tables."""
+"""Runs a sweep from start to end: plans the runs, trains this machine's share of them, and writes the tables."""
 
 import argparse
 import contextlib
@@ -11,16 +11,16 @@ from uda_jax.errors import InputError, TrainingError, first_few, unknown
 from uda_jax.files import atomically, output_folder
 from uda_jax.spreadsheets import write_csv
 from uda_jax.sweeps.definition import load_sweep
-from uda_jax.sweeps.formats import as_latex, as_markdown
 from uda_jax.sweeps.machines import Environment, share_of_runs, slots
 from uda_jax.sweeps.published import published
 from uda_jax.sweeps.runs import Plan, Run, make_plan
 from uda_jax.sweeps.scores import Scores
-from uda_jax.sweeps.table import Table, make_table
+from uda_jax.sweeps.table import Table, as_latex, as_markdown, make_table
 from uda_jax.sweeps.training import Failure, train
 
 _ACCURACIES = ("selected", "last", "oracle")
-_REFUSALS_AT_THE_START = 5  # After so many, the fault is taken to be one that all runs share.
+# If the first runs all fail because of bad input (exit code 2), the others would probably fail in the same way.
+_REFUSALS_AT_THE_START = 5
 
 _log = logging.getLogger(__name__)
 
@@ -39,15 +39,15 @@ def sweep(arguments: argparse.Namespace, overrides: dict[str, str], show: Callab
 
     results, own = plan.results(), plan.runs[share.first :: share.stride]
     pending = [run for run in own if run not in results]
-    # The runs of one task follow each other, since the disk may hold only a few domains.
+    # The runs of one task are trained one after another, because the disk may have room for only a few domains.
     pending.sort(key=lambda run: (plan.sweep.seeds.index(run.seed), plan.sweep.tasks.index(run.task)))
-    part = f" This machine has {len(own)}, of which {len(pending)} are left." * (share.stride > 1)
+    part = f" This machine's share is {len(own)} runs, of which {len(pending)} are left." * (share.stride > 1)
     show(f"{_size_in_words(plan)}. Finished: {len(results)}.{part}")
     failures: dict[Run, Failure] = {}
     if pending and not arguments.table_only:
-        _log.info("Training %d at a time, in %s.", len(environments), folder)
+        _log.info("Training the runs in %s, %d at a time.", folder, len(environments))
         failures = _train(plan, pending, environments, checkpoint, any_finished=bool(results))
-        results = plan.results()  # Other machines' too.
+        results = plan.results()  # This includes the runs that other machines have finished meanwhile.
 
     scores = Scores(plan, results, checkpoint)
     table = make_table(scores, figures)
@@ -57,7 +57,7 @@ def sweep(arguments: argparse.Namespace, overrides: dict[str, str], show: Callab
     if failures:
         listed = first_few([f"{run}: {failure.cause} See {failure.log}" for run, failure in failures.items()], "\n  ")
         error = InputError if not results and {each.exit_code for each in failures.values()} == {2} else TrainingError
-        raise error(f"Failed runs: {len(failures)}. The same command tries them again.\n  {listed}")
+        raise error(f"Failed runs: {len(failures)}. Repeat the command to try them again.\n  {listed}")
 
 
 def _size_in_words(plan: Plan) -> str:
@@ -74,6 +74,7 @@ def _size_in_words(plan: Plan) -> str:
 def _train(
     plan: Plan, runs: Sequence[Run], environments: Sequence[Environment], checkpoint: str, *, any_finished: bool
 ) -> dict[Run, Failure]:
+    """Trains `runs`, logs the outcome of each, and returns the failures."""
     failures = {}
     with contextlib.closing(train(plan, runs, environments)) as endings:
         for number, (run, failure) in enumerate(endings, start=1):
@@ -85,12 +86,13 @@ def _train(
             _log.info("%d of %d. %s: %s", number, len(runs), run, outcome)
             refusals = sum(each.exit_code == 2 for each in failures.values())
             if number == refusals == _REFUSALS_AT_THE_START and not any_finished:
-                _log.info("The first %d runs were all refused, so no more are tried.", number)
+                _log.info("The first %d runs all failed because of their input, so no more are started.", number)
                 break
     return failures
 
 
 def _write(scores: Scores, table: Table) -> list[str]:
+    """Writes the sweep's tables and its figure, and returns the names of the files."""
     plan, names = scores.plan, ["table.md", "table.tex", "table.csv", "runs.csv"]
     for name, text in (("table.md", as_markdown(table)), ("table.tex", as_latex(table))):
         with atomically(plan.folder / name) as scratch:

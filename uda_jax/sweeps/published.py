@@ -1,6 +1,7 @@
 """The accuracy tables of the PFAN paper (Chen et al., CVPR 2019) and the SCDA paper (Li et al., ICCV 2021).
 
-`published.csv` has their cells in percent, under our names for the methods. The `mean` rows are as printed.
+`published.csv` holds their accuracies in percent, under this package's names for the methods. The `mean` rows are
+copied from the papers, not computed.
 """
 
 import csv
@@ -15,11 +16,15 @@ MEAN = Task("mean", "mean")
 
 class Published(NamedTuple):
     title: str
-    cells: dict[str, dict[Task, str]]  # By method.
+    cells: dict[str, dict[Task, str]]  # The text of each cell, by method and then by task.
 
 
 def published(table: str, dataset: str, backbone: str) -> Published:
-    """The figures of `table` for `dataset`. With no `table`, one with the same backbone, or else with a ResNet."""
+    """Returns the published accuracies of `table` for `dataset`.
+
+    If `table` is empty, a table that uses `backbone` is chosen. If there is none, a table that uses a ResNet is
+    preferred.
+    """
     with importlib.resources.files(__package__).joinpath("published.csv").open(encoding="utf-8") as file:
         records = list(csv.DictReader(file))
     if table and table not in (tables := dict.fromkeys(record["table"] for record in records)):
@@ -34,4 +39,6 @@ def published(table: str, dataset: str, backbone: str) -> Published:
             figure = " ± ".join(filter(None, (record["accuracy"], record["spread"])))
             cells.setdefault(record["method"], {})[Task(record["source"], record["target"])] = figure
     paper, number = first["table"].split("_table")
-    return Published(f"Table {number} of the {paper.upper()} paper, which trains all of {first['backbone']}", cells)
+    return Published(
+        f"Table {number} of the {paper.upper()} paper, which trains all layers of {first['backbone']}", cells
+    )

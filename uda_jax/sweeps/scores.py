@@ -1,4 +1,4 @@
-"""A sweep's results, gathered over seeds and tasks."""
+"""Averages a sweep's results over tasks, and chooses the best settings."""
 
 import dataclasses
 import statistics
@@ -15,7 +15,7 @@ class Scores:
     checkpoint: str
 
     def accuracies(self, row: Row, tasks: Sequence[Task]) -> list[float]:
-        """In percent. Each is a mean over `tasks`, for a seed that has them all."""
+        """Returns the mean accuracy over `tasks`, in percent, for each seed that has a result for all of them."""
         return self._by_seed(row, tasks, lambda it: 100 * it.accuracy[self.checkpoint] if it.accuracy else None)
 
     def validator_scores(self, row: Row, tasks: Sequence[Task]) -> list[float]:
@@ -25,17 +25,18 @@ class Scores:
         return len(self._by_seed(row, tasks, lambda result: 0))
 
     def chosen(self, label: str) -> Row | None:
-        """The one setting for all tasks that the validator likes best. No target label takes part."""
+        """Returns the method's setting with the best mean validator score over all tasks. No target label is used."""
         return self._best(label, self.validator_scores)
 
     def oracle(self, label: str) -> Row | None:
+        """Returns the method's setting with the best mean accuracy, which needs target labels."""
         return self._best(label, self.accuracies)
 
     def settings_of(self, label: str) -> list[Row]:
         return [row for row in self.plan.rows if row.label == label and row.setting]
 
     def _best(self, label: str, values_of: Callable[[Row, Sequence[Task]], list[float]]) -> Row | None:
-        """Of the settings that have all their runs."""
+        """Returns the setting with the highest mean value, among those that have a value for every task and seed."""
         sweep = self.plan.sweep
         values = {row: values_of(row, sweep.tasks) for row in self.settings_of(label)}
         means = {row: statistics.mean(each) for row, each in values.items() if len(each) == len(sweep.seeds)}

@@ -1,4 +1,4 @@
-"""How accuracy, and the validator's score, follow each varied setting."""
+"""Plots the accuracy and the validator's score against each varied setting."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ from uda_jax.sweeps.runs import Row
 from uda_jax.sweeps.scores import Scores
 
 _LINE_STYLES = ("-", "--", ":", "-.")
-_MOST_TASKS = 4  # More are drawn as their mean.
+_MOST_TASKS = 4  # With more tasks than this, only their mean is drawn.
 
 
 def write_sensitivity(scores: Scores, path: Location) -> None:
@@ -23,7 +23,10 @@ def write_sensitivity(scores: Scores, path: Location) -> None:
 
 
 def sensitivity(scores: Scores) -> Figure:
-    """A column for each key. Along it, the other keys stay at the chosen setting, or else at their first values."""
+    """Draws one column of panels for each varied key.
+
+    While one key varies, the others keep the values of the chosen setting, or their first values if none was chosen.
+    """
     sweep = scores.plan.sweep
     groups = {f"{task.source}→{task.target}": [task] for task in sweep.tasks}
     groups = groups if len(groups) <= _MOST_TASKS else {f"mean of {len(groups)} tasks": sweep.tasks}
@@ -50,7 +53,10 @@ def sensitivity(scores: Scores) -> Figure:
 
 
 def _along(scores: Scores, label: str, key: str) -> tuple[list[Row], Row]:
-    """A row for each value of `key`, and what they share. A method without the key has the same row for all."""
+    """Returns one row for each value of `key`, and a row that holds the settings that they share.
+
+    If the method does not have the key, all the rows are the same.
+    """
     anchor = scores.chosen(label) or next(row for row in scores.plan.rows if row.label == label)
     rows = [
         Row(label, tuple((name, value if name == key else held) for name, held in anchor.setting))

@@ -1,6 +1,10 @@
-"""A sweep's accuracies in the papers' layout, each method above its published figures."""
+"""Lays out a sweep's accuracies as the papers do, and formats the table as Markdown or LaTeX.
+
+Each method's row is followed by a row with its published accuracies.
+"""
 
 import itertools
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,9 +15,17 @@ from uda_jax.sweeps.runs import Row
 from uda_jax.sweeps.scores import Scores
 
 MISSING = "missing"
-_MOST_COLUMNS = 12  # With more tasks, each method gets a square of sources by targets, as DomainNet's tables have.
+# With more tasks than this, each method gets a block with a row per source and a column per target, as is usual for
+# DomainNet.
+_MOST_COLUMNS = 12
+_IN_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "#$%&_{}"}
+    | {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "<": "$<$", ">": "$>$", "|": "$|$"}
+    | {"[": "{[}", "*": "{*}"}  # At the start of a row, LaTeX would read these as options of the preceding \\.
+    | {"±": r"$\pm$", "→": r"$\to$"}
+)
 
-_CellOf = Callable[[Sequence[Task]], str]  # From some tasks to their mean.
+_CellOf = Callable[[Sequence[Task]], str]  # Returns the text of the cell that shows the mean over some tasks.
 
 
 class Table(NamedTuple):
@@ -86,18 +98,51 @@ def _notes(scores: Scores) -> list[str]:
     over = f"the mean ± the sample standard deviation of seeds {seeds}" if len(sweep.seeds) > 1 else f"for seed {seeds}"
     notes = [f"Target accuracy in percent, at the {scores.checkpoint} checkpoint: {over}."]
     if missing := len(runs) - len(scores.results):
-        notes.append(f"Missing runs: {missing} of {len(runs)}. A cell that lacks some seeds says how many it has.")
+        notes.append(f"Missing runs: {missing} of {len(runs)}. If a cell lacks some seeds, it shows how many it has.")
     if warned := sum(bool(result.warnings) for result in scores.results.values()):
         notes.append(f"Runs that gave a warning: {warned}. See runs.csv.")
     for label in filter(scores.settings_of, sweep.methods):
         rows, chosen, oracle = scores.settings_of(label), scores.chosen(label), scores.oracle(label)
         judged = sum(len(scores.validator_scores(row, sweep.tasks)) == len(sweep.seeds) for row in rows)
-        among = f", among the {judged} of {len(rows)} settings that it has scored in full" * (judged < len(rows))
+        among = f", among the {judged} of {len(rows)} settings that have a score for every run" * (judged < len(rows))
         notes.append(
             f"Without target labels, {sweep.choose} chooses {chosen}{among}."
             if chosen
             else f"No setting of {label} has a {sweep.choose} score for all its runs, so none is chosen."
         )
         if oracle:
-            notes.append(f"Oracle, picked with the labels: {oracle}.")
+            notes.append(f"The best setting according to the target labels (the oracle) is {oracle}.")
     return notes
+
+
+def as_markdown(table: Table) -> str:
+    rows = [list(map(_for_markdown, row)) for row in (table.header, *table.lines)]
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    return "\n".join([*lines, "", *map(_for_markdown, table.notes), ""])
+
+
+def as_latex(table: Table) -> str:
+    """Returns the table as LaTeX that needs no extra package."""
+    header, *lines = (" & ".join(map(_for_latex, row)) + r" \\" for row in (table.header, *table.lines))
+    caption = rf"\caption{{{_for_latex(' '.join(table.notes))}}}"
+    tabular = [
+        rf"\begin{{tabular}}{{l{'c' * (len(table.header) - 1)}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *lines,
+        r"\hline",
+    ]
+    return "\n".join([r"\begin{table*}", r"\centering", caption, *tabular, r"\end{tabular}", r"\end{table*}", ""])
+
+
+def _for_markdown(text: str) -> str:
+    # An underscore inside a word has no special meaning, so it is not escaped.
+    """Escapes `text`, so that a name that the user chose is not interpreted as Markdown."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _for_latex(text: str) -> str:
+    return " ".join(text.split()).translate(_IN_LATEX)

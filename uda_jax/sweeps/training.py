@@ -1,4 +1,4 @@
-"""Trains a sweep's runs, each in a process of its own, so that none can take the others down."""
+"""Trains a sweep's runs. Each has its own process, so that a crash in one does not stop the others."""
 
 import collections
 import contextlib
@@ -28,9 +28,12 @@ class Failure(NamedTuple):
 def train(
     plan: Plan, runs: Sequence[Run], slots: Sequence[Environment]
 ) -> Generator[tuple[Run, Failure | None], None, None]:
-    """Yields each run as it ends. When it is closed or interrupted, those under way save and stop.
+    """Trains one run at a time in each slot, and yields each run as it ends, with its failure if it had one.
 
-    If the disk cannot hold the data of several tasks, the run is tried again, and from then on tasks take turns.
+    If the generator is closed or interrupted, the runs in progress save a checkpoint and stop.
+
+    If a run fails because the disk cannot hold the data of several tasks, it is tried again. From then on, only runs of
+    the same task are trained at the same time.
     """
     waiting, going = collections.deque(runs), dict[int, _Job]()
     taking_turns, shared_the_disk = False, set[Run]()
@@ -73,6 +76,7 @@ class _Job:
         )
 
     def failure(self) -> Failure | None:
+        """Saves the output of the ended process, and returns why it failed, or None if it succeeded."""
         code = self.process.returncode
         if code in (75, -signal.SIGTERM):
             raise Preempted
@@ -86,7 +90,7 @@ class _Job:
             return None
         if code < 0:
             return Failure(code, f"{signal.strsignal(-code)}.", self._log)
-        lines = output.decode(errors="replace").strip().splitlines() or [f"It exited with {code}."]
+        lines = output.decode(errors="replace").strip().splitlines() or [f"The run exited with code {code}."]
         ours = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
         return Failure(code, (ours or lines)[-1], self._log)
 
