@@ -1,4 +1,4 @@
-"""Google Cloud Storage. An object appears whole or not at all, but there are no folders, renames or locks."""
+"""Reads and writes Google Cloud Storage. Writing an object is atomic, but there are no folders, renames or locks."""
 
 import contextlib
 import json
@@ -19,14 +19,16 @@ from uda_jax.errors import InputError
 
 SCHEME = "gs://"
 REQUESTS_AT_ONCE = 16
-# It names a folder's files and is written after them, so a folder without it is incomplete. Orbax looks for this name.
+# This file lists a folder's files and is written after them, so a folder without it is incomplete. Orbax looks for the
+# same name.
 _COMMIT_FILE = "commit_success.txt"
 _BLOCK_BYTES = 2**24
 _CLIENTS = ("gcsfs.", "aiohttp.", "google.auth.", "google.api_core.")
 _REMEDY = "Check the network and the name, and that this machine's account may use the bucket."
 SECONDS_BETWEEN_WRITES = 1.0  # Cloud Storage refuses more frequent writes to one name.
 
-# Otherwise gcsfs first asks over gRPC what kind each bucket is, which takes a permission that objectAdmin lacks.
+# Without this setting, gcsfs first asks over gRPC what kind each bucket is. That needs a permission which the role
+# objectAdmin does not have.
 os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 
 _last_writes: dict[str, float] = {}
@@ -38,15 +40,15 @@ def is_in_bucket(path: str | os.PathLike[str]) -> bool:
 
 
 def bucket_path(key: str, url: str) -> epath.Path:
-    """The path for a setting, if its bucket can be reached."""
-    # Other machines write there too, so no listing may be remembered.
+    """Returns the path for `url`, after checking that its bucket can be reached. Errors name the setting `key`."""
+    # Other machines write to the bucket too, so a cached listing could be out of date.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     bucket, _, prefix = url.removeprefix(SCHEME).partition("/")
     try:
         if not bucket:
             raise FileNotFoundError(url)
         with failures_as_os_errors():
-            # The roles for objects may list a bucket, but may not ask whether it exists.
+            # The check lists objects, because roles such as objectAdmin are not allowed to ask whether a bucket exists.
             fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
     except FileNotFoundError:
         raise InputError(f"{key}: found no bucket {SCHEME}{bucket}. {_REMEDY}") from None
@@ -57,7 +59,7 @@ def bucket_path(key: str, url: str) -> epath.Path:
 
 @contextlib.contextmanager
 def failures_as_os_errors() -> Iterator[None]:
-    """So that a bucket's failure is reported as a disk's is."""
+    """Turns the errors of the Cloud Storage clients into `OSError`, so that they are handled like disk errors."""
     try:
         yield
     except Exception as error:
@@ -67,7 +69,7 @@ def failures_as_os_errors() -> Iterator[None]:
 
 
 def objects_below(folder: epath.Path) -> dict[str, tuple[int, str]]:
-    """The size and the stamp of each object at any depth, by its name below `folder`, from one listing."""
+    """Lists all objects under `folder`, at any depth, and returns each one's size and stamp by its relative name."""
     prefix = f"{str(folder).removeprefix(SCHEME)}/"
     found = fsspec.filesystem("gcs").find(prefix, detail=True)
     return {
@@ -78,6 +80,7 @@ def objects_below(folder: epath.Path) -> dict[str, tuple[int, str]]:
 
 
 def object_stamp(path: epath.Path) -> str:
+    """Returns the object's stamp: a string of its size, generation and checksum, which changes on every write."""
     return _stamp(fsspec.filesystem("gcs").info(str(path)))
 
 
@@ -86,7 +89,8 @@ def _stamp(details: dict[str, Any]) -> str:
 
 
 def copy_file(source: Path | epath.Path, destination: Path | epath.Path) -> None:
-    if is_in_bucket(destination):  # Closing a stream, even after an error or Ctrl-C, would commit what it holds.
+    # An upload does not use a stream, because closing one would commit a partial file, even after an error or Ctrl-C.
+    if is_in_bucket(destination):
         with _paced(str(destination)):
             fsspec.filesystem("gcs").put_file(str(source), str(destination))
         return
@@ -97,7 +101,7 @@ def copy_file(source: Path | epath.Path, destination: Path | epath.Path) -> None
 
 @contextlib.contextmanager
 def _paced(name: str) -> Iterator[None]:
-    """Waits, if this process has only just written the object."""
+    """Waits before a write if this process wrote the same object less than `SECONDS_BETWEEN_WRITES` ago."""
     time.sleep(max(0.0, _last_writes.get(name, -math.inf) + SECONDS_BETWEEN_WRITES - time.monotonic()))
     yield
     with _last_writes_lock:

@@ -1,4 +1,4 @@
-"""Noticing that a user has edited a class of their own."""
+"""Fingerprints of source code, which detect that a user has edited their own method or backbone."""
 
 import ast
 import hashlib
@@ -7,12 +7,18 @@ from collections.abc import Iterable
 
 
 def code_fingerprint(classes: Iterable[type], *more: str) -> str:
-    """A hash of the classes' files. They are read now, since they may be edited while a run waits for its data."""
+    """Returns a hash of the files that define `classes`, and of the strings in `more`.
+
+    The files are read immediately, because the user may edit them while a run waits for its data.
+    """
     return hashlib.sha256("\n".join([*sorted(set(map(_definitions, classes))), *more]).encode()).hexdigest()[:32]
 
 
 def _definitions(defined: type) -> str:
-    """Its file, without comments and layout, and without a config: settings are compared by their values."""
+    """Returns the code of the file that defines the class, without comments or formatting.
+
+    `get_config` and `get_sweep` are left out, because settings are compared separately, by their values.
+    """
     try:
         module = ast.parse(inspect.getsource(inspect.getmodule(defined)))  # type: ignore[arg-type]
     except (OSError, TypeError):  # A notebook's classes have no file.

@@ -9,13 +9,13 @@ class InputError(ValueError):
 
 
 class TrainingError(RuntimeError):
-    """A run could not go on: its loss was not finite, or memory or disk space ran out."""
+    """A run could not continue: its loss was not finite, or memory or disk space ran out."""
 
 
 class Preempted(SystemExit):
-    """A run stopped through no fault of its own, and the same call goes on with it.
+    """A run was interrupted from outside, for example by a preemption. Repeat the same call to resume it.
 
-    Left uncaught, it ends the program with the exit code 75, and `except Exception` lets it pass.
+    If nothing catches it, the program ends with the exit code 75. `except Exception` does not catch it.
     """
 
     def __init__(self, message: str = "") -> None:
@@ -24,7 +24,7 @@ class Preempted(SystemExit):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, which suggests the nearest one."""
+    """Returns the error for a name that is not in `known`. The message suggests the most similar known name."""
     known = list(known)
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -33,6 +33,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def first_few(items: Sequence[str], separator: str = ", ", limit: int = 8) -> str:
-    """A list that is short enough for a message."""
+    """Joins the first `limit` items for use in a message, and says how many more there are."""
     rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])

@@ -14,13 +14,13 @@ from etils import epath
 from uda_jax import buckets
 from uda_jax.errors import InputError
 
-Location: TypeAlias = Path | epath.Path  # The second only in a bucket.
+Location: TypeAlias = Path | epath.Path  # `epath.Path` is used only for paths in a bucket.
 
 _INCOMPLETE = ".incomplete-"
 
 
 def located(key: str, value: str | os.PathLike[str]) -> Location:
-    """The absolute path for a setting, which may be in a bucket."""
+    """Returns the absolute path for the setting `key`, on a disk or in a bucket."""
     if buckets.is_in_bucket(value):
         return buckets.bucket_path(key, os.fspath(value))
     if "://" in os.fspath(value):
@@ -29,14 +29,14 @@ def located(key: str, value: str | os.PathLike[str]) -> Location:
 
 
 def local_path(key: str, value: str | os.PathLike[str]) -> Path:
-    """The absolute path for a setting. Shells leave the `~` in `--flag=~/x` as it is, so it is expanded here."""
+    """Returns the absolute path on a disk for the setting `key`. It expands `~`, which shells leave in `--flag=~/x`."""
     if "://" in os.fspath(value):
         raise InputError(f"{key} is {value}. Give a path on a disk.")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
 def output_file(key: str, value: str | os.PathLike[str], ending: str) -> Location:
-    """A file to write. Its ending keeps a slip from replacing a file of another kind."""
+    """Checks and returns the path of a file to write. Requiring `ending` stops a typo from replacing other files."""
     path = located(key, value)
     if path.is_dir() or path.suffix.lower() != ending:
         raise InputError(f"{key} is {path}. Give the name of a file that ends in {ending}.")
@@ -45,7 +45,7 @@ def output_file(key: str, value: str | os.PathLike[str], ending: str) -> Locatio
 
 
 def output_folder(key: str, value: str | os.PathLike[str]) -> Location:
-    """A folder to write in, which need not exist yet."""
+    """Checks and returns the path of a folder to write in. The folder does not have to exist yet."""
     path = located(key, value)
     if isinstance(path, Path):
         existing = next(each for each in (path, *path.parents) if os.path.exists(each))
@@ -56,7 +56,7 @@ def output_folder(key: str, value: str | os.PathLike[str]) -> Location:
 
 @contextlib.contextmanager
 def atomically(path: Location) -> Iterator[Path]:
-    """Yields a path on a disk at which to create a file or a folder, which becomes `path` if the block succeeds."""
+    """Yields a temporary path on a disk. Create a file or folder there: it becomes `path` if the block succeeds."""
     if not isinstance(path, Path):
         with tempfile.TemporaryDirectory(prefix="uda-jax-") as temporary:
             yield (made := Path(temporary, path.name))
@@ -67,7 +67,8 @@ def atomically(path: Location) -> Iterator[Path]:
     try:
         yield scratch / path.name
         for file in filter(Path.is_file, scratch.rglob("*")):
-            with file.open("rb") as opened:  # Or a machine that loses power could keep the name without the content.
+            # Without fsync, a power failure could leave the file with its final name but without its content.
+            with file.open("rb") as opened:
                 os.fsync(opened.fileno())
         os.replace(scratch / path.name, path)
     finally:
@@ -76,7 +77,7 @@ def atomically(path: Location) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def on_disk(path: Location) -> Iterator[Path]:
-    """The file itself, or a copy of one in a bucket."""
+    """Yields a path on a disk from which to read the file. A file in a bucket is copied to a temporary folder."""
     if isinstance(path, Path):
         yield path
         return
@@ -86,13 +87,13 @@ def on_disk(path: Location) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path, name: str = "*") -> None:
-    """Removes what `atomically` left in `folder` when its process was killed. The caller holds a lock."""
+    """Removes what `atomically` left in `folder` when its process was killed. The caller must hold a lock."""
     for abandoned in folder.glob(f"{_INCOMPLETE}{name}-*"):
         shutil.rmtree(abandoned)
 
 
 def is_complete(folder: Location) -> bool:
-    """Whether `atomically` has made this folder."""
+    """Returns whether `atomically` has finished writing this folder."""
     return folder.is_dir() if isinstance(folder, Path) else buckets.is_uploaded(folder)
 
 
@@ -105,14 +106,14 @@ def copy_folder(source: Location, destination: Path) -> None:
 
 
 def folder_size(folder: Location) -> int:
-    """In bytes."""
+    """Returns the total size of the files in `folder`, in bytes."""
     if isinstance(folder, Path):
         return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return sum(size for size, _ in buckets.objects_below(folder).values())
 
 
 def remove_folder(folder: Location) -> None:
-    """Removes a folder that `atomically` made. If that is cut short, what is left does not count as complete."""
+    """Removes a folder that `atomically` made. If this is interrupted, the remains do not count as complete."""
     if isinstance(folder, Path):
         shutil.rmtree(folder.rename(folder.with_name(f"{_INCOMPLETE}{folder.name}-{uuid.uuid4().hex}")))
     else:
@@ -120,9 +121,10 @@ def remove_folder(folder: Location) -> None:
 
 
 def children(folder: Location) -> list[Location]:
-    """What lies in `folder`, if it exists, by name."""
+    """Returns the files and folders in `folder`, sorted by name, or an empty list if it does not exist."""
     try:
-        names = {child.name for child in folder.iterdir() if child != folder}  # A console's folder lists itself.
+        # A folder that was created in the Cloud Console appears in its own listing, so it is filtered out.
+        names = {child.name for child in folder.iterdir() if child != folder}
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [folder / name for name in sorted(names)]

@@ -1,4 +1,4 @@
-"""Telling the user how much work there is, and how far it has come."""
+"""Progress bars, and sizes in a form that people can read."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
-    """A bar with the time left, which redraws seldom when it is written to a log file."""
+    """Returns a progress bar that shows the time left. Outside a terminal, it is redrawn only every 30 seconds."""
     return tqdm(
         desc=description,
         total=total,
@@ -22,6 +22,6 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
 
 
 def in_words(size: int) -> str:
-    """A number of bytes, such as `3.9 GB`."""
+    """Formats a number of bytes, for example as `3.9 GB`."""
     scale, unit = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= pair[0] or pair[1] == "kB")
     return f"{size / scale:.1f} {unit}"

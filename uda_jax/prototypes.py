@@ -1,10 +1,13 @@
-"""PFAN's prototypes and selection, as pure functions of arrays. Importing them loads nothing heavier than JAX.
+"""PFAN's prototypes and selection, as pure functions of arrays. Importing them needs only JAX.
 
-Like the losses, they work under `jit`, `grad`, `vmap` and sharding, and compute in at least float32. Row masks make a
-padded batch give the unpadded result, whatever the padding holds. With `axis_name`, under `shard_map` or `pmap`, they
-see the global batch, and every device gets the same prototypes. Absent classes and empty selections give no NaN.
+A prototype is the mean feature of one class. A local prototype is that mean within one batch.
 
-Equations are those of Chen et al., "Progressive Feature Alignment for Unsupervised Domain Adaptation", CVPR 2019.
+Like the losses, these functions work under `jit`, `grad`, `vmap` and sharding, and compute in at least float32. With a
+row mask, a padded batch gives the same result as the unpadded one, whatever values the padding holds. With `axis_name`,
+under `shard_map` or `pmap`, they use the global batch, and every device gets the same prototypes. Absent classes and
+empty selections give no NaN.
+
+Equation numbers refer to Chen et al., "Progressive Feature Alignment for Unsupervised Domain Adaptation", CVPR 2019.
 """
 
 from collections.abc import Hashable
@@ -27,15 +30,15 @@ class Prototypes(NamedTuple):
     centres: jax.Array  # [classes, width]: the global prototypes, c. Zero for a class that is not present.
     present: jax.Array  # [classes]: whether the class has a prototype.
     running_means: jax.Array  # [classes, width]: the mean of this round's local prototypes, c̄.
-    counts: jax.Array  # [classes]: how many local prototypes that mean holds.
+    counts: jax.Array  # [classes]: the number of local prototypes in that mean.
 
 
 class Selection(NamedTuple):
-    """One entry for each target row. A row that is masked out has the label 0 and the similarity -1."""
+    """The result of `select`, with one entry for each target row. A masked row has the label 0 and similarity -1."""
 
     labels: jax.Array  # The class of the most similar source prototype.
     similarities: jax.Array  # The cosine similarity to that prototype, ψ.
-    selected: jax.Array
+    selected: jax.Array  # Whether the row is selected.
 
 
 def initialise(
@@ -46,13 +49,13 @@ def initialise(
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Prototypes:
-    """The prototypes at the start of a round: each class's mean feature (Eq. 1 and 6).
+    """Returns the prototypes at the start of a round, which are each class's mean feature (Eq. 1 and 6).
 
     Args:
         features: `[rows, width]`, of the whole source, or of the whole target.
         labels: `[rows]`, from 0 to `num_classes - 1`. A row with any other label is left out.
         num_classes: A Python integer.
-        mask: `[rows]`, true for the rows that count, such as the selected ones.
+        mask: `[rows]`, true for the rows to include, such as the selected ones.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Example:
@@ -70,11 +73,13 @@ def initialise(
 
 
 def threshold(number: ArrayLike, *, growth: ArrayLike = 0.8) -> jax.Array:
-    """The similarity that a target image needs in round `m`: `sigmoid(μ (m + 1)) − 0.01` (Eq. 3).
+    """Returns the similarity that a target image needs to be selected in round `m` (Eq. 3).
+
+        τ = sigmoid(μ (m + 1)) − 0.01
 
     Args:
-        number: `m`. The paper's Algorithm 1 starts at 1.
-        growth: `μ`.
+        number: The round's number, `m`. The paper's Algorithm 1 counts from 1.
+        growth: `μ`, which sets how fast the threshold rises.
 
     Example:
         >>> round(float(threshold(1)), 3)
@@ -96,12 +101,13 @@ def select(
 
     Args:
         target_features: `[rows, width]`.
-        source_prototypes: From `initialise`. A class that is not present labels no row.
+        source_prototypes: From `initialise`. No row gets the label of a class that has no prototype.
         threshold: A scalar, `τ`.
-        floor: The least share of each pseudo-class to select, rounded up, most similar first. Rows that tie with the
-            last of those join it. The paper has no floor, and its selection can shrink as `τ` rises.
+        floor: The minimum fraction to select among the rows with each pseudo-label, even if they are below the
+            threshold. The count is rounded up, the most similar rows are taken first, and rows that tie with the last
+            one are selected too. The paper has no floor, so its selection can shrink as `τ` rises.
         mask: `[rows]`, true for real rows.
-        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. The floor counts all their rows.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. `floor` applies to the global batch.
 
     Example:
         >>> source = initialise(jnp.eye(2), jnp.arange(2), num_classes=2)
@@ -140,14 +146,15 @@ def update(
         c̄ ← the mean of this round's local prototypes, which are the class's mean feature in each batch
         c ← ρ² c̄ + (1 − ρ²) c,   with ρ = cos(c̄, c)
 
-    A class that is absent from the batch stays as it is. One that had no prototype takes `c̄`. Only `features` carry a
-    gradient, so call this inside your loss, align the new `centres`, and keep the result for the next step.
+    A class that is absent from the batch keeps its prototype. A class that had no prototype gets `c̄`. The gradient
+    flows only to `features`. Call this inside your loss function, pass the new `centres` to `prototype_alignment`, and
+    keep the result for the next step.
 
     Args:
         prototypes: From `initialise`, or from the step before.
         features: `[rows, width]`.
         labels: `[rows]`: labels, or pseudo-labels.
-        mask: `[rows]`, true for the rows that count.
+        mask: `[rows]`, true for the rows to include.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Example:
@@ -168,9 +175,9 @@ def update(
 
 
 def _cutoffs(labels: jax.Array, similarities: jax.Array, num_classes: int, floor: ArrayLike) -> jax.Array:
-    """For each class, the similarity of the last row within the floor, or infinity if there is none."""
+    """Returns for each class the lowest similarity that the floor selects, or infinity if it selects no row."""
     sizes = jnp.sum(labels[:, None] == jnp.arange(num_classes), axis=0)
-    # A product such as 0.3 · 10 can land just above a whole number.
+    # Rounding can put a product such as 0.3 · 10 just above a whole number, so it is reduced slightly before `ceil`.
     quotas = jnp.ceil(jnp.clip(floor, 0, 1) * sizes * (1 - 1e-6)).astype(sizes.dtype)
     _, negated = jax.lax.sort((labels, -similarities), num_keys=2)
     in_order = jnp.append(-negated, jnp.inf)

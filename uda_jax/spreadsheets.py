@@ -1,4 +1,4 @@
-"""Writing CSV files in which users' file and class names stay text."""
+"""Writes CSV files in which a spreadsheet cannot mistake a file name or a class name for a formula."""
 
 import csv
 import io
@@ -17,17 +17,17 @@ def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[obj
 
 
 def csv_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """Without their line endings."""
+    """Yields the header and then each row as a line of CSV, without a line ending."""
     for row in itertools.chain([header], rows):
         csv.writer(line := io.StringIO()).writerow([_as_text(str(cell)) for cell in row])
         yield line.getvalue().removesuffix("\r\n")
 
 
 def from_cell(cell: str) -> str:
-    """The name behind a cell that `write_csv` wrote."""
+    """Returns the original text of a cell, without the apostrophe that `write_csv` may have added."""
     return cell[1:] if re.match(f"'{_FORMULA}", cell) else cell
 
 
 def _as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula. A number such as -1 is harmless as it is."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula. Numbers such as -1 are unchanged."""
     return f"'{cell}" if re.match(_FORMULA, cell) and not re.fullmatch(r"[+-]?\d+(\.\d+)?", cell) else cell

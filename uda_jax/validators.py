@@ -1,8 +1,9 @@
 """Scores that rank a run's checkpoints without target labels. Higher is better.
 
-Each is a pure function of arrays that runs on the host, in float64, and returns a float. Give it the outputs for a
-whole sample, without augmentation: an average over batches is another quantity. A NaN or an infinity among the inputs
-gives NaN, which you should rank last.
+Each score is a pure function that takes arrays and returns a float. It computes with NumPy in float64, so it cannot be
+used under `jit`. Give it the outputs for a whole sample of images, without augmentation, because the average of the
+scores of several batches is not the score of the sample. If an input contains NaN or infinity, the score is NaN, which
+you should rank last.
 """
 
 import warnings
@@ -32,7 +33,7 @@ _BATCH_ROWS = 32
 
 
 def source_accuracy(logits: ArrayLike, labels: ArrayLike) -> float:
-    """The share of held-out source images that are right. It knows nothing of the target.
+    """Returns the accuracy on held-out source images. This score does not use the target at all.
 
     Args:
         logits: `[rows, classes]`.
@@ -48,7 +49,9 @@ def source_accuracy(logits: ArrayLike, labels: ArrayLike) -> float:
 
 
 def entropy(logits: ArrayLike) -> float:
-    """`−mean_i H(p_i)` for the target's `p = softmax(logits)`. One class for every image gets the best score.
+    """Returns the negative mean entropy, `−mean_i H(p_i)`, of the target's predictions `p = softmax(logits)`.
+
+    A model that confidently predicts the same class for every image gets the best score.
 
     Args:
         logits: `[rows, classes]`.
@@ -64,7 +67,9 @@ def entropy(logits: ArrayLike) -> float:
 
 
 def information_maximisation(logits: ArrayLike) -> float:
-    """IM: `H(mean_i p_i) − mean_i H(p_i)`. It assumes that the target's classes are about equally frequent.
+    """Returns IM, `H(mean_i p_i) − mean_i H(p_i)`, for the target's predictions `p = softmax(logits)`.
+
+    It assumes that the target's classes are about equally frequent.
 
     Args:
         logits: `[rows, classes]`.
@@ -80,7 +85,9 @@ def information_maximisation(logits: ArrayLike) -> float:
 
 
 def nuclear_norm(logits: ArrayLike) -> float:
-    """BNM: the sum of the singular values of `p`, over its largest possible value `√(rows · min(rows, classes))`.
+    """Returns BNM, the sum of the singular values of the target's predictions `p = softmax(logits)`.
+
+    The sum is divided by its largest possible value, `√(rows · min(rows, classes))`.
 
     Args:
         logits: `[rows, classes]`.
@@ -98,11 +105,15 @@ def nuclear_norm(logits: ArrayLike) -> float:
 
 
 def soft_neighbourhood_density(logits: ArrayLike, *, temperature: float = 0.05) -> float:
-    """SND: `mean_a H(softmax_{b ≠ a}(cos(p_a, p_b) / temperature))`. Identical predictions get the best score.
+    """Returns SND, which is high when each of the target's predictions `p = softmax(logits)` has many similar ones.
+
+        SND = mean_a H(softmax_{b ≠ a}(cos(p_a, p_b) / temperature))
+
+    A model that makes the same prediction for every image gets the best score.
 
     Args:
         logits: `[rows, classes]`.
-        temperature: Of the softmax over the neighbours.
+        temperature: The temperature of the softmax over the neighbours.
 
     Example:
         >>> round(soft_neighbourhood_density([[1, 0]] * 3), 4)
@@ -126,10 +137,11 @@ def soft_neighbourhood_density(logits: ArrayLike, *, temperature: float = 0.05) 
 
 
 def class_ami(features: ArrayLike, logits: ArrayLike) -> float:
-    """ClassAMI: the adjusted mutual information between the predicted classes and a k-means of the features.
+    """Returns ClassAMI, the adjusted mutual information between the predicted classes and clusters of the features.
 
-    The k-means has a cluster for each class, and starts at the mean feature of each predicted class, or at 0 for one
-    that is never predicted, so it needs no seed. One class for every image scores 0.
+    The clusters come from k-means, with one cluster for each class. Each centre starts at the mean feature of a
+    predicted class, or at 0 if that class is never predicted, so no seed is needed. A model that predicts the same
+    class for every image scores 0.
 
     Args:
         features: `[rows, width]`.
@@ -154,13 +166,14 @@ def class_ami(features: ArrayLike, logits: ArrayLike) -> float:
     centres = members.T @ features / counts.clip(min=1)[:, None]
     centres = centres[np.argsort(-counts, kind="stable")[: len(features)]]  # There may be fewer rows than classes.
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They say that features have collapsed, or that few rows share a class.
+        # scikit-learn warns if the features have collapsed, or if few rows share a class. Both can happen here.
+        warnings.simplefilter("ignore")
         clusters = KMeans(len(centres), init=centres, n_init=1).fit_predict(features)
         return float(adjusted_mutual_info_score(predicted, clusters))
 
 
 def dev(logits: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> float:
-    """DEV: minus the target's risk, as held-out source images estimate it under importance weights.
+    """Returns DEV, the negative of the target's risk, estimated from importance-weighted held-out source images.
 
     With each image's cross-entropy `l`, and `η = −Cov(w l, w) / Var(w)`, or 0 if the weights are all equal:
 
@@ -190,19 +203,20 @@ def dev(logits: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> float:
 def importance_weights(
     source_features: ArrayLike, target_features: ArrayLike, held_out_features: ArrayLike, *, seed: int = 0
 ) -> np.ndarray:
-    """DEV's weight for each held-out source image: `(sources / targets) · P(target | f) / P(source | f)`.
+    """Returns DEV's weight for each held-out source image: `(sources / targets) · P(target | f) / P(source | f)`.
 
     The probabilities come from the best of nine domain classifiers, with two hidden layers and weight decays from 0.1
-    to 1e-5. Each trains on four fifths of both domains, and stops and is judged on the rest.
+    to 1e-5. Each is trained on four fifths of both domains. The last fifth is used for early stopping, and to choose
+    the best classifier.
 
     Args:
         source_features: `[sources, width]`, of images that the model was trained on.
         target_features: `[targets, width]`.
         held_out_features: `[rows, width]`.
-        seed: Of the split and the classifiers.
+        seed: The random seed for the split and the classifiers.
 
     Returns:
-        `[rows]`. They are all 1 if a domain has fewer than 10 rows, which is too few to tell them apart.
+        `[rows]`. They are all 1 if a domain has fewer than 10 rows, which is too few to train a classifier.
 
     Example:
         >>> importance_weights([[0.0]], [[1.0]], [[0.5], [0.7]]).tolist()
@@ -227,7 +241,8 @@ def importance_weights(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         best = max(map(fitted, _WEIGHT_DECAYS), key=lambda classifier: classifier.best_validation_score_)
-    log_odds = held_out  # From the layers, since a probability that rounds to 1 has lost them.
+    # The log odds are computed from the layers, because they cannot be recovered from a probability that rounds to 1.
+    log_odds = held_out
     for number, (kernel, bias) in enumerate(zip(best.coefs_, best.intercepts_, strict=True)):
         log_odds = (log_odds.clip(min=0) if number else log_odds) @ kernel + bias
     return len(source) / len(target) * np.exp(log_odds[:, 0].clip(max=100))

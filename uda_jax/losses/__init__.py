@@ -1,8 +1,9 @@
-"""Domain adaptation losses as pure functions of arrays. Importing them loads nothing heavier than JAX.
+"""Domain adaptation losses as pure functions of arrays. Importing them needs only JAX.
 
-Every loss works under `jit`, `grad`, `vmap` and sharding, and computes in at least float32. Row masks make a padded
-batch give the unpadded result, whatever the padding holds. With `axis_name`, under `shard_map` or `pmap`, a loss is
-that of the global batch, and every device gets the same value.
+Every loss works under `jit`, `grad`, `vmap` and sharding, and computes in at least float32. A row is one example of a
+batch. If a batch is padded, pass a mask that is true for the real rows: the result is then that of the unpadded batch,
+whatever values the padding holds. Under `shard_map` or `pmap`, pass `axis_name`: the loss is then computed over the
+global batch, and every device gets the same value.
 """
 
 from uda_jax.losses.adversarial import domain_cross_entropy, multilinear_map

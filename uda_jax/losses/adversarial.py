@@ -1,4 +1,4 @@
-"""What goes into a domain discriminator, and the loss on what comes out."""
+"""The input to a domain discriminator, and the loss on its output."""
 
 import math
 from collections.abc import Hashable
@@ -23,17 +23,17 @@ def multilinear_map(
         without projections:  flatten(p ⊗ f)
         with (A_f, A_p):      (f A_f) ⊙ (p A_p) / √m
 
-    Nothing is held constant. CDAN passes `stop_gradient(probabilities)`.
+    The gradient flows to both inputs. CDAN itself passes `stop_gradient(probabilities)`.
 
     Args:
         features: `[rows, width]`.
         probabilities: `[rows, classes]`.
         projections: `A_f`, `[width, m]`, and `A_p`, `[classes, m]`. CDAN draws their entries once, from N(0, 1).
         mask: `[rows]`, true for real rows. The others give 0.
-        axis_name: Accepted as by every loss. Rows do not interact, so each device gets the values of its own rows.
+        axis_name: Has no effect. The rows are independent, so each device gets the values of its own rows.
 
     Returns:
-        `[rows, classes · width]`, one class after another, or with projections `[rows, m]`.
+        `[rows, classes · width]`, ordered by class and then by feature. With projections, `[rows, m]`.
 
     Example:
         >>> multilinear_map(jnp.array([[4.0, 8.0]]), jnp.array([[0.25, 0.75]])).tolist()
@@ -72,15 +72,15 @@ def domain_cross_entropy(
 
         L = ½ Σ_source w_i softplus(−u_i) / Σ_source w_i + ½ Σ_target w_j softplus(u_j) / Σ_target w_j
 
-    The discriminator should lower it and the features raise it, so compute the scores from
-    `reverse_gradient(features)`.
+    The discriminator should minimise this loss and the feature extractor should maximise it, so compute the scores
+    from `reverse_gradient(features)`.
 
     Args:
         source_scores: `[source rows]`, the discriminator's logits for "source". Or `[source rows, ...]`, for several
             discriminators, whose cross-entropies are averaged.
         target_scores: `[target rows]` or `[target rows, ...]`, also logits for "source".
         source_weights: `[source rows]`, at least 0; 1 by default. In the numerator they keep their gradient.
-        target_weights: `[target rows]`, likewise.
+        target_weights: `[target rows]`, the same for the target.
         source_mask: `[source rows]`, true for real rows.
         target_mask: `[target rows]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
@@ -104,7 +104,7 @@ def domain_cross_entropy(
 def _mean_of_domain(
     domain: str, scores: ArrayLike, weights: ArrayLike | None, mask: ArrayLike | None, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array]:
-    """One domain's weighted mean cross-entropy, and whether it has any weight."""
+    """Returns one domain's weighted mean cross-entropy, and whether any of its rows has a weight above 0."""
     name, scores = f"{domain}_scores", jnp.asarray(scores)
     if scores.ndim == 0:
         raise ValueError(f"{name} must have shape [rows] or [rows, ...], but is a scalar.")

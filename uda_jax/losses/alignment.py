@@ -25,11 +25,11 @@ def prototype_alignment(
     Args:
         source_prototypes: `[classes, width]`.
         target_prototypes: `[classes, width]`.
-        mask: `[classes]`, true for the classes that count. With none the result is 0.
+        mask: `[classes]`, true for the classes to include. If there are none, the result is 0.
         reduction: `"sum"` as above, or `"mean"` over those classes and the width, as in MSTN's code. The sum grows
-            with both, and easily swamps a cross-entropy.
+            with the number of classes and the width, and can easily become much larger than a cross-entropy.
         axis_name: The axis of `shard_map` or `pmap` over which the *classes* are split. Leave it out for prototypes
-            that every device holds whole, as those of `uda_jax.prototypes` are.
+            that are replicated on every device, such as those from `uda_jax.prototypes`.
 
     Returns:
         A scalar.

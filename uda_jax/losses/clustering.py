@@ -1,4 +1,4 @@
-"""How well a batch's rows cluster by label."""
+"""CAT's clustering loss, which measures how well the rows of a batch cluster by label."""
 
 from collections.abc import Hashable
 

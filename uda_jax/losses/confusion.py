@@ -1,4 +1,4 @@
-"""How much a batch's predictions confuse one class with another."""
+"""MCC's loss, which measures how much a batch's predictions confuse one class with another."""
 
 from collections.abc import Hashable
 
@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from uda_jax.losses.entropies import certainty
 from uda_jax.losses.rows import any_row, check_above_zero, class_shares, masked_rows, mean_of_rows
 
-# Guards the division for a class that no row predicts. Its square is still a normal float32, as derivatives need.
+# Avoids a division by zero for a class that no row predicts. Derivatives use the square of this value, so the square
+# must not underflow in float32.
 _LEAST_MASS = 1e-12
 
 
@@ -28,12 +29,13 @@ def minimum_class_confusion(
         M_jk = Σ_i w_i p_ij p_ik
         L = 1 − Σ_j π_j M_jj / Σ_k M_jk
 
-    `π` holds the prior's shares. By default they are even, so that even an absent class is urged to take some rows.
+    `π` is the prior, normalised to sum to 1. By default it is uniform, so the loss encourages predictions of every
+    class, including a class that is absent from the target.
 
     Args:
         logits: `[rows, classes]`, of the target.
         temperature: `T`, above 0.
-        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
+        prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
@@ -52,7 +54,7 @@ def minimum_class_confusion(
     logits = logits / temperature
     p = jax.nn.softmax(logits)
     weighted = jax.lax.stop_gradient(1 + certainty(logits))[:, None] * p
-    # Each p_i sums to 1, so neither the diagonal of M nor its row sums need the matrix itself.
+    # Each p_i sums to 1, so the diagonal and the row sums of M can be computed without building M.
     diagonal, mass = mean_of_rows(weighted * p, mask, axis_name), mean_of_rows(weighted, mask, axis_name)
     purity = jnp.sum(class_shares(prior, logits) * diagonal / jnp.maximum(mass, _LEAST_MASS))
     return jnp.where(any_row(mask, axis_name), 1 - purity, 0)

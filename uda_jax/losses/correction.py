@@ -27,12 +27,13 @@ def correction_discrepancy(
 
         L = Σ_k ½ ‖μ(rows[labels == k]) − μ(corrected_rows[subsets[k]])‖² / classes
 
-    A class adds 0 if either of its sets is empty. The authors' code has a linear-time estimate in place of the
-    distance, which tells the two sets apart only if they are equally large. The ½ matches it for sets of one row.
+    A class adds 0 if either of its sets is empty. The authors' code uses a linear-time estimate of this
+    distance, which mixes the two sets unless they have the same size. The factor ½ makes our value equal to theirs
+    when each set has one row.
 
     Args:
         rows: `[rows, width]`, the source's activations before the correction.
-        corrected_rows: The same shape, after it.
+        corrected_rows: The same shape, the activations after the correction.
         labels: `[rows]`, integers.
         subsets: `[classes, rows]`, true where a row is in a class's subset.
         scales: One factor of the bandwidth for each kernel, above 0.
@@ -47,7 +48,7 @@ def correction_discrepancy(
 
     Example:
         >>> rows, labels = jnp.array([[0.0], [99.0]]), jnp.array([0, 1])
-        >>> subsets = jnp.array([[False, True], [False, True]])  # Only class 0 is compared with the other's row.
+        >>> subsets = jnp.array([[False, True], [False, True]])  # Both classes are compared with the second row.
         >>> float(correction_discrepancy(rows, rows, labels, subsets, scales=[1], bandwidth=1.0))
         0.5
 

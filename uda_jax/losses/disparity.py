@@ -1,4 +1,4 @@
-"""How much two classifiers differ."""
+"""Losses that measure how much two classifier heads differ."""
 
 from collections.abc import Hashable
 
@@ -36,8 +36,8 @@ def margin_disparity_discrepancy(
 
         L = −margin · mean_source log p_i − mean_target log min(1 − p_i + offset, 1)
 
-    A term with no rows is 0. The auxiliary head should lower the loss and the features raise it, so compute the
-    auxiliary logits from `reverse_gradient(features)`. The main head's logits get no gradient.
+    A term with no rows is 0. The auxiliary head should minimise the loss and the feature extractor should maximise
+    it, so compute the auxiliary logits from `reverse_gradient(features)`. The main head's logits get no gradient.
 
     Args:
         source_logits: `[source rows, classes]`, of the main head.
@@ -46,7 +46,7 @@ def margin_disparity_discrepancy(
         target_aux_logits: The same shape, of the auxiliary head.
         margin: The weight of the source's term.
         offset: Bounds a target row's cost at `−log offset`, as in Transfer-Learning-Library. With 0 the logarithm is
-            exact and unbounded, and still finite.
+            exact. The cost then has no upper bound, but it is always finite.
         source_mask: `[source rows]`, true for real rows.
         target_mask: `[target rows]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
@@ -117,7 +117,7 @@ def classifier_discrepancy(
 
 
 def weight_overlap(first_kernel: ArrayLike, second_kernel: ArrayLike) -> jax.Array:
-    """ATT's penalty, which pushes the first layers of its two labellers apart.
+    """ATT's penalty, which pushes the first layers of its two labelling heads apart.
 
         Ω = Σ_ij |(W₁ W₂ᵀ)_ij| / inputs
 
@@ -144,7 +144,10 @@ def weight_overlap(first_kernel: ArrayLike, second_kernel: ArrayLike) -> jax.Arr
 
 
 def _log_probability_of_others(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """`log(1 − softmax(logits)[label])`, as a sum over the other classes: the difference would round to 0."""
+    """Returns `log(1 − softmax(logits)[label])` for each row.
+
+    It sums the probabilities of the other classes, because the subtraction would round to 0 for a confident row.
+    """
     classes = logits.shape[1]
     if classes == 1:
         return jnp.full_like(logits[:, 0], LOG_ZERO)

@@ -1,4 +1,4 @@
-"""Jensen-Shannon divergence, and SCDA's mean of it over pairs of images of one class."""
+"""The Jensen-Shannon divergence, and SCDA's PDD, which averages it over pairs of images of the same class."""
 
 import functools
 from collections.abc import Hashable
@@ -19,8 +19,9 @@ from uda_jax.losses.rows import (
     unsharded,
 )
 
-# PDD holds about this many [row, row, class] entries at once. On a CPU, they fit the processor's cache. An accelerator
-# is idle between small blocks, so there the limit is memory: 512 MiB, if the compiler does not fuse them away.
+# PDD is computed in blocks of about this many [row, row, class] entries. On a CPU, a block should fit in the
+# processor's cache. An accelerator would be idle between small blocks, so its limit is set by memory instead: a block
+# takes 512 MiB if the compiler stores it in full.
 _CPU_BLOCK_ENTRIES = 2**19
 _ACCELERATOR_BLOCK_ENTRIES = 2**27
 
@@ -38,7 +39,7 @@ def js_divergence(
         logits_p: `[..., classes]`.
         logits_q: The same shape as `logits_p`.
         mask: `[...]`, true for real rows. The others give 0.
-        axis_name: Accepted as by every loss. Rows do not interact, so each device gets the values of its own rows.
+        axis_name: Has no effect. The rows are independent, so each device gets the values of its own rows.
 
     Returns:
         `[...]`, between 0 and log 2.
@@ -73,11 +74,11 @@ def prediction_distribution_discrepancy(
 
     With `q = softmax(logits / T)`:
 
-        intra = T² · mean JS(q_i, q_j) over source rows i < j with one label
+        intra = T² · mean JS(q_i, q_j) over source rows i < j with the same label
         inter = T² · mean JS(q_i, q_j) over source rows i and confident target rows j whose argmax is i's label
 
-    A term with no pairs is 0. The classifier should raise both terms and the features lower them, so compute the
-    logits from `reverse_gradient(features)` and subtract the terms from the loss.
+    A term with no pairs is 0. The classifier should maximise both terms and the feature extractor should minimise
+    them, so compute the logits from `reverse_gradient(features)` and subtract the terms from the loss.
 
     Args:
         source_logits: `[source rows, classes]`.
@@ -87,7 +88,7 @@ def prediction_distribution_discrepancy(
         threshold: A target row is confident if its largest probability, at temperature 1, is at least this.
         source_mask: `[source rows]`, true for real rows.
         target_mask: `[target rows]`, true for real rows.
-        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. Pairs then cross devices.
+        axis_name: The axis of `shard_map` or `pmap` over which the rows are split. Pairs are formed across devices.
 
     Returns:
         The scalars `(intra, inter)`.
@@ -135,15 +136,17 @@ def prediction_distribution_discrepancy(
 
 
 def _js(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
+    """Returns the Jensen-Shannon divergence between two distributions that are given as log-probabilities."""
     return (
         jnp.sum(jnp.exp(log_p) * _log_over_mean(log_p, log_q) + jnp.exp(log_q) * _log_over_mean(log_q, log_p), -1) / 2
     )
 
 
 def _log_over_mean(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
-    """`log(p / m)`. In the gap between the logarithms, it keeps its precision when p is close to q.
+    """Returns `log(p / m)`, where `m = (p + q) / 2`.
 
-    A difference of entropies does not, and PDD multiplies that error by T².
+    It is computed from `log q − log p`, which stays precise when p is close to q. Computing JS as a difference of
+    entropies would lose that precision, and PDD multiplies the error by T².
     """
     gap = log_q - log_p
     q_ahead = jnp.where(gap > 0, gap, 0)
@@ -152,20 +155,21 @@ def _log_over_mean(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _sum_js_over_pairs(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
-    """The sum of `JS(rows[i], partners[j])` where `pairs[i, j]`, from log-probabilities."""
+    """Sums `JS(rows[i], partners[j])` wherever `pairs[i, j]` is true. The inputs are log-probabilities."""
     return jnp.sum(_shares(rows, partners, pairs)) + jnp.sum(_shares(partners, rows, pairs.T))
 
 
 @_sum_js_over_pairs.defjvp
 def _with_derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    # The derivative of JS by log p is p's own share of it, so the backward pass has nothing to keep or to repeat.
+    # The derivative of JS with respect to log p is p · log(p / m) / 2, which the forward pass has already computed. So
+    # the backward pass does not need to store or recompute a [row, row, class] array.
     rows, partners, pairs = primals
     of_rows, of_partners = _shares(rows, partners, pairs), _shares(partners, rows, pairs.T)
     return jnp.sum(of_rows) + jnp.sum(of_partners), jnp.sum(of_rows * tangents[0]) + jnp.sum(of_partners * tangents[1])
 
 
 def _shares(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
-    """`p · log(p / m) / 2`, summed over each row's partners: `[rows, classes]`."""
+    """Returns each row's half of JS, `p · log(p / m) / 2`, summed over its partners, as `[rows, classes]`."""
     if len(rows) * partners.size <= _CPU_BLOCK_ENTRIES:
         return _shares_in_blocks(_CPU_BLOCK_ENTRIES, rows, partners, pairs)
     return jax.lax.platform_dependent(

@@ -1,4 +1,4 @@
-"""How certain a batch's predictions are, and how evenly they use the classes."""
+"""Losses that measure how certain a batch's predictions are, and how evenly they use the classes."""
 
 from collections.abc import Hashable
 
@@ -44,14 +44,14 @@ def entropy(
 
 
 def certainty(logits: ArrayLike, *, mask: ArrayLike | None = None, axis_name: Hashable | None = None) -> jax.Array:
-    """How certain each prediction is. CDAN+E and MCC weigh a row by 1 plus this.
+    """Returns how certain each prediction is. CDAN+E and MCC give each row the weight `1 + certainty`.
 
         certainty = exp(−H(softmax(logits)))
 
     Args:
         logits: `[..., classes]`. They get a gradient.
         mask: `[...]`, true for real rows. The others give 0.
-        axis_name: Accepted as by every loss. Rows do not interact, so each device gets the values of its own rows.
+        axis_name: Has no effect. The rows are independent, so each device gets the values of its own rows.
 
     Returns:
         `[...]`, from `1 / classes` for a uniform prediction up to 1.
@@ -77,18 +77,18 @@ def class_imbalance(
 ) -> jax.Array:
     """MCD's balance term, which grows when a batch's predictions neglect a class.
 
-    With `p = softmax(logits)`, and the prior's shares `π`, which are even by default:
+    With `p = softmax(logits)`, and `π` the prior, normalised to sum to 1 and uniform by default:
 
         L = −Σ_k π_k log(mean_i p_ik + 1e-6)
 
     Args:
         logits: `[rows, classes]`.
-        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
+        prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
-        A scalar. Its least value, about the entropy of `π`, means that the classes are used in those shares.
+        A scalar. Its minimum is about the entropy of `π`, and is reached when the mean prediction equals `π`.
 
     Example:
         >>> round(float(class_imbalance(jnp.array([[99.0, 0.0], [0.0, 99.0]]))), 4)

@@ -1,4 +1,7 @@
-"""The pairs of rows that each estimator of the MMD looks at. Rows are pooled: the source's, then the target's."""
+"""The two estimators of the MMD, which differ in the pairs of rows that they compare.
+
+Both work on pooled rows: the source's rows followed by the target's.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ from uda_jax.losses.rows import global_mean, mean_of_rows
 
 
 class AllPairs:
-    """The quadratic estimator."""
+    """The quadratic estimator, which compares every row with every other row."""
 
     def __init__(self, source_mask: jax.Array, target_mask: jax.Array) -> None:
         self._source_mask, self._target_mask = source_mask, target_mask
@@ -30,7 +33,7 @@ class AllPairs:
 
 
 class Neighbours:
-    """The linear estimator."""
+    """The linear estimator, which compares each row only with the rows next to it in the batches' order."""
 
     def __init__(self, source_mask: jax.Array, target_mask: jax.Array) -> None:
         size = len(source_mask)
@@ -56,10 +59,10 @@ class Neighbours:
 
 
 def pairs_for(estimator: str, source_mask: jax.Array, target_mask: jax.Array) -> AllPairs | Neighbours:
-    """An estimator's pairs.
+    """Returns the pairs of rows that the named estimator compares.
 
-    Their `mask` marks the pooled rows in use, `distances` gives each pair's squared distance, and `estimate` turns
-    each pair's kernel value into the squared MMD.
+    In the result, `mask` marks the pooled rows that are used, `distances` computes each pair's squared distance, and
+    `estimate` turns the pairs' kernel values into the squared MMD.
     """
     if estimator not in ("quadratic", "linear"):
         raise ValueError(f"estimator must be 'quadratic' or 'linear', but is {estimator!r}.")

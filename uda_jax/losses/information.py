@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from uda_jax.losses.rows import class_shares, global_mean, log_probabilities, masked_rows
 
-# Guards the logarithm of a class that no row predicts. Its square is still a normal float32, as derivatives need.
+# Avoids the logarithm of zero for a class that no row predicts. Derivatives use the square of this value, so the square
+# must not underflow in float32.
 _LEAST_PROBABILITY = 1e-18
 _LEAST_SHARE = 1e-4
 
@@ -27,12 +28,13 @@ def mutual_information(
         MI = H(mean_i p_i) − mean_i H(p_i)
 
     It is highest when each prediction is certain and the classes are used equally, so subtract it from the loss.
-    With a prior `π`, the first term becomes `H(π) − KL(mean_i p_i ‖ π)`, which is highest when the classes are used in
-    those shares, and is the same for an even `π`. In the logarithm, a share counts as at least 1e-4 of an even one.
+    With a prior `π`, the first term becomes `H(π) − KL(mean_i p_i ‖ π)`, which is highest when the mean prediction
+    equals `π`. A uniform `π` gives the same value as no prior. Inside the logarithm, each `π_k` is raised to at least
+    `1e-4 / classes`, so that a prior of 0 gives a finite loss.
 
     Args:
         logits: `[rows, classes]`.
-        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
+        prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 

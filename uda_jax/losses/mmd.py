@@ -25,7 +25,7 @@ def maximum_mean_discrepancy(
 ) -> jax.Array:
     """DAN's loss: an unbiased estimate of the squared maximum mean discrepancy, MMD, with several Gaussian kernels.
 
-    With source rows `s`, target rows `t`, and `i′` the real row after `i`, cyclically:
+    With source rows `s`, target rows `t`, and `i′` the next real row after `i` (the first row follows the last):
 
         k(x, y) = Σ_scale exp(−‖x − y‖² / (2 · scale · bandwidth))
         quadratic = mean_{i≠j} k(s_i, s_j) + mean_{i≠j} k(t_i, t_j) − 2 mean_ij k(s_i, t_j)
@@ -37,8 +37,8 @@ def maximum_mean_discrepancy(
         scales: One factor of the bandwidth for each kernel, above 0.
         bandwidth: A squared distance, above 0. By default the mean over all ordered pairs of the two domains' pooled
             rows, each row with itself included. That mean is held constant.
-        estimator: `"quadratic"`, or the noisier `"linear"`, which needs batches of one shape. If their masks leave
-            `n` and `m` rows, it uses only the first `min(n, m)` of each.
+        estimator: `"quadratic"`, or the noisier `"linear"`, which needs two batches of the same shape. If their masks
+            leave `n` and `m` rows, it uses only the first `min(n, m)` of each.
         source_mask: `[source rows]`, true for real rows.
         target_mask: `[target rows]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.

@@ -1,4 +1,4 @@
-"""The losses beside values and gradients from other implementations.
+"""Reference values and gradients from other implementations, for checking our losses.
 
 reference.json was computed in float64 with the code of BIT-DA/SCDA (commit fcce149), thuml/Transfer-Learning-Library
 (c4aa59e) and KevinMusgrave/pytorch-adapt (1366df7).
@@ -14,7 +14,9 @@ from jax.typing import DTypeLike
 
 from uda_jax import losses
 
-Case = dict[str, Any]  # A `function` with its `args` and `kwargs`, its `value`, and its `grads` by argument number.
+# One reference case. It has the name of a `function`, its `args` and `kwargs`, the expected `value`, and the expected
+# `grads`, keyed by the position of the argument.
+Case = dict[str, Any]
 
 
 def reference_cases() -> list[Case]:
@@ -22,7 +24,7 @@ def reference_cases() -> list[Case]:
 
 
 def value_and_gradients(case: Case, dtype: DTypeLike = jnp.float32) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """What our loss gives for the case, from inputs in `dtype`."""
+    """Computes our loss's value and gradients for a case, with the floating-point inputs cast to `dtype`."""
 
     def total(*arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
         value = jnp.asarray(getattr(losses, case["function"])(*arguments, **case["kwargs"]))

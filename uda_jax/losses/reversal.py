@@ -15,7 +15,7 @@ def reverse_gradient(x: Tree, scale: ArrayLike = 1.0) -> Tree:
 
     Args:
         x: An array, or any pytree of arrays.
-        scale: A scalar. It may be traced, so a ramp causes no recompilation. Its own gradient is zero.
+        scale: A scalar. It may be traced, so changing it causes no recompilation. Its own gradient is zero.
 
     Example:
         >>> float(jax.grad(lambda x: 3 * reverse_gradient(x, scale=0.5))(1.0))

@@ -1,4 +1,4 @@
-"""What the losses share: shape checks, row masks, and reductions over devices."""
+"""Helpers that the losses share: shape checks, row masks, and reductions over devices."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-# Its exponential is 0 in every float type, and unlike -inf it can be multiplied by 0.
+# Stands in for log(0). Its exponential is 0 in every float type, and unlike -inf it gives no NaN when multiplied by 0.
 LOG_ZERO = -1e4
-_LEAST_SQUARED_NORM = 1e-18  # Guards the direction of a zero vector. Its derivatives are still normal float32s.
+# Avoids a division by zero when a zero vector is normalised. It is large enough that derivatives still fit in float32.
+_LEAST_SQUARED_NORM = 1e-18
 
 
 def check_above_zero(name: str, value: Any) -> None:
-    """Checks a plain number. An array may be traced, and passes."""
+    """Raises an error if a Python number is not above 0. Arrays are not checked, because they may be traced."""
     if isinstance(value, int | float) and not value > 0:
         raise ValueError(f"{name} must be above 0, but is {value}.")
 
@@ -67,7 +68,7 @@ def masked_rows(
 def masked_domains(
     kind: str, source: ArrayLike, target: ArrayLike, source_mask: ArrayLike | None, target_mask: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """`masked_rows` for the arguments `source_<kind>` and `target_<kind>`, which must be equally wide."""
+    """Applies `masked_rows` to `source_<kind>` and `target_<kind>`, and checks that they have the same width."""
     axes = "rows, classes" if kind == "logits" else "rows, width"
     source, source_mask = masked_rows(f"source_{kind}", source, "source_mask", source_mask, axes=axes)
     target, target_mask = masked_rows(f"target_{kind}", target, "target_mask", target_mask, axes=axes)
@@ -81,14 +82,14 @@ def masked_domains(
 def masked_weights(
     name: str, weights: ArrayLike | None, matrix_name: str, matrix: jax.Array, mask: jax.Array
 ) -> jax.Array:
-    """One weight for each row of `matrix`: 1 by default, and 0 for padding."""
+    """Returns one weight for each row of `matrix`. The weights are 1 by default, and always 0 for padding."""
     if weights is None:
         return mask.astype(matrix.dtype)
     return jnp.where(mask, one_per_row(name, weights, matrix_name, matrix).astype(matrix.dtype), 0)
 
 
 def class_shares(prior: ArrayLike | None, logits: jax.Array) -> jax.Array:
-    """`prior` scaled to a sum of 1. Without one, or if it is all 0, the classes are equally frequent."""
+    """Returns `prior` normalised to sum to 1, or a uniform distribution if `prior` is None or all 0."""
     classes = logits.shape[1]
     weights = jnp.ones(classes, logits.dtype) if prior is None else jnp.asarray(prior, logits.dtype)
     if weights.shape != (classes,):
@@ -103,29 +104,33 @@ def log_probabilities(logits: jax.Array) -> jax.Array:
 
 
 def unbounded_log_probabilities(logits: jax.Array) -> jax.Array:
-    """A log-softmax in which only -inf is replaced, so that a cross-entropy keeps its slope however wrong a row is."""
+    """A log-softmax that replaces only -inf, so that a very wrong row still has a gradient in a cross-entropy."""
     log_p = jax.nn.log_softmax(logits)
     return jnp.where(jnp.isneginf(log_p), LOG_ZERO, log_p)
 
 
 def row_entropies(logits: jax.Array) -> jax.Array:
-    """The entropy of each row's softmax."""
+    """Returns the entropy of each row's softmax."""
     log_p = log_probabilities(logits)
     return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
 
 
 def directions(rows: jax.Array) -> jax.Array:
-    """Each row scaled to length 1."""
+    """Scales each row to length 1."""
     return rows * jax.lax.rsqrt(jnp.maximum(jnp.sum(jnp.square(rows), axis=-1, keepdims=True), _LEAST_SQUARED_NORM))
 
 
 def at_labels(rows: jax.Array, labels: jax.Array) -> jax.Array:
-    """`rows[i, labels[i]]` for each `i`. Unlike indexing, it takes any label in padding, and explicit mesh axes."""
+    """Returns `rows[i, labels[i]]` for each `i`.
+
+    Unlike indexing, this accepts out-of-range labels in padding rows, and arrays that are sharded over explicit mesh
+    axes.
+    """
     return jnp.sum(jnp.where(labels[:, None] == jnp.arange(rows.shape[1]), rows, 0), axis=-1)
 
 
 def global_rows(rows: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """The rows of every device, in the devices' order."""
+    """Gathers the rows of all devices, in the order of the devices."""
     return rows if axis_name is None else jax.lax.all_gather(rows, axis_name, tiled=True)
 
 
@@ -134,41 +139,43 @@ def global_sum(values: Any, axis_name: Hashable | None) -> Any:
 
 
 def global_mean(total: jax.Array, count: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """`total / count`, each summed over the devices; 0 when nothing was counted."""
+    """Sums `total` and `count` over the devices, and returns `total / count`, or 0 if the count is 0."""
     total, count = global_sum((total, count), axis_name)
     return total / jnp.maximum(count, 1)
 
 
 def mean_of_rows(values: jax.Array, mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """The mean of `values`, `[rows]` or `[rows, width]`, over the real rows of every device; 0 if there is none."""
+    """Averages `values`, `[rows]` or `[rows, width]`, over the real rows of all devices. With none, it returns 0."""
     real = mask if values.ndim == 1 else mask[:, None]
     return global_mean(jnp.sum(jnp.where(real, values, 0), axis=0), jnp.sum(mask), axis_name)
 
 
 def any_row(mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """Whether any device has a real row."""
+    """Returns whether any device has a real row."""
     return global_sum(jnp.sum(mask), axis_name) > 0
 
 
 def centred(rows: jax.Array, mask: jax.Array) -> jax.Array:
-    """The real rows less their mean, and 0 for padding."""
-    for _ in range(2):  # The second pass removes the first one's rounding error, all that is left of identical rows.
+    """Subtracts the mean of the real rows from each real row, and sets the padding to 0."""
+    # The second pass removes the rounding error of the first. This matters when all rows are identical, because that
+    # error is then the whole result.
+    for _ in range(2):
         rows = jnp.where(mask[:, None], rows - mean_of_rows(rows, mask, None), 0)
     return rows
 
 
 def whole_batch(*arrays: jax.Array, axis_name: Hashable | None) -> list[jax.Array]:
-    """All rows of each array, on every device. Pass a loss that is computed from them through `replicated`."""
+    """Gathers all rows of each array on every device. Pass a loss that is computed from them to `replicated`."""
     return [global_rows(unsharded(rows), axis_name) for rows in arrays]
 
 
 def replicated(value: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """Lets `shard_map` know that a value which every device has computed for itself is the same on all."""
+    """Tells `shard_map` that a value, which each device has computed separately, is the same on all devices."""
     return value if axis_name is None else jax.lax.pmean(value, axis_name)
 
 
 def unsharded(rows: jax.Array) -> jax.Array:
-    """Replicates an array that is split over explicit mesh axes, where JAX refuses to pair or loop over its rows."""
+    """Replicates an array that is sharded over explicit mesh axes, since JAX cannot pair or loop over such rows."""
     sharding = jax.typeof(rows).sharding
     if not any(sharding.spec):
         return rows

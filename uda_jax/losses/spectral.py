@@ -59,11 +59,11 @@ def batch_nuclear_norm(
 
     It is highest when the predictions are certain and varied, so subtract it from the loss. The authors' code divides
     by `min(rows, classes)`, which is the same unless there are more rows than classes. With a prior `π`, each class's
-    column is first multiplied by `√(classes · π_k)`, so that predictions in those shares give the highest value.
+    column is first multiplied by `√(classes · π_k)`, so the value is highest when the class frequencies match `π`.
 
     Args:
         logits: `[rows, classes]`.
-        prior: `[classes]`, how frequent the classes are, as counts or shares. It gets no gradient.
+        prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
         mask: `[rows]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
@@ -81,11 +81,15 @@ def batch_nuclear_norm(
     logits, mask = whole_batch(*masked_rows("logits", logits, "mask", mask), axis_name=axis_name)
     p = jnp.where(mask[:, None], jax.nn.softmax(logits), 0)
     values = _singular_values(p if prior is None else p * jnp.sqrt(p.shape[1] * class_shares(prior, p))[None])
-    # A singular value that is only rounding error has arbitrary vectors, and its gradient would vary with the padding.
+    # Singular values that are only rounding error are left out. Their singular vectors are arbitrary, so their gradient
+    # would depend on the padding.
     significant = values > 10 * jnp.finfo(values.dtype).eps * values[:1]
     return replicated(global_mean(jnp.sum(jnp.where(significant, values, 0)), jnp.sum(mask), None), axis_name)
 
 
 def _singular_values(matrix: jax.Array) -> jax.Array:
-    """In descending order. Unlike those of the singular vectors, their derivatives are finite at ties and at 0."""
+    """Returns the singular values in descending order.
+
+    The singular vectors are not computed, because their derivatives are not finite when singular values are equal or 0.
+    """
     return jnp.linalg.svd(matrix, compute_uv=False)

@@ -25,9 +25,10 @@ def symmetric_classification(
     target_mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """What the classifier of SymNets minimises: both heads learn the classes, and each claims its own domain.
+    """The loss of SymNets' classifier. Both heads learn the classes, and each learns to score its own domain higher.
 
-    With `a` and `b` the masses of the source head and the target head, in one softmax over the logits of both:
+    Take one softmax over the logits of both heads. With `a` and `b` the total probabilities that it gives to the
+    source head and to the target head:
 
         task = the sum of the two heads' own cross-entropies on the source
         domain = −mean_source log a − mean_target log b
@@ -73,15 +74,17 @@ def symmetric_confusion(
     target_mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """What the features of SymNets minimise: neither head should claim a row, and the class should be certain.
+    """The loss of SymNets' feature extractor. Both heads should score a row equally, and the class should be certain.
 
-    With `P` one softmax over the logits of both heads, `K` classes, and `a` and `b` the two heads' masses in `P`:
+    With `P` one softmax over the logits of both heads, `K` classes, and `a` and `b` the total probabilities that `P`
+    gives to the source head and to the target head:
 
         category = −½ mean_source [log P_label + log P_{K + label}]
         domain = −½ mean_target [log a + log b]
         entropy = mean_target H(q),    q_k = P_k + P_{K + k}
 
-    A mean over no rows is 0. Hold the classifier's parameters constant. SymNets ramps up the last two terms.
+    A mean over no rows is 0. Hold the classifier's parameters constant. SymNets increases the weight of the last
+    two terms during training.
 
     Args:
         source_logits: `[source rows, 2 · classes]`: the source head's logits, then the target head's.

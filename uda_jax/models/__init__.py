@@ -1,4 +1,4 @@
-"""For bringing a backbone of your own. docs/backbones.md has an example."""
+"""Use `register` to add a backbone of your own. docs/backbones.md has an example."""
 
 from uda_jax.models.own import register
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, linear
 
-# By position in `features`: channels, size, stride, padding, and whether pooling follows.
+# The keys are positions in torchvision's `features`. The values are the channels, the kernel size, the stride, the
+# padding, and whether pooling follows.
 _CONVOLUTIONS = {
     0: (64, 11, 4, 2, True),
     3: (192, 5, 1, 2, True),
@@ -41,7 +42,7 @@ class AlexNet(Backbone):
 
 
 def _averaging_windows(side: int) -> jax.Array:
-    """`[6, side]`: the weights of PyTorch's adaptive average pooling, which at 224 pixels is the identity."""
+    """Returns the weights of PyTorch's adaptive average pooling, `[6, side]`. At 224 pixels they are the identity."""
     edges, cells = np.arange(_POOLED_SIDE + 1)[:, None] * side / _POOLED_SIDE, np.arange(side)
     inside = (cells >= np.floor(edges[:-1])) & (cells < np.ceil(edges[1:]))
     return jnp.asarray(inside / inside.sum(axis=1, keepdims=True))

@@ -32,13 +32,15 @@ _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet
 
 
 class Architecture(NamedTuple):
+    """Describes a backbone: how to build it, and which weights and image sizes it takes."""
+
     build: Callable[..., Backbone]
     weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
     sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
-    own_name: Callable[[str], str] = str  # From an array's name in a file of weights.
-    recipe: Mapping[str, Any] = {}  # Defaults of `train.` keys, which beat the method's.
-    own_code: str = ""  # These two are for a user's backbone: a fingerprint, and what it was registered with.
-    own_variables: Mapping[str, Any] | None = None
+    own_name: Callable[[str], str] = str  # Translates an array's name in a weights file to our name for it.
+    recipe: Mapping[str, Any] = {}  # Defaults for `train.` keys. They take priority over the method's defaults.
+    own_code: str = ""  # For a user's backbone, a fingerprint of its code.
+    own_variables: Mapping[str, Any] | None = None  # For a user's backbone, the variables given to `register`.
 
 
 def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> dict[str, Architecture]:
@@ -52,7 +54,8 @@ def _transformer(weights: str, *, patch: int, **options: Any) -> Architecture:
 
 
 def _dinov2(weights: str, **options: Any) -> Architecture:
-    # Its patch embedding has tiny weights and large gradients: SGD ruins it even at a hundredth of a ResNet's rate.
+    # DINOv2's patch embedding has very small weights and large gradients. SGD destroys it, even at a hundredth of the
+    # learning rate that suits a ResNet.
     recipe = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
     return _transformer(weights, patch=14, trained_grid=37, dinov2=True, **options)._replace(recipe=recipe)
 
@@ -77,12 +80,13 @@ BACKBONES = {
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
     backbone: str = one_of("resnet50", BACKBONES)
-    weights: str = NO_WEIGHTS  # Follows the backbone unless it is set.
+    weights: str = NO_WEIGHTS  # If the config does not set it, the backbone's default weights are used.
     freeze_backbone: bool = False
     frozen_blocks: int = bounded(0, at_least=0)
     gradient_checkpointing: bool = False
-    bottleneck: int = bounded(256, at_least=0, at_most=2**14)  # These widths hold for every method, so that
-    discriminator: int = bounded(1024, at_least=1, at_most=2**14)  # a config compares methods on one network.
+    # These two widths apply to every method, so that a config compares the methods on the same network.
+    bottleneck: int = bounded(256, at_least=0, at_most=2**14)
+    discriminator: int = bounded(1024, at_least=1, at_most=2**14)
 
 
 def spelt_out(weights: str, backbone: str) -> str:
@@ -115,13 +119,13 @@ def check_backbone(settings: ModelSettings, image_size: int) -> None:
 
 
 def frozen_layers(settings: ModelSettings) -> set[str]:
-    """The backbone's layers that `model.frozen_blocks` keeps as they are."""
+    """Returns the names of the backbone's layers that `model.frozen_blocks` excludes from training."""
     blocks = BACKBONES[settings.backbone].build().blocks()[: settings.frozen_blocks + 1]
     return {name for block in blocks for name in block} if settings.frozen_blocks else set()
 
 
 def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
-    """The backbone's `params` and `batch_stats` as NumPy arrays: pretrained, or drawn from `seed`."""
+    """Returns the backbone's `params` and `batch_stats` as NumPy arrays, either pretrained or drawn from `seed`."""
     if settings.weights == NO_WEIGHTS:
         return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
     architecture = BACKBONES[settings.backbone]
@@ -132,7 +136,10 @@ def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> di
 
 
 def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """On a CPU, optimising the code that draws random weights takes several times as long as running it."""
+    """Compiles a function that runs only once, with less optimisation on a CPU.
+
+    There, fully optimising the code that draws random weights takes several times as long as running it.
+    """
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1} if on_cpu else None)
 
@@ -148,7 +155,7 @@ def pooled_width(settings: ModelSettings, image_size: int) -> int:
 
 
 def _other_weights(settings: ModelSettings) -> str:
-    """Says what to use in place of weights that cannot be had. Each suggestion fits the backbone that it names."""
+    """Returns the end of an error message, which suggests other weights. Each suggestion fits the backbone it names."""
     default = BACKBONES[settings.backbone].weights
     choices = ["model.weights=FILE.safetensors, for a copy that you have"]
     if "/" in default and default != settings.weights:
@@ -166,16 +173,19 @@ def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:
     name, given = settings.backbone, BACKBONES[settings.backbone].own_variables
     try:
         expected = variable_shapes(settings, image_size)
-    except Exception as error:  # The module is the user's own program.
+    except Exception as error:  # The module is the user's code, so it may raise any error.
         raise InputError(
             f"The backbone {name} fails on images of {image_size} pixels ({type(error).__name__}: {error}). "
             "Its __call__ must take (images, *, train), and return maps or features."
         ) from error
     if others := set(expected) - {"params", "batch_stats"}:
-        raise InputError(f"The backbone {name} has the collection {min(others)}. Keep to params and batch_stats.")
+        raise InputError(f"The backbone {name} has the collection {min(others)}. Use only params and batch_stats.")
     if settings.weights == REGISTERED_WEIGHTS and given and (unfitting := shapes_of(given) ^ shapes_of(expected)):
         paths = first_few(sorted({path.replace("/network", "", 1) for path, _ in unfitting}), limit=3)
-        raise InputError(f"The variables of {name} do not fit its module at {paths}. Register those that it makes.")
+        raise InputError(
+            f"The variables of {name} do not fit its module at {paths}. "
+            "Register variables with the names and shapes that `module.init` returns."
+        )
 
 
 def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Any]:

@@ -1,8 +1,10 @@
-"""Convolution and pooling: XLA's own, and forms for one CPU device that give the same values in float32.
+"""Convolution and pooling, in two versions: XLA's own, and a faster one for a single CPU device.
 
-On a CPU, XLA's 1×1 convolutions and its kernel and pooling gradients run at a tenth to a half of the speed of a matrix
-product. Maps are `[batch, height, width, channels]`. A kernel is `[size, size, channels in, channels out]`, of an odd
-size, and each side is padded with `size // 2` zeros.
+Both give the same values in float32. The second exists because on a CPU, XLA's 1×1 convolutions and its kernel and
+pooling gradients run at only a tenth to a half of the speed of a matrix product.
+
+Feature maps are `[batch, height, width, channels]`. A kernel is `[size, size, channels in, channels out]`, with an odd
+size. Each side of a map is padded with `size // 2` zeros.
 """
 
 import functools
@@ -13,17 +15,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# Winograd's F(4×4, 3×3) (Lavin and Gray, CVPR 2016): 36 products in place of 144. These points, with infinity, round
-# less than the usual 0, ±1 and ±2.
+# 3×3 convolutions use Winograd's algorithm F(4×4, 3×3) (Lavin and Gray, CVPR 2016), which needs 36 multiplications for
+# a 4×4 tile instead of 144. It evaluates polynomials at these points and at infinity. They give less rounding error
+# than the usual 0, ±1 and ±2.
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _TILE, _WINDOW = 4, 6
-_SMALLEST_SIDE = 6  # On smaller maps, transforming the kernel costs more than is saved.
-_TINY_SIDE = 4  # Up to here, XLA's convolution or its gradient takes up to 80 times as long as a matrix product.
-_FEWEST_CHANNELS = 128  # With fewer, transforming the maps does, unless the result has two uses, as in `_gradients`.
+_SMALLEST_SIDE = 6  # On smaller maps, transforming the kernel costs more time than the algorithm saves.
+_TINY_SIDE = 4  # Up to this size, XLA's convolution or its gradient takes up to 80 times as long as a matrix product.
+# With fewer channels, transforming the maps costs more time than the algorithm saves, unless the result is used twice,
+# as it is in `_gradients`.
+_FEWEST_CHANNELS = 128
 
 
 def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    # "SAME" padding is lopsided at stride 2, and would shift every map against the pretrained weights.
+    # "SAME" padding is asymmetric at stride 2. It would shift every map from where the pretrained weights expect it.
     padding = [(len(kernel) // 2,) * 2] * 2
     return jax.lax.conv_general_dilated(
         maps, kernel, (stride,) * 2, padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -31,9 +36,9 @@ def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def max_pool(maps: jax.Array) -> jax.Array:
-    """3×3 pooling at stride 2, of maps that have been through a ReLU."""
-    # jax2onnx needs Flax's own layer, and would drop its padding.
-    return nn.max_pool(_framed(maps), window_shape=(3, 3), strides=(2, 2))
+    """Applies 3×3 max pooling at stride 2. It pads with zeros, so the maps must not be negative, as after a ReLU."""
+    # jax2onnx can export only Flax's own pooling, and ignores its padding argument, so the padding is a separate step.
+    return nn.max_pool(_zero_padded(maps), window_shape=(3, 3), strides=(2, 2))
 
 
 @jax.custom_jvp
@@ -44,17 +49,17 @@ def max_pool_on_cpu(maps: jax.Array) -> jax.Array:
 @max_pool_on_cpu.defjvp
 def _pool_by_index(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (maps,), (tangent,) = primals, tangents
-    padded, pooled = _framed(maps), max_pool(maps)
+    padded, pooled = _zero_padded(maps), max_pool(maps)
     batch, height, width, channels = maps.shape
     places = jnp.arange(padded.size).reshape(padded.shape)
     winners = jnp.zeros(pooled.shape, places.dtype)
-    for y, x in itertools.product((2, 1, 0), repeat=2):  # Of equals, the first wins.
+    for y, x in itertools.product((2, 1, 0), repeat=2):  # In reverse order, so that a tie goes to the first position.
         window = (0, y, x, 0), (batch, y + height, x + width, channels), (1, 2, 2, 1)
         winners = jnp.where(jax.lax.slice(padded, *window) == pooled, jax.lax.slice(places, *window), winners)
-    return pooled, _take(_framed(tangent).ravel(), winners)
+    return pooled, _take(_zero_padded(tangent).ravel(), winners)
 
 
-def _framed(maps: jax.Array) -> jax.Array:
+def _zero_padded(maps: jax.Array) -> jax.Array:
     return jnp.pad(maps, ((0, 0), (1, 1), (1, 1), (0, 0)))
 
 
@@ -68,6 +73,7 @@ def convolve_on_cpu(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Arra
 
 
 def _gradients(stride: int, inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the gradients of `convolve_on_cpu` with respect to the maps and the kernel."""
     maps, kernel = inputs
     if _suits_tiles(maps, kernel, stride):
         # ⟨gradient, maps ∗ kernel⟩ = ⟨maps, gradient ∗ mirrored kernel⟩, so both gradients use the gradient's tiles.
@@ -80,7 +86,7 @@ def _gradients(stride: int, inputs: tuple[jax.Array, jax.Array], gradient: jax.A
     else:
         forward, patches = _directly, _patches(maps, size, stride)
     (of_maps,) = jax.linear_transpose(lambda maps: forward(maps, kernel, stride), maps)(gradient)
-    # JAX's own rule has the factors the other way round, for which XLA transposes the gradient in memory.
+    # JAX's own rule multiplies the factors in the other order, which makes XLA transpose the gradient in memory.
     of_kernel = jax.lax.dot_general(patches.reshape(len(rows), -1), rows, (((0,), (0,)), ((), ())))
     return of_maps, of_kernel.reshape(kernel.shape)
 
@@ -101,7 +107,7 @@ def _directly(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def _patches(maps: jax.Array, size: int, stride: int) -> jax.Array:
-    """The pixels under the kernel, for one output after another."""
+    """Returns the pixels that the kernel covers, for each output position in turn."""
     return _gathered(maps, _windows(maps, size, stride, before=size // 2).reshape(size**2, -1).T)
 
 
@@ -110,6 +116,7 @@ def _suits_tiles(maps: jax.Array, kernel: jax.Array, stride: int) -> bool:
 
 
 def _in_tiles(maps: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Computes a 3×3 convolution at stride 1 with Winograd's algorithm."""
     batch, height, width, _ = maps.shape
     products = _tiles(maps) @ _transformed(_at_points(3), kernel)
     outputs = _transformed(_at_points(_TILE).T, products).reshape(-1, kernel.shape[-1])
@@ -120,23 +127,23 @@ def _in_tiles(maps: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _tiles(maps: jax.Array) -> jax.Array:
-    """Overlapping windows, transformed: `[36, tiles, channels]`."""
+    """Cuts the maps into overlapping 6×6 windows and applies Winograd's input transform: `[36, tiles, channels]`."""
     return _transformed(np.linalg.inv(_at_points(_WINDOW)).T, _gathered(maps, _windows(maps, _WINDOW, _TILE, before=1)))
 
 
 def _at_points(terms: int) -> np.ndarray:
-    """From a polynomial's coefficients to its values."""
+    """Returns the matrix that maps a polynomial's `terms` coefficients to its values at `_POINTS` and at infinity."""
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
 def _transformed(matrix: np.ndarray, squares: jax.Array) -> jax.Array:
-    """Applies `matrix` down and across `squares`, whose leading entries are a square's places."""
+    """Computes `matrix @ square @ matrix.T` for each square. The first axes of `squares` run over its positions."""
     both = jnp.asarray(np.kron(matrix, matrix), jnp.float32)
     return (both @ squares.reshape(both.shape[1], -1)).reshape(len(both), -1, squares.shape[-1])
 
 
 def _windows(maps: jax.Array, size: int, stride: int, *, before: int) -> jax.Array:
-    """Indices into `_pixel_rows`, as `[size, size, batch, windows down, windows across]`."""
+    """Returns each window's indices into `_pixel_rows`, as `[size, size, batch, windows down, windows across]`."""
     batch, height, width, _ = maps.shape
     dy, dx, image, y, x = jnp.ogrid[:size, :size, :batch, 0:height:stride, 0:width:stride]
     y, x = y + dy - before, x + dx - before
@@ -145,12 +152,13 @@ def _windows(maps: jax.Array, size: int, stride: int, *, before: int) -> jax.Arr
 
 
 def _pixel_rows(maps: jax.Array) -> jax.Array:
-    """A row for each pixel, then one of zeros for the padding."""
+    """Flattens the maps to one row for each pixel, and appends a row of zeros that stands for the padding."""
     return jnp.pad(maps.reshape(-1, maps.shape[-1]), ((0, 1), (0, 0)))
 
 
 def _gathered(maps: jax.Array, indices: jax.Array) -> jax.Array:
-    # XLA would fuse a single gather with the reshape that follows, and then copy one number at a time.
+    # There are two gathers because XLA would fuse a single one with the reshape that follows, and then copy one number
+    # at a time.
     return jnp.concatenate([_take(_pixel_rows(maps), half.ravel()) for half in jnp.array_split(indices, 2)])
 
 

@@ -1,4 +1,4 @@
-"""What backbones and heads are built from, and what a backbone returns."""
+"""The base class of the backbones, their output, and the layers that backbones and heads share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,19 +12,23 @@ class Encoding(NamedTuple):
     """A backbone's output."""
 
     pooled: jax.Array  # [batch, width], in float32.
-    maps: jax.Array | None  # [batch, height, width, channels]. A frozen backbone's cache holds none.
-    is_target: jax.Array | None = None  # [batch]. Filled in above the backbone. Outside training, all rows are.
+    maps: jax.Array | None  # [batch, height, width, channels]. None for a frozen backbone's cached features.
+    # [batch], true for target images. The network sets it after the backbone has run. Outside training, every image is
+    # treated as a target image.
+    is_target: jax.Array | None = None
 
 
 MapsToMaps = Callable[[jax.Array], jax.Array]
 
 
 class Attention(NamedTuple):
-    """The places at which a method may rescale a backbone's maps. Each image must be treated by itself."""
+    """Functions with which a method can rescale a backbone's feature maps. They must treat each image separately."""
 
-    # From a block's name and channels to a pure function, which acts before the block's shortcut and activation.
+    # Takes a block's name and its number of channels, and returns a pure function. The block applies that function
+    # before it adds its shortcut and applies its activation.
     in_block: Callable[[str, int], MapsToMaps] = lambda name, channels: lambda maps: maps
-    before_pooling: MapsToMaps = lambda maps: maps  # `Encoding.maps` is what this is given.
+    # Is applied to the last feature maps. `Encoding.maps` holds the maps from before this function.
+    before_pooling: MapsToMaps = lambda maps: maps
 
 
 NO_ATTENTION = Attention()
@@ -33,21 +37,23 @@ NO_ATTENTION = Attention()
 class Backbone(nn.Module):
     """Maps normalised images `[batch, side, side, 3]` to an `Encoding`."""
 
-    dtype: Any = jnp.float32  # Of the arithmetic. Parameters and statistics are float32 regardless.
+    dtype: Any = jnp.float32  # The type of the computation. Parameters and batch statistics are always float32.
     axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
-    gradient_checkpointing: bool = False  # Whether its blocks, if it has any, run again in the backward pass.
-    on_one_cpu: bool = False  # Whether it may use forms that are faster there, and slower or unsplittable elsewhere.
+    gradient_checkpointing: bool = False  # Whether to recompute the blocks in the backward pass, to save memory.
+    # Whether to use operations that are faster on a single CPU device. On other devices they are slower, or cannot be
+    # sharded.
+    on_one_cpu: bool = False
 
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         raise NotImplementedError
 
     @nn.nowrap
     def blocks(self) -> list[tuple[str, ...]]:
-        """The names of the stem's layers, then of each block's, if it can be frozen in part."""
+        """Returns the layer names of the stem and of each block. It is empty if blocks cannot be frozen separately."""
         return []
 
     def dropout(self, rows: jax.Array, rate: float) -> jax.Array:
-        """Dropout whose mask follows from each row's place in the global batch, whichever device holds it."""
+        """Applies dropout. A row's mask depends on its position in the global batch, and not on its device."""
         first = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name) * len(rows)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(self.make_rng("dropout"), first + jnp.arange(len(rows)))
         kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, rows.shape[1:]))(keys)
@@ -55,7 +61,7 @@ class Backbone(nn.Module):
 
 
 class NoBackbone(Backbone):
-    """For inputs that are features already."""
+    """Passes its input through unchanged, for inputs that are already features."""
 
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         return Encoding(images, None)
@@ -70,11 +76,11 @@ class Bottleneck(nn.Module):
     """Dense, batch norm and ReLU between the backbone and the classifier. A width of 0 leaves all three out."""
 
     width: int
-    bare: bool = False  # The dense layer alone, as the older papers have it.
+    bare: bool = False  # Whether to use only the dense layer, as the older papers do.
 
     @nn.compact
     def __call__(self, pooled: jax.Array, *, train: bool, counted: jax.Array | None = None) -> jax.Array:
-        """`counted` marks the rows from which batch norm takes its statistics. By default, all."""
+        """Returns the features. Batch norm takes its statistics from the rows that `counted` marks, or from all."""
         if not self.width:
             return pooled
         features = linear(self.width, name="dense")(pooled)
@@ -83,5 +89,5 @@ class Bottleneck(nn.Module):
 
 
 def linear(width: int, **options: Any) -> nn.Dense:
-    """A dense layer whose kernel starts as PyTorch's does, at a third of Flax's variance."""
+    """A dense layer whose kernel is initialised as in PyTorch, with a third of Flax's default variance."""
     return nn.Dense(width, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), **options)

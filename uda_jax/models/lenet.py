@@ -13,7 +13,7 @@ _SIZE = 5
 
 
 class LeNet(Backbone):
-    """On grey images: 20 and 50 filters of 5×5, each with 2×2 pooling, then 500 units."""
+    """Converts images to grey, then applies 20 and 50 filters of 5×5, each with 2×2 pooling, and 500 dense units."""
 
     normalised: bool = True  # Whether each layer has batch norm, which the papers' LeNet lacks.
 
@@ -36,7 +36,8 @@ class LeNet(Backbone):
 class _Convolution(nn.Module):
     """An unpadded 5×5 convolution, as the product of five image rows with a banded matrix.
 
-    That is more arithmetic, but XLA's convolutions are so slow on a CPU at these sizes that a step takes half as long.
+    This needs more arithmetic than a convolution. It still halves the time of a step on a CPU, because XLA's
+    convolutions are very slow there at these sizes.
     """
 
     channels: int
@@ -57,7 +58,7 @@ class _Convolution(nn.Module):
 
 
 def _max_pool(maps: jax.Array) -> jax.Array:
-    """2×2 pooling by comparisons, whose gradient costs a CPU a fraction of `nn.max_pool`'s."""
+    """Applies 2×2 max pooling by comparisons. On a CPU, its gradient is much faster than that of `nn.max_pool`."""
     batch, side, _, channels = maps.shape
     half = side // 2
     rows = maps[:, : 2 * half, : 2 * half].reshape(batch, half, 2, 2 * half, channels)

@@ -18,13 +18,13 @@ from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding
 def register(name: str, module: nn.Module, variables: Mapping[str, Any] | None = None) -> None:
     """Makes a Flax Linen module available as `config.model.backbone = name`.
 
-    Your name stays yours even if a later release ships a backbone of that name.
+    If a later release adds a backbone with the same name, the name still refers to yours.
 
     Args:
-        name: In lower case letters, digits and underscores.
+        name: The backbone's name, made of lower-case letters, digits and underscores.
         module: It is called as `module(images, train=...)`, on `[batch, side, side, 3]` with ImageNet's normalisation.
             It returns maps `[batch, height, width, channels]`, which are averaged, or features `[batch, width]`.
-        variables: Its `params`, and its `batch_stats` if it has any. Without them, it starts at random.
+        variables: Its `params`, and its `batch_stats` if it has any. Without them, it starts from random weights.
     """
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)) or name == NO_BACKBONE:
         raise InputError(f'A backbone cannot be named {name!r}. Use another word in lower case: register("mine", ...).')

@@ -1,6 +1,6 @@
 """ResNet (He et al., CVPR 2016), in the form that torchvision and timm store: the stride is on the 3×3 convolution.
 
-Modules carry the names that those weight files use, so loading them needs no table of names.
+The modules have the same names as in those weight files, so no names need translating when the weights are loaded.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class _Block(nn.Module):
 class ResNet(Backbone):
     """A ResNet without its classifier."""
 
-    depths: tuple[int, ...] = (2, 2, 2, 2)  # Blocks at each of the four resolutions.
+    depths: tuple[int, ...] = (2, 2, 2, 2)  # The number of blocks at each of the four resolutions.
     bottleneck_blocks: bool = False
 
     @nn.nowrap

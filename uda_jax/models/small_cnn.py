@@ -1,4 +1,4 @@
-"""A network that is small enough to train from nothing on a laptop."""
+"""A network that is small enough to train from scratch on a laptop."""
 
 import flax.linen as nn
 import jax

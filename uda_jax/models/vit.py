@@ -15,7 +15,7 @@ from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps
 
 _SMALL = nn.initializers.truncated_normal(0.02)
-# From the names in Hugging Face's files to ours, in this order.
+# These substitutions, applied in order, turn the parameter names in Hugging Face's files into ours.
 _RENAMES = {
     r"^(vit\.|dinov2\.)?(embeddings\.)?": "",
     r"patch_embeddings\.projection": "patches",
@@ -31,6 +31,7 @@ _RENAMES = {
 
 
 def own_name(stored: str) -> str:
+    """Returns our name for an array in a Hugging Face weights file."""
     return functools.reduce(lambda name, rename: re.sub(rename[0], rename[1], name), _RENAMES.items(), stored)
 
 
@@ -43,7 +44,7 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array, on_maps: MapsToMaps = lambda maps: maps) -> tuple[jax.Array, jax.Array]:
-        """The new tokens, and those that the attention read, as they were before `on_maps`."""
+        """Returns the block's output, and the normalised tokens that its attention reads, from before `on_maps`."""
         batch, _, width = tokens.shape
         dense = functools.partial(nn.Dense, dtype=self.dtype, kernel_init=_SMALL)
 
@@ -63,13 +64,13 @@ class _Block(nn.Module):
 
 
 class VisionTransformer(Backbone):
-    """Its features are the class token's. Its maps are the patches as that token last reads them."""
+    """The features are the final class token. The maps are the patch tokens that the last block's attention reads."""
 
     width: int = 768
     depth: int = 12
     heads: int = 12
     patch: int = 16
-    trained_grid: int = 14  # Patches to a side in pretraining.
+    trained_grid: int = 14  # The number of patches along each side of an image during pretraining.
     dinov2: bool = False
 
     @nn.nowrap
@@ -86,7 +87,7 @@ class VisionTransformer(Backbone):
         positions = self.param("position_embeddings", _SMALL, (1, 1 + self.trained_grid**2, self.width))
         resizing = _bicubic(self.trained_grid, grid)
         positions = _on_patches(lambda maps: jnp.einsum("yi,bijc,xj->byxc", resizing, maps, resizing), positions)
-        # The sum of the blocks' branches stays in float32, as the positions are.
+        # The positions are float32, so the residual stream stays in float32 whatever `dtype` is.
         tokens = positions + _joined(jnp.tile(first, (len(images), 1, 1)), patches)
 
         epsilon = 1e-6 if self.dinov2 else 1e-12
@@ -119,7 +120,10 @@ def _on_patches(function: MapsToMaps, tokens: jax.Array) -> jax.Array:
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """`[new, old]`: PyTorch's resizing, whose kernel has a = -0.75 and repeats the edges, unlike `jax.image`'s."""
+    """Returns the matrix of PyTorch's bicubic resizing, as `[new, old]`.
+
+    Unlike `jax.image`, PyTorch uses a kernel with a = -0.75 and repeats the values at the edges.
+    """
     places = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(places).astype(int) + np.arange(-1, 3)
     gaps = np.abs(taps - places)

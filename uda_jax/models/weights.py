@@ -1,4 +1,4 @@
-"""Pretrained weights, from a safetensors file in PyTorch's layout. No pickle is ever loaded."""
+"""Loads pretrained weights from a safetensors file in PyTorch's layout. Pickle files are never loaded."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from flax import traverse_util
 from uda_jax.errors import InputError, first_few
 
 _PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
-# What served pretraining alone, and batch norm's counter.
+# Arrays that a file may have but that we do not need: layers used only in pretraining, and batch norm's step counter.
 _UNUSED = re.compile(r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|mask_token|.*batches_tracked")
 
 _log = logging.getLogger(__name__)
@@ -23,16 +23,18 @@ _log = logging.getLogger(__name__)
 def load_weights(
     weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str], remedy: str
 ) -> dict[str, Any]:
-    """Fills the tree `shapes` from `weights`, a hub name or a file, which must hold that network and no other.
+    """Reads pretrained variables, and returns them in a tree with the structure of `shapes`.
 
-    `remedy` ends the error if they cannot be had.
+    `weights` is a Hugging Face name or a file. It must hold exactly the arrays of this backbone, apart from the unused
+    ones. `own_name` translates the file's array names to ours. `remedy` is added to the error message if the weights
+    cannot be found or read.
     """
     path = _locate(weights, remedy)
     try:
         stored = {own_name(name): array for name, array in safetensors.numpy.load_file(path).items()}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
-            f"model.weights: {path} is not a readable safetensors file ({error}). Get it again. {remedy}"
+            f"model.weights: {path} is not a readable safetensors file ({error}). Download it again. {remedy}"
         ) from error
 
     variables, problems = {}, []
@@ -42,7 +44,7 @@ def load_weights(
             problems.append(f"{name} is missing")
             continue
         array = stored.pop(name)
-        if key[-1] == "kernel":  # Stored [out, in, y, x], or [out, in].
+        if key[-1] == "kernel":  # PyTorch stores a kernel as [out, in, y, x], or as [out, in].
             array = array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
         if array.shape != expected.shape:
             problems.append(f"{name} has another shape")
@@ -67,12 +69,12 @@ def _locate(weights: str, remedy: str) -> str:
     import huggingface_hub  # Slow to import, and only needed here.
 
     try:
-        # A copy in the hub's cache is used as it is, so that a prepared run neither needs the network nor waits for it.
+        # A cached copy is used without checking for updates, so that a prepared run needs no network.
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(weights, "model.safetensors"), str):
             return cached
         _log.info("Downloading the weights %s from the Hugging Face hub.", weights)
         return huggingface_hub.hf_hub_download(weights, "model.safetensors")
-    except Exception as error:  # The hub's client lets the errors of whichever HTTP library it uses through.
+    except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
         raise InputError(
             f"model.weights: could not fetch model.safetensors of {weights!r} from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network. {remedy}"
