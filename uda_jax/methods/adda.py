@@ -17,16 +17,18 @@ from uda_jax.methods.recipe import Optimiser, Recipe, in_backbone
 
 @dataclasses.dataclass(frozen=True)
 class AddaSettings:
-    pretraining: float = bounded(0.5, above=0, below=1)  # The first stage's share of the steps.
-    discriminator_rate: float = bounded(2e-4, at_least=0)  # Both are Adam's, and constant.
+    pretraining: float = bounded(0.5, above=0, below=1)  # The fraction of the steps that train on the source alone.
+    # The two learning rates of the second stage, which uses Adam and does not decay them.
+    discriminator_rate: float = bounded(2e-4, at_least=0)
     encoder_rate: float = bounded(2e-4, at_least=0)
 
 
 class Adda(Classifier):
-    """The network's own encoder becomes the target's. The source's is a copy in the state, which nothing trains."""
+    """The network's encoder is adapted to the target. The source's encoder is a frozen copy, kept in the state."""
 
     Settings = AddaSettings
-    provides = frozenset({"features", "logits"})  # Once the target is seen, the head is frozen.
+    # It does not provide "head", because the head is frozen during adaptation.
+    provides = frozenset({"features", "logits"})
 
     @classmethod
     def stages(cls, settings: AddaSettings, recipe: Recipe) -> tuple[Stage, ...]:
@@ -37,7 +39,7 @@ class Adda(Classifier):
             return path.split("/")[1] == "discriminator"
 
         def adapts(path: str) -> bool:
-            # Batch norm cancels this bias, so its gradient is rounding alone, which Adam would scale up.
+            # Batch norm cancels this bias, so its gradient is only rounding error, which Adam would amplify.
             cancelled = path.endswith("/bottleneck/dense/bias")
             return not (in_backbone(path) or discriminates(path) or path.split("/")[1] == "classifier" or cancelled)
 
@@ -64,7 +66,11 @@ class Adda(Classifier):
         self._copy_encoder(outputs.backbone)
 
     def adversarial_loss(self, record: Record) -> dict[str, Term]:
-        """Both players step at once, as in the authors' code. Each term reaches only its own player."""
+        """Returns the discriminator's term, `domain`, and the target encoder's term, `confusion`.
+
+        Both networks are updated in the same step, as in the authors' code. The gradient of each term reaches only its
+        own network.
+        """
         if self.is_initializing():
             self._copy_encoder(record.backbone)
         copy = self.variables[STATE]["source_encoder"]

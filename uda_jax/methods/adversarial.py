@@ -1,4 +1,4 @@
-"""What the hosts with a domain discriminator share."""
+"""The domain discriminator and the helpers that the adversarial methods share."""
 
 import functools
 from collections.abc import Callable
@@ -15,17 +15,23 @@ from uda_jax.models.layers import batch_norm, linear
 
 
 def ramp(progress: jax.Array) -> jax.Array:
-    """`2 / (1 + e^(−10 p)) − 1`, which rises from 0 to 1 (Ganin and Lempitsky, ICML 2015)."""
+    """Returns `2 / (1 + e^(−10 · progress)) − 1`, which rises from 0 to 1 (Ganin and Lempitsky, ICML 2015)."""
     return jnp.tanh(5 * progress)
 
 
 def held_constant(layer: nn.Module) -> Callable[[jax.Array], Any]:
-    """A layer that has been called, as a function whose gradient reaches its input and not its weights."""
+    """Returns the layer as a function whose gradient reaches its input but not its weights.
+
+    The layer must have been called before, so that its variables exist.
+    """
     return functools.partial(layer.apply, jax.lax.stop_gradient(layer.variables))
 
 
 class Discriminator(nn.Module):
-    """Two hidden layers that learn to tell the domains apart. Behind a reversal, the features learn to prevent that."""
+    """A network with two hidden layers that learns to tell source images from target images.
+
+    If its input passes through `reverse_gradient`, the feature extractor learns to make the domains look alike.
+    """
 
     width: int
     between: Literal["batch_norm", "dropout", "nothing"] = "batch_norm"
@@ -33,7 +39,7 @@ class Discriminator(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: jax.Array, counted: jax.Array | None = None) -> jax.Array:
-        """`[rows, outputs]`: the logits of being from the source. Batch norm looks only at the `counted` rows."""
+        """Returns the logits for "source", `[rows, outputs]`. Batch norm's statistics use only the `counted` rows."""
         for number in (1, 2):
             hidden = linear(self.width, name=f"dense{number}")(hidden)
             if self.between == "batch_norm":
@@ -43,17 +49,17 @@ class Discriminator(nn.Module):
         return linear(self.outputs, name="output")(hidden)
 
     def scores(self, source: jax.Array, target: jax.Array, target_mask: jax.Array | None = None) -> list[jax.Array]:
-        """Those of each domain, from one pass."""
+        """Returns the source's logits and the target's. Both go through one pass, so that batch norm sees both."""
         counted = None if target_mask is None else jnp.concatenate([jnp.ones(len(source), bool), target_mask])
         return jnp.split(self(jnp.concatenate([source, target]), counted), [len(source)])
 
     def loss(self, record: Record, reversal: jax.Array | float, target_mask: jax.Array | None = None) -> jax.Array:
-        """DANN's term, on the features."""
+        """Returns DANN's domain loss. The gradient that reaches the features is multiplied by `-reversal`."""
         source, target = reverse_gradient((record.source.features, record.target.features), reversal)
         return losses.domain_cross_entropy(*self.scores(source, target, target_mask), target_mask=target_mask)
 
 
-# One for each place on the inputs' second axis, with weights of its own.
+# Independent discriminators, each with its own weights: one for each index on the second axis of the input.
 Discriminators = nn.vmap(
     Discriminator, variable_axes={"params": 0}, split_rngs={"params": True, "dropout": True}, in_axes=1, out_axes=1
 )

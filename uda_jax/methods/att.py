@@ -26,14 +26,14 @@ from uda_jax.models.layers import Bottleneck, Encoding
 
 @dataclasses.dataclass(frozen=True)
 class AttSettings:
-    pretraining: float = bounded(0.2, at_least=0, below=1)  # The first stage's share of the steps.
+    pretraining: float = bounded(0.2, at_least=0, below=1)  # The fraction of the steps that train on the source alone.
     rounds: int = bounded(29, at_least=1, at_most=10_000)
     threshold: float = bounded(0.9, at_least=0, at_most=1)
     overlap_weight: float = bounded(0.5, at_least=0)
 
 
 class Att(Classifier):
-    """Two labellers agree on pseudo-labels, from which a third head learns the target."""
+    """Two heads, the labellers, label the target images on which they agree. A third head learns from those labels."""
 
     Settings = AttSettings
     recipe = Recipe(nesterov=False)
@@ -74,6 +74,7 @@ class Att(Classifier):
         return self.predictor(features, train=False)
 
     def begin_round(self, outputs: DomainOutputs) -> None:
+        """Draws a random sample of the target, and labels the images on which the labellers confidently agree."""
         first, second = map(jax.nn.softmax, outputs.target.extras)
         size, number = self.sizes.num_targets, jnp.float32(outputs.round + 1)
         count = jnp.clip(jnp.minimum(size, 12_800 * number) * number / 20, jnp.where(number > 1, 5000, 1000), 40_000)

@@ -23,6 +23,6 @@ class Bnm(Regulariser):
 
     def __call__(self, record: Record) -> dict[str, Term]:
         logits = record.target.logits
-        # The authors take the mean of the singular values, of which there are as many as the shorter side is long.
+        # The authors use the mean of the singular values, so the sum is divided by min(rows, classes) instead of rows.
         mean = losses.batch_nuclear_norm(logits, prior=self.class_prior) * len(logits) / min(logits.shape)
         return {"nuclear_norm": Term(mean, -self.settings.weight)}

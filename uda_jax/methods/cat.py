@@ -17,13 +17,14 @@ from uda_jax.methods.recipe import Recipe
 class CatSettings:
     weight: float = bounded(1.0, at_least=0)
     margin: float = bounded(30.0, at_least=0)
-    domain_weight: float = bounded(0.2, at_least=0)  # The authors' 0.1 on the sum over both domains.
+    # Equals the authors' 0.1, since they sum over the two domains and we average.
+    domain_weight: float = bounded(0.2, at_least=0)
     threshold: float = bounded(0.9, at_least=0, at_most=1)
-    decay: float = bounded(0.6, at_least=0, below=1)  # Of the teacher's memory.
+    decay: float = bounded(0.6, at_least=0, below=1)  # The decay of the teacher's running average.
 
 
 class Cat(Classifier):
-    """In the form with a discriminator, rRevGrad+CAT. Everything acts on the logits."""
+    """The variant with a domain discriminator, rRevGrad+CAT. All of its terms are computed from the logits."""
 
     Settings = CatSettings
     recipe = Recipe(nesterov=False)
@@ -43,7 +44,7 @@ class Cat(Classifier):
         alignment = losses.prototype_alignment(first.centres, second.centres, mask=shared, reduction="mean")
         scores = self.discriminator.scores(*reverse_gradient((source, target), ramp(record.progress)))
         domain = losses.domain_cross_entropy(*scores, target_mask=teacher.max(axis=-1) > settings.threshold)
-        # The authors wait for 5000 of 40,000 steps, and then rise over 10,000.
+        # The authors keep the weight at 0 for the first 5000 of 40,000 steps, and raise it over the next 10,000.
         rise = 4 * record.progress - 0.5
         weight = settings.weight * (rise >= 0) * jnp.exp(-10 * (1 - jnp.minimum(rise, 1)))
         return super().loss(record) | {
@@ -53,9 +54,9 @@ class Cat(Classifier):
         }
 
     def _teacher(self, record: Record) -> jax.Array:
-        """A running average of each image's predictions, this one included."""
+        """Updates and returns the running average of each target image's predictions, including this step's."""
         index, decay = record.target_index, self.settings.decay
-        # An image that is in the batch twice must write one value.
+        # If an image is in the batch twice, both rows use its first prediction, so that they write the same value.
         first = jnp.argmax(index[:, None] == index[None], axis=1)
         latest = jax.nn.softmax(jax.lax.stop_gradient(record.target.logits))[first]
         sums = decay * self.memory.value[index] + (1 - decay) * latest

@@ -16,8 +16,8 @@ _RANDOM_WIDTH = 1024
 @dataclasses.dataclass(frozen=True)
 class CdanSettings:
     domain_weight: float = bounded(1.0, at_least=0)
-    entropy: bool = True  # CDAN+E.
-    largest_map: int = bounded(4096, at_least=0)  # Where classes × width is more, the randomised map is used.
+    entropy: bool = True  # Whether to give more weight to certain predictions, as CDAN+E does.
+    largest_map: int = bounded(4096, at_least=0)  # If classes × width exceeds this, the randomised map is used.
 
 
 class Cdan(Classifier):
@@ -38,6 +38,7 @@ class Cdan(Classifier):
         return super().loss(record) | {"domain": Term(domain, self.settings.domain_weight)}
 
     def _conditioned(self, outputs: Outputs) -> jax.Array:
+        """Returns the discriminator's input: the multilinear map of the features and the predictions."""
         probabilities = jax.lax.stop_gradient(jax.nn.softmax(outputs.logits))
         widths = {"feature_projection": outputs.features.shape[1], "class_projection": self.sizes.num_classes}
         if outputs.features.shape[1] * self.sizes.num_classes <= self.settings.largest_map:

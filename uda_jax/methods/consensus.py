@@ -1,4 +1,7 @@
-"""Consensus, our own method: the network learns the labels that three votes on the backbone's features agree on."""
+"""Consensus, our own method. It labels the target by a vote on the backbone's features, and trains on those labels.
+
+voting.py and neighbours.py have the formulas of the vote.
+"""
 
 import dataclasses
 import math
@@ -24,7 +27,8 @@ from uda_jax.methods.neighbours import mutual_neighbours
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Encoding
 
-# The separations at which the target's labels begin to count, and count fully. Absent classes alone can give the first.
+# The weight of the pseudo-labels, `trust`, is 0 up to a separation of _MIXED, and 1 from _APART on. It starts above a
+# separation of 1 because classes that are absent from the target can give a separation of 2 without any domain shift.
 _MIXED, _APART = 2.0, 4.0
 
 
@@ -53,13 +57,24 @@ class Consensus(Classifier):
         self.trust = self.variable(STATE, "trust", jnp.zeros, ())
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
-        # Without trust the target stays out of batch norm too, so these layers train as `source_only`'s do.
+        # While trust is 0, target images are also left out of batch norm's statistics, so that these layers train
+        # exactly as in `source_only`.
         counted = jnp.logical_or(self.trust.value > 0, ~jnp.asarray(encoding.is_target))
         features = self.bottleneck(encoding.pooled, train=train, counted=counted)
-        # The votes are taken below the bottleneck, which has learnt the source and the last round's mistakes.
+        # The vote uses the backbone's output, because the bottleneck has been fitted to the source and to the wrong
+        # labels of the previous round.
         return Outputs(features, self.head(features), encoding.maps, extras=encoding.pooled)
 
     def begin_round(self, outputs: DomainOutputs) -> None:
+        """Labels every target image by voting, and updates `trust`.
+
+        With the voted probabilities `q`, and the `separation` of the domains from `mutual_neighbours`:
+
+            label_j = argmax_k q_jk,    confidence_j = max_k q_jk
+            trust ← clip(log(separation / _MIXED) / log(_APART / _MIXED), the previous trust, 1)
+
+        Trust starts at 0. With `gated=False`, it is set to 1.
+        """
         kept = self.labels.value, self.confidence.value, self.trust.value
         settings, classes, prior = self.settings, self.sizes.num_classes, self.class_prior
 
@@ -70,7 +85,7 @@ class Consensus(Classifier):
             shares = jnp.full(classes, 1 / classes) if prior is None else jnp.asarray(prior)
             guess = voting.probabilities(source, known, target, graph, shares, settings.balance)
             trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
-            # It never falls, since a backbone that adapts mixes the domains.
+            # Trust never decreases, because successful adaptation itself mixes the domains and lowers the separation.
             return guess.argmax(axis=1), guess.max(axis=1), jnp.clip(trust, self.trust.value, 1)
 
         # A frozen backbone would give the same votes again.
@@ -82,6 +97,7 @@ class Consensus(Classifier):
         return RoundSummary({"trust": self.trust.value, "confidence": self.confidence.value.mean()}, self.labels.value)
 
     def loss(self, record: Record) -> dict[str, Term]:
+        """Adds the target's term, `weight · trust · mean(confidence · cross-entropy)`, to the source's loss."""
         index = record.target_index
         each = optax.softmax_cross_entropy_with_integer_labels(record.target.logits, self.labels.value[index])
         on_target = Term(jnp.mean(self.confidence.value[index] * each), self.settings.weight * self.trust.value)

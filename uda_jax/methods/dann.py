@@ -10,7 +10,7 @@ from uda_jax.methods.base import Classifier, Record, Term
 @dataclasses.dataclass(frozen=True)
 class DannSettings:
     domain_weight: float = bounded(1.0, at_least=0)
-    dropout: bool = False  # In the discriminator, in place of batch norm.
+    dropout: bool = False  # Whether the discriminator uses dropout instead of batch norm.
 
 
 class Dann(Classifier):
@@ -23,6 +23,6 @@ class Dann(Classifier):
         )
 
     def loss(self, record: Record) -> dict[str, Term]:
-        # The ramp scales the features' gradient alone: the discriminator always learns at full weight.
+        # The ramp scales only the gradient of the features. The discriminator always learns at full weight.
         domain = self.discriminator.loss(record, reversal=ramp(record.progress))
         return super().loss(record) | {"domain": Term(domain, self.settings.domain_weight)}

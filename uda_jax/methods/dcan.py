@@ -16,21 +16,25 @@ from uda_jax.methods.base import Classifier, Outputs, Phase, Record, Stage, Term
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Attention, Backbone, Encoding, MapsToMaps
 
-_ONE_KERNEL: dict[str, Any] = {"scales": (0.5,), "bandwidth": 1.68}  # For probabilities and logits.
+_ONE_KERNEL: dict[str, Any] = {"scales": (0.5,), "bandwidth": 1.68}  # The kernel for probabilities and logits.
 
 
 @dataclasses.dataclass(frozen=True)
 class DcanSettings:
     alignment_weight: float = bounded(1.5, at_least=0)  # α.
     entropy_weight: float = bounded(0.1, at_least=0)  # β.
-    subset: float = bounded(0.8, at_least=0)  # Over the number of classes, a source image's chance to be in a subset.
-    correction_rate: float = bounded(0.001, at_least=0)  # As a share of the learning rate.
-    detach: bool = True  # Whether the distortion trains the corrections alone. If not, it also pulls classes together.
-    freeze_norm: bool = False  # The backbone's batch norm, as the authors do.
+    # A source image joins each random subset with the probability subset / classes.
+    subset: float = bounded(0.8, at_least=0)
+    # The correction blocks' learning rate, as a fraction of the main one.
+    correction_rate: float = bounded(0.001, at_least=0)
+    # Whether the `distortion` term trains only the correction blocks. If it also trains the rest of the network, it
+    # pulls the classes together.
+    detach: bool = True
+    freeze_norm: bool = False  # Whether to freeze the backbone's batch norm, as the authors do.
 
 
 class _Gates(nn.Module):
-    """Channel attention whose first layer depends on the domain. It starts at 1, which leaves a backbone as it was."""
+    """Channel attention with a first layer for each domain. The gates start at 1, so at first they change nothing."""
 
     @nn.compact
     def __call__(self, is_target: jax.Array, block: str, channels: int) -> MapsToMaps:
@@ -93,7 +97,7 @@ class Dcan(Classifier):
         return backbone(images, train=train and not self.settings.freeze_norm, attention=attention)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
-        """Target images take the corrected path, and source images the plain one."""
+        """Returns features and logits. Only those of target images go through the correction blocks."""
         plain, is_target = super().predict(encoding, train=train), jnp.asarray(encoding.is_target)[:, None]
         features = self.correct_features(plain.features)
         logits = self.target_head(features)
@@ -115,7 +119,10 @@ class Dcan(Classifier):
         }
 
     def _distortion(self, record: Record) -> jax.Array:
-        """The distance from each source class to a random subset of the corrected source, in both layers."""
+        """Returns DCAN's regulariser, summed over the features and the logits.
+
+        It is the distance from each source class to a random subset of the source images after correction.
+        """
         features, labels, classes = record.source.features, record.source_labels, self.sizes.num_classes
         head = held_constant(self.classifier) if self.settings.detach else self.head
         features = jax.lax.stop_gradient(features) if self.settings.detach else features

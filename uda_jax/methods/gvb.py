@@ -22,7 +22,7 @@ class GvbSettings:
 
 
 class Gvb(Classifier):
-    """The head and the discriminator each subtract a second output, the bridge, which a penalty makes vanish."""
+    """The head and the discriminator each subtract a second output, the bridge. A penalty shrinks both towards 0."""
 
     Settings = GvbSettings
     recipe = Recipe(steps=8000, rate_decay=8.0)

@@ -1,4 +1,4 @@
-"""The classifier of the hosts that have several."""
+"""A head with hidden layers, for the methods that have several heads."""
 
 import flax.linen as nn
 import jax
@@ -7,7 +7,7 @@ from uda_jax.models.layers import batch_norm, linear
 
 
 class HiddenHead(nn.Module):
-    """Hidden layers of dense, perhaps batch norm, ReLU and dropout, and then the logits."""
+    """Maps features to logits. Each hidden layer is dense, batch norm if `normalised`, ReLU and dropout."""
 
     widths: tuple[int, ...]
     num_classes: int

@@ -16,10 +16,10 @@ from uda_jax.models.layers import Bottleneck, linear
 
 @dataclasses.dataclass(frozen=True)
 class MadaSettings:
-    domain_weight: float = bounded(0.3, at_least=0)  # Of each class's discriminator.
+    domain_weight: float = bounded(0.3, at_least=0)  # The weight of each class's discriminator.
     reversal: float = bounded(0.06, at_least=0)
     width: int = bounded(128, at_least=1, at_most=2**14)
-    detach: bool = False  # Whether the probabilities are kept from the reversed gradient.
+    detach: bool = False  # Whether to stop the reversed gradient from reaching the probabilities.
 
 
 class Mada(Classifier):

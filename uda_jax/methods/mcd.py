@@ -17,7 +17,7 @@ class McdSettings:
     weight: float = bounded(10.0, at_least=0)
     balance_weight: float = bounded(0.01, at_least=0)
     encoder_steps: int = bounded(4, at_least=1, at_most=16)
-    layers: int = bounded(1, at_least=0, at_most=8)  # Hidden ones in each head, above the bottleneck.
+    layers: int = bounded(1, at_least=0, at_most=8)  # The number of hidden layers in each head, above the bottleneck.
 
 
 class Mcd(Classifier):
@@ -59,8 +59,10 @@ class Mcd(Classifier):
         return {"cross_entropy": Term(first + second), "imbalance": Term(imbalance, self.settings.balance_weight)}
 
     def disagree(self, record: Record) -> dict[str, Term]:
+        """Returns the heads' loss, which keeps them correct on the source and makes them disagree on the target."""
         discrepancy = Term(losses.classifier_discrepancy(*record.target.extras), -self.settings.weight)
         return {f"heads_{name}": term for name, term in (self.loss(record) | {"discrepancy": discrepancy}).items()}
 
     def agree(self, record: Record) -> dict[str, Term]:
+        """Returns the encoder's loss, which makes the two heads agree on the target."""
         return {"discrepancy": Term(losses.classifier_discrepancy(*record.target.extras), self.settings.weight)}

@@ -19,7 +19,8 @@ from uda_jax.models.layers import Bottleneck, Encoding
 class MddSettings:
     weight: float = bounded(1.0, at_least=0)
     margin: float = bounded(4.0, above=0)
-    # The features raise an unbounded cross-entropy, so 1 invites divergence.
+    # The final scale of the reversed gradient. The features maximise a cross-entropy that has no upper bound, so a
+    # scale of 1 can make training diverge.
     reversal: float = bounded(0.1, at_least=0)
     dropout: float = bounded(0.5, at_least=0, below=1)
 

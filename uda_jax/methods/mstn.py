@@ -15,10 +15,12 @@ from uda_jax.models.layers import Bottleneck, linear
 
 @dataclasses.dataclass(frozen=True)
 class MstnSettings:
-    domain_weight: float = bounded(0.2, at_least=0)  # The authors' 0.1 on the sum over both domains.
+    # Equals the authors' 0.1, since they sum over the two domains and we average.
+    domain_weight: float = bounded(0.2, at_least=0)
     alignment_weight: float = bounded(1.0, at_least=0)
     decay: float = bounded(0.7, at_least=0, below=1)  # θ.
-    decay_absent: bool = False  # The authors' code lets a class that is absent from the batch shrink towards zero.
+    # Whether the centre of a class that is absent from the batch decays towards zero, as in the authors' code.
+    decay_absent: bool = False
 
 
 class Mstn(Classifier):
@@ -40,7 +42,7 @@ class Mstn(Classifier):
         }
 
     def _moving_centres(self, name: str, features: jax.Array, labels: jax.Array) -> jax.Array:
-        """`c ← θ c + (1 − θ) · the class's mean in this batch`, from `c = 0`."""
+        """Updates and returns the class centres: `c ← θ c + (1 − θ) · the class's batch mean`, starting at 0."""
         local = prototypes.initialise(features, labels, self.sizes.num_classes)
         if self.is_initializing():
             self.put_variable(STATE, name, jnp.zeros_like(local.centres))

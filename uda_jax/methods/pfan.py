@@ -25,16 +25,17 @@ from uda_jax.models.layers import Bottleneck, linear
 
 @dataclasses.dataclass(frozen=True)
 class PfanSettings:
-    pretraining: float = bounded(0.15, at_least=0, below=1)  # Stage 1's share of the steps.
+    pretraining: float = bounded(0.15, at_least=0, below=1)  # The fraction of the steps that train on the source alone.
     rounds: int = bounded(20, at_least=1, at_most=10_000)
     temperature: float = bounded(1.8, above=0)  # T.
     threshold_growth: float = bounded(0.8, at_least=0)  # μ.
-    floor: float = bounded(0.8, at_least=0, at_most=1)  # The least share of each class that the last round selects.
-    domain_weight: float = bounded(1.0, at_least=0)  # What λ rises to.
-    alignment_weight: float = bounded(1.0, at_least=0)  # What γ rises to.
+    # The minimum fraction of each pseudo-label's images that the last round selects.
+    floor: float = bounded(0.8, at_least=0, at_most=1)
+    domain_weight: float = bounded(1.0, at_least=0)  # The final value of λ.
+    alignment_weight: float = bounded(1.0, at_least=0)  # The final value of γ.
     selection: str = one_of("easy_to_hard", ("easy_to_hard", "random", "all"))
-    adaptive: bool = True  # Or else each batch's own prototypes are aligned.
-    literal: bool = False
+    adaptive: bool = True  # Whether prototypes accumulate over a round. If not, they come from the current batch alone.
+    literal: bool = False  # Whether to follow the paper exactly. docs/methods.md lists the differences.
 
 
 class Pfan(Classifier):
@@ -54,13 +55,13 @@ class Pfan(Classifier):
         return self.classifier(features) / self.settings.temperature  # Eq. 10.
 
     def begin_round(self, outputs: DomainOutputs) -> None:
-        """Easy-to-hard selection, and fresh prototypes from it (Eq. 1 to 6)."""
+        """Selects the easy target images for this round, and recomputes both domains' prototypes (Eq. 1 to 6)."""
         settings, number, num_classes = self.settings, outputs.round + 1, self.sizes.num_classes
         source = prototypes.initialise(outputs.source.features, outputs.source_labels, num_classes)
         threshold = prototypes.threshold(number, growth=settings.threshold_growth)
         floor = 0.0 if settings.literal else settings.floor * number / settings.rounds
         labels, _, selected = prototypes.select(outputs.target.features, source, threshold, floor=floor)
-        if settings.selection == "random":  # As many images, but any.
+        if settings.selection == "random":  # Selects the same number of images, but at random.
             selected = jax.random.permutation(self.make_rng("selection"), selected)
         selected |= settings.selection == "all"
         target = prototypes.initialise(outputs.target.features, labels, num_classes, mask=selected)
@@ -77,15 +78,16 @@ class Pfan(Classifier):
         return RoundSummary(figures, jnp.where(state["selected"], state["pseudo_labels"], -1), pool)
 
     def loss(self, record: Record) -> dict[str, Term]:
-        """Eq. 12. Pseudo-labels reach the prototypes, and never a cross-entropy."""
+        """Returns the terms of Eq. 12. Pseudo-labels are used only for the prototypes, never in a cross-entropy."""
         settings: PfanSettings = self.settings
         if self.is_initializing():
-            self._keep_nothing(width=record.source.features.shape[-1])
+            self._initialise_state(width=record.source.features.shape[-1])
         selected = self.variables[STATE]["selected"][record.target_index]
         pseudo_labels = self.variables[STATE]["pseudo_labels"][record.target_index]
-        source = self._advance("source", record.source.features, record.source_labels, None)
-        target = self._advance("target", record.target.features, pseudo_labels, selected)
-        # Eq. 9 is a sum, which grows with classes × width until it swamps the cross-entropy.
+        source = self._update_prototypes("source", record.source.features, record.source_labels, None)
+        target = self._update_prototypes("target", record.target.features, pseudo_labels, selected)
+        # Eq. 9 is a sum, which grows with classes × width and can become much larger than the cross-entropy. So by
+        # default we use a scaled mean.
         alignment = (1 if settings.literal else 100) * losses.prototype_alignment(
             source.centres,
             target.centres,
@@ -93,7 +95,8 @@ class Pfan(Classifier):
             reduction="sum" if settings.literal else "mean",
         )
         weight = ramp(jnp.maximum(record.progress - settings.pretraining, 0) / (1 - settings.pretraining))
-        if settings.literal:  # Eq. 11 adds the two domains' means, and Eq. 12 weighs it for the discriminator too.
+        # Eq. 11 adds the two domains' means, and in Eq. 12 the ramp also scales the discriminator's own gradient.
+        if settings.literal:
             domain = Term(2 * self.discriminator.loss(record, 1.0, selected), settings.domain_weight * weight)
         else:
             domain = Term(self.discriminator.loss(record, weight), settings.domain_weight)
@@ -102,7 +105,7 @@ class Pfan(Classifier):
             "alignment": Term(alignment, settings.alignment_weight * weight),
         }
 
-    def _advance(
+    def _update_prototypes(
         self, domain: str, features: jax.Array, labels: jax.Array, mask: jax.Array | None
     ) -> prototypes.Prototypes:
         if not self.settings.adaptive:
@@ -112,8 +115,8 @@ class Pfan(Classifier):
             self._keep(**{domain: updated})
         return updated
 
-    def _keep_nothing(self, width: int) -> None:
-        """The state before the first round: no selection, and no prototypes."""
+    def _initialise_state(self, width: int) -> None:
+        """Creates the state before the first round, with no selected images and no prototypes."""
         empty = prototypes.initialise(jnp.zeros((0, width)), jnp.zeros(0, int), self.sizes.num_classes)
         labels = jnp.zeros(self.sizes.num_targets, int)
         self._keep(round=jnp.int32(0), pseudo_labels=labels, selected=labels > 0, source=empty, target=empty)

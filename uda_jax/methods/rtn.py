@@ -26,7 +26,7 @@ class Rtn(Classifier):
         )
 
     def loss(self, record: Record) -> dict[str, Term]:
-        """The head is the target's classifier. The source's is the head plus a residual."""
+        """Returns RTN's terms. The head classifies the target, and the source's logits add a residual to its output."""
         source, target, settings = record.source, record.target, self.settings
         source_logits = source.logits + self.residual_out(nn.relu(self.residual_in(source.logits)))
         fused = (losses.multilinear_map(each.features, each.logits) for each in (source, target))

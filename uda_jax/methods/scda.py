@@ -32,11 +32,11 @@ class Scda(Regulariser):
         return settings.mi_weight > 0
 
     def __call__(self, record: Record) -> dict[str, Term]:
-        """Eq. 4 without the host's cross-entropy: `−α · PDD − β · MI`, with `α = α₀ · progress`."""
+        """Returns the terms of Eq. 4 other than the cross-entropy: `−α · PDD − β · MI`, with `α = α₀ · progress`."""
         settings: ScdaSettings = self.settings
         terms = {}
         if settings.pdd_weight:
-            # The head raises PDD. Behind the reversal, the features lower it.
+            # The head maximises PDD. The gradient is reversed below the head, so the features minimise it.
             scale = jnp.tanh(settings.reversal_ramp * record.progress) if settings.reversal_ramp else 1.0
             intra, inter = losses.prediction_distribution_discrepancy(
                 record.head(reverse_gradient(record.source.features, scale)),

@@ -1,4 +1,7 @@
-"""The plain classifier, trained on the source alone. It is the baseline, and the host of a lone regulariser."""
+"""The plain classifier, trained on the source alone.
+
+It is the baseline. Regularisers also run on it when `method` names no other classifier.
+"""
 
 from typing import Any
 

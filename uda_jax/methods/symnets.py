@@ -14,7 +14,8 @@ from uda_jax.models.layers import Bottleneck, linear
 
 @dataclasses.dataclass(frozen=True)
 class SymnetsSettings:
-    confusion_weight: float = bounded(1.0, at_least=0)  # Both are what the ramp rises to.
+    # Both weights rise from 0 to these values during training.
+    confusion_weight: float = bounded(1.0, at_least=0)
     entropy_weight: float = bounded(1.0, at_least=0)
 
 
@@ -24,13 +25,13 @@ class Symnets(Classifier):
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck)
-        self.both_heads = linear(2 * self.sizes.num_classes)  # The source's, and then the target's.
+        self.both_heads = linear(2 * self.sizes.num_classes)  # The source head's logits, then the target head's.
 
     def head(self, features: jax.Array) -> jax.Array:
         return self.both_heads(features)[:, self.sizes.num_classes :]
 
     def loss(self, record: Record) -> dict[str, Term]:
-        """The first two terms reach only the heads, and the others only the features."""
+        """Returns five terms. The first two train only the heads, and the other three train only the features."""
         features = record.source.features, record.target.features
         labels, weight = record.source_labels, ramp(record.progress)
         source, target = map(self.both_heads, jax.lax.stop_gradient(features))

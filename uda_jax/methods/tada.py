@@ -19,7 +19,7 @@ from uda_jax.models.layers import Attention, Backbone, Encoding
 class TadaSettings:
     domain_weight: float = bounded(1.0, at_least=0)
     entropy_weight: float = bounded(0.1, at_least=0)
-    width: int = bounded(128, at_least=1, at_most=2**14)  # Of each region's discriminator.
+    width: int = bounded(128, at_least=1, at_most=2**14)  # The width of each region's discriminator.
 
 
 class Tada(Classifier):
@@ -34,7 +34,7 @@ class Tada(Classifier):
 
     def encode(self, backbone: Backbone, images: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
         def attend(maps: jax.Array) -> jax.Array:
-            weights = 1 + (1 - _doubt(self._local_scores(maps)))
+            weights = 1 + (1 - _domain_entropy(self._local_scores(maps)))
             return maps * weights.reshape(*maps.shape[:3], 1).astype(maps.dtype)
 
         return backbone(images, train=train, attention=Attention(before_pooling=attend))
@@ -43,7 +43,7 @@ class Tada(Classifier):
         settings, scale, both = self.settings, ramp(record.progress), (record.source, record.target)
         local = (self._local_scores(reverse_gradient(jnp.asarray(each.maps), scale)) for each in both)
         scores = self.discriminator.scores(*(reverse_gradient(each.features, scale) for each in both))
-        weights = 1 + _doubt(jnp.concatenate(scores)[:, 0])
+        weights = 1 + _domain_entropy(jnp.concatenate(scores)[:, 0])
         entropy = losses.entropy(jnp.concatenate([each.logits for each in both]), weights=weights)
         return super().loss(record) | {
             "local_domain": Term(losses.domain_cross_entropy(*local), settings.domain_weight),
@@ -55,7 +55,7 @@ class Tada(Classifier):
         return self.local(jax.lax.collapse(maps, 1, 3).astype(jnp.float32))
 
 
-def _doubt(scores: jax.Array) -> jax.Array:
-    """The entropy of a discriminator's answers, in bits, held constant."""
+def _domain_entropy(scores: jax.Array) -> jax.Array:
+    """Returns the entropy of a discriminator's predictions, in bits, without a gradient."""
     scores = jax.lax.stop_gradient(scores)
     return (jax.nn.softplus(scores) - scores * jax.nn.sigmoid(scores)) / math.log(2)

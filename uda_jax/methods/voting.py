@@ -1,6 +1,17 @@
-"""Labels for a whole target domain, from the votes of prototypes, a linear classifier and neighbours.
+"""Consensus's voting, which predicts class probabilities for every image of the target domain.
 
-No image votes for itself, so a wrong label does not confirm itself in the next pass.
+Three votes are added to give each image's logits: one from class prototypes, one from ridge regression, and one from
+nearest neighbours. The vote is repeated, and each pass starts from the probabilities of the pass before. An image's own
+probabilities are left out of its prototypes, its regression and its neighbours, so that a wrong label does not confirm
+itself in the next pass.
+
+The formulas in this file use this notation:
+
+    s_i, t_j    the features of source image i and target image j, from `common_space`
+    m, n, d     the number of source images, the number of target images, and the width of the features
+    y_ik        1 if source image i has class k, and otherwise 0 (`known`)
+    q_jk        the probability from the previous pass that target image j has class k (`guess`)
+    unit(x)     x / ‖x‖
 """
 
 from collections.abc import Callable
@@ -12,19 +23,29 @@ from jax.scipy.linalg import solve_triangular
 from uda_jax.losses.rows import directions
 from uda_jax.methods.neighbours import Graph
 
-_WIDTH = 256  # Of the space in which the votes are taken.
+_WIDTH = 256  # Wider features are reduced to this width before the vote.
 _PASSES = 15
-_PROTOTYPE_VOTE, _LINEAR_VOTE, _NEIGHBOUR_VOTE = 10.0, 4.0, 8.0  # Their weights in a logit.
-_SOURCE_IMAGES = 5.0  # How many target images a source prototype counts for.
-_TARGET_SCATTER = 2 / 3  # The target's share of the scatter within classes.
+_PROTOTYPE_VOTE, _LINEAR_VOTE, _NEIGHBOUR_VOTE = 10.0, 4.0, 8.0  # The weight of each vote in the logits.
+_SOURCE_IMAGES = 5.0  # In a prototype, the source's class mean weighs as much as this many target images.
+_TARGET_SCATTER = 2 / 3  # The target's weight in the within-class covariance.
 _SHRINKAGE, _RIDGE, _INTERCEPT = 0.5, 1.0, 0.3
 _TINY = 1e-9
 
-Vote = Callable[[jax.Array], jax.Array]  # From the target's probabilities, all 0 at first, to a score for each class.
+# A vote maps the target's probabilities q to a score for each image and class. Both are [targets, classes].
+Vote = Callable[[jax.Array], jax.Array]
 
 
 def common_space(source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Rows of length 1, seen from midway between the domains, along their main axes."""
+    """Centres both domains' features, reduces them to at most `_WIDTH` dimensions, and scales them to length 1.
+
+    For the features `f` of either domain:
+
+        c = (mean_source unit(f) + mean_target unit(f)) / 2
+        x = unit(unit(f) − c)
+
+    If `x` has more than `_WIDTH` dimensions, the result is `unit(Aᵀ x)`. The columns of `A` approximate the `_WIDTH`
+    leading eigenvectors of `mean_source x xᵀ + mean_target x xᵀ`. They come from 8 steps of subspace iteration.
+    """
     source, target = directions(source), directions(target)
     middle = (source.mean(axis=0, keepdims=True) + target.mean(axis=0, keepdims=True)) / 2
     source, target = directions(source - middle), directions(target - middle)
@@ -41,25 +62,56 @@ def common_space(source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.A
 def probabilities(
     source: jax.Array, known: jax.Array, target: jax.Array, graph: Graph, prior: jax.Array, balance: float
 ) -> jax.Array:
-    """`[targets, classes]`. The rows are in the `common_space`, and `known` has the source's labels, one-hot."""
+    """Returns the class probabilities of every target image, as `[targets, classes]`.
+
+    It starts from `q = 0`, and repeats these steps `_PASSES` times:
+
+        z = _PROTOTYPE_VOTE · _prototype_vote(q) + _LINEAR_VOTE · _linear_vote(q)
+        z′ = _shift_towards_prior(z)
+        q ← softmax(z′ + _NEIGHBOUR_VOTE · graph.votes(y, softmax(z′)))
+
+    Args:
+        source: `[sources, width]`, from `common_space`.
+        known: `[sources, classes]`, the source's labels, one-hot.
+        target: `[targets, width]`, from `common_space`.
+        graph: The neighbours of each target image.
+        prior: `[classes]`, the expected class frequencies in the target, which sum to 1.
+        balance: From 0 to 1, how far the predicted class frequencies are moved towards `prior`.
+    """
     by_prototypes, by_regression = _prototype_vote(source, known, target), _linear_vote(source, known, target)
 
     def vote(_: int, guess: jax.Array) -> jax.Array:
         logits = _PROTOTYPE_VOTE * by_prototypes(guess) + _LINEAR_VOTE * by_regression(guess)
-        logits = _leaning(logits, prior, balance)
+        logits = _shift_towards_prior(logits, prior, balance)
         return jax.nn.softmax(logits + _NEIGHBOUR_VOTE * graph.votes(known, jax.nn.softmax(logits)))
 
     return jax.lax.fori_loop(0, _PASSES, vote, jnp.zeros((len(target), known.shape[1])))
 
 
 def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> Vote:
-    """The cosine to each class's prototype, once the shift is taken out and the scatter within classes is whitened."""
+    """Returns the vote that scores each target image by its cosine similarity to each class's prototype.
+
+    The shift `δ` between the domains is removed first, and the features are whitened with the within-class covariance.
+    With `μ_k` the source's mean of class `k`, `μ` the mean of all `μ_k`, and `C_s` and `C_t` the two domains'
+    covariances from `_scatter`:
+
+        δ = (1 / n) Σ_jk q_jk (t_j − μ_k)
+        C = C_s + _TARGET_SCATTER · (C_t − C_s)             (in the first pass, q = 0 gives δ = 0 and C = C_s)
+        L Lᵀ = C + max(_SHRINKAGE · trace(C) / d, 1e-4) · I
+        u_i = unit(L⁻¹ (s_i − μ)),    v_j = unit(L⁻¹ (t_j − δ − μ))
+
+    The prototype of class `k` for image `j` leaves that image out:
+
+        p_jk = _SOURCE_IMAGES · mean_{i in class k} u_i + Σ_{l ≠ j} q_lk v_l
+        score_jk = v_j · p_jk / max(‖p_jk‖, 1)
+    """
     members = known / known.sum(axis=0, keepdims=True).clip(min=1)
     centres, of_source, width = members.T @ source, _scatter(source, known), source.shape[1]
     middle = centres.mean(axis=0, keepdims=True)
 
     def vote(guess: jax.Array) -> jax.Array:
-        # Against each image's own class, so that other class frequencies do not pass for a shift.
+        # Each image is compared with its own class's mean, so that a difference in class frequencies between the
+        # domains is not mistaken for a shift.
         shift = (guess.sum(axis=1) @ target - guess.sum(axis=0) @ centres)[None] / len(target)
         scatter = of_source + _TARGET_SCATTER * guess.sum() / len(target) * (_scatter(target, guess) - of_source)
         root = jnp.linalg.cholesky(scatter + (_SHRINKAGE * jnp.trace(scatter) / width).clip(min=1e-4) * jnp.eye(width))
@@ -67,14 +119,26 @@ def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> V
         sources, targets = (directions((rows - middle) @ whitening) for rows in (source, target - shift))
         sums = _SOURCE_IMAGES * members.T @ sources + guess.T @ targets
         products, squares = targets @ sums.T, jnp.sum(sums**2, axis=1)[None]
-        # With the image itself taken out of each sum.
+        # This is v · p / max(‖p‖, 1) for p = sums − q · v, expanded with ‖v‖ = 1 so that p is never built.
         return (products - guess) * jax.lax.rsqrt(jnp.maximum(squares - 2 * guess * products + guess**2, 1))
 
     return vote
 
 
 def _linear_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> Vote:
-    """Ridge regression on the source and all the other target images, in its closed leave-one-out form."""
+    """Returns the vote that scores each target image by ridge regression on all the other images.
+
+    Every feature vector gets one more entry, the constant `_INTERCEPT`. The scores of image `j` are then `W_jᵀ t_j`:
+
+        W_j = argmin_W Σ_i ‖Wᵀ s_i − y_i‖² + Σ_{l ≠ j} ‖Wᵀ t_l − q_l‖² + _RIDGE · ‖W‖²
+
+    The closed form of leave-one-out regression gives this for all `j` from a single fit `W` to all images:
+
+        G = Σ_i s_i s_iᵀ + Σ_l t_l t_lᵀ + _RIDGE · I,    h_j = t_jᵀ G⁻¹ t_j
+        score_j = (Wᵀ t_j − h_j q_j) / (1 − h_j)
+
+    In the first pass, when `q = 0`, the regression is fitted to the source alone.
+    """
     source, target = (jnp.pad(rows, ((0, 0), (0, 1)), constant_values=_INTERCEPT) for rows in (source, target))
     gram, sums = source.T @ source + _RIDGE * jnp.eye(source.shape[1]), source.T @ known
     from_source = target @ jnp.linalg.solve(gram, sums)
@@ -88,8 +152,17 @@ def _linear_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> Vote
     return vote
 
 
-def _leaning(logits: jax.Array, prior: jax.Array, balance: float) -> jax.Array:
-    """Weighs by the prior, and then moves the classes' shares part of the way towards it. At 1, that is Sinkhorn's."""
+def _shift_towards_prior(logits: jax.Array, prior: jax.Array, balance: float) -> jax.Array:
+    """Adds the log prior to the logits, then shifts them so that the predicted class frequencies approach the prior.
+
+    With the logits `z` and the prior `π`, the result is `z + log π + b`. The bias `b` has one entry for each class. It
+    starts at 0 and is updated 4 times:
+
+        b ← balance · (b + log π − log mean_j softmax(z_j + log π + b))
+
+    `balance=1` gives Sinkhorn normalisation, and `balance=0` only adds the log prior. `_TINY` is added inside each
+    logarithm to keep it finite.
+    """
     log_prior = jnp.log(prior + _TINY)[None]
 
     def corrected(_: int, bias: jax.Array) -> jax.Array:
@@ -100,5 +173,12 @@ def _leaning(logits: jax.Array, prior: jax.Array, balance: float) -> jax.Array:
 
 
 def _scatter(rows: jax.Array, membership: jax.Array) -> jax.Array:
+    """Returns the within-class covariance of the rows `x`, as `[width, width]`.
+
+    With the class probabilities `a = membership`, which sum to 1 for each row, and the class means
+    `x̄_k = Σ_i a_ik x_i / Σ_i a_ik`:
+
+        C = (1 / rows) Σ_ik a_ik (x_i − x̄_k) (x_i − x̄_k)ᵀ
+    """
     sums = membership.T @ rows
     return (rows.T @ rows - sums.T @ (sums / (membership.sum(axis=0)[:, None] + 1e-6))) / len(rows)
