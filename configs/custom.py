@@ -12,11 +12,15 @@ def get_config() -> ConfigDict:
     config.method = "consensus"
 
     config.data.dataset = "custom"
-    config.data.source = ""  # A folder of class folders, a list, a CSV file or tfds:NAME. Commas part several.
-    config.data.target = ""  # Any of those, or a flat folder. Labels are optional, and only score.
+    # The source is a folder of class folders, a list, a CSV file or tfds:NAME. To give several sources, separate them
+    # with commas.
+    config.data.source = ""
+    # The target is any of those, or a flat folder of images. Its labels are optional, and are used only for scoring.
+    config.data.target = ""
 
     config.model.backbone = "dinov2_small"
-    config.model.freeze_backbone = None  # Frozen if it is pretrained, unless another setting needs it to train.
+    # None freezes a pretrained backbone, unless another setting needs the backbone to be trained.
+    config.model.freeze_backbone = None
 
     config.train.steps = 3000
     return config

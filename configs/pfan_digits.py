@@ -19,13 +19,13 @@ def get_config() -> ConfigDict:
     config.model.backbone = "lenet"
     config.model.bottleneck = 0
     config.model.discriminator = 256
-    config.dann.dropout = True  # The same discriminator as PFAN's.
+    config.dann.dropout = True  # With method=dann, this gives DANN the same discriminator as PFAN.
 
     # The whole recipe is set here, so that every method gets the same one.
     config.train.steps = 3000
     config.train.batch_size = 32
     config.train.learning_rate = 0.03
-    config.train.backbone_rate = 1.0  # The backbone starts from nothing, like the layers above it.
+    config.train.backbone_rate = 1.0  # The backbone is trained from scratch, like the layers above it.
     config.train.rate_decay = 30.0
     config.train.nesterov = False
     config.train.weight_decay = 0.003

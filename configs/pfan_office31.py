@@ -1,4 +1,7 @@
-"""PFAN on Office-31, with the paper's AlexNet. Set model.weights to its weights, or model.backbone to a ResNet."""
+"""PFAN on Office-31, with AlexNet as in the paper.
+
+AlexNet has no default weights. Set model.weights to a file of its weights, or set model.backbone to a ResNet.
+"""
 
 from ml_collections import ConfigDict
 from uda_jax.configs import base_config
@@ -13,9 +16,9 @@ def get_config() -> ConfigDict:
     config.data.target = "webcam"
 
     config.model.backbone = "alexnet"
-    config.dann.dropout = True  # The same discriminator as PFAN's.
+    config.dann.dropout = True  # With method=dann, this gives DANN the same discriminator as PFAN.
 
-    # The whole recipe is set here, so that every method gets the same one.
+    # These are set here so that every method gets the same values. The learning rates still come from the method.
     config.train.steps = 3000
     config.train.batch_size = 128
     config.train.rate_decay = 10.0

@@ -1,4 +1,7 @@
-"""SCDA from plain digits to tinted ones, beside `source_only`. It downloads nothing, and takes a minute on a laptop."""
+"""SCDA from plain digits to tinted ones, compared with `source_only`.
+
+It downloads nothing, and takes about a minute on a laptop.
+"""
 
 from ml_collections import ConfigDict
 from uda_jax.configs import base_config
@@ -18,6 +21,6 @@ def get_config() -> ConfigDict:
     config.model.backbone = "small_cnn"
 
     config.train.steps = 1500
-    config.train.backbone_rate = 1.0  # The backbone starts from nothing, like the layers above it.
+    config.train.backbone_rate = 1.0  # The backbone is trained from scratch, like the layers above it.
     config.train.baseline = True
     return config

@@ -13,5 +13,5 @@ def get_config() -> ConfigDict:
     config.data.target = "clipart"
 
     config.model.backbone = "resnet50"
-    config.model.weights = "paper"  # For ResNet-50, timm/resnet50.tv_in1k.
+    config.model.weights = "paper"  # For ResNet-50, this means timm/resnet50.tv_in1k.
     return config

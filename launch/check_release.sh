@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the last commit as users would, each way in a clean environment outside the checkout, and trains with it.
+# Installs the last commit as users would, and trains with it. Each way of installing gets a clean environment outside
+# the checkout.
 #
 #   launch/check_release.sh [wheel] [git] [lowest]    (default: all three)
 #
@@ -26,7 +27,7 @@ install() {
       uv pip install --quiet --python venv --resolution lowest-direct -r "$scratch/clone/setup.cfg"
       pip install --quiet --no-deps "$scratch/clone"
       ;;
-    *) fail "there is no way called $1. Choose from wheel, git and lowest." ;;
+    *) fail "$1 is not a known way to install. Choose from wheel, git and lowest." ;;
   esac
 }
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The other scripts source this file. It makes the Python environment if need be, and puts it first on the PATH.
+# The other scripts source this file. It creates the Python environment if needed, and puts it first on the PATH.
 #
 #   PYTHON          the interpreter to make it from (default: a Python 3.11 or 3.12 on the PATH, or else one from uv)
 #   UDA_JAX_VENV    the environment's folder (default: .venv in the repository)
@@ -54,7 +54,7 @@ make_venv() {
 
 made_by_uv() { grep -qs '^uv = ' "$1/pyvenv.cfg"; }
 
-# Takes the environment, and the arguments of `pip install`.
+# Installs packages. The first argument is the environment's folder, and the others go to `pip install`.
 install_into() {
   local uv
   if made_by_uv "$1"; then
@@ -69,7 +69,7 @@ install_into() {
 find_accelerator() {
   if nvidia-smi -L >/dev/null 2>&1; then
     echo cuda
-  # The TPU chips on the PCI bus, by Google's vendor number and the device numbers that JAX looks for.
+  # Looks for TPU chips on the PCI bus, by Google's vendor ID and the device IDs that JAX looks for.
   elif grep -qsiE '^PCI_ID=1AE0:00(27|56|5E|62|63|6F|76)$' /sys/bus/pci/devices/*/uevent; then
     echo tpu
   else
@@ -77,7 +77,7 @@ find_accelerator() {
   fi
 }
 
-# Takes the extras to install besides the accelerator's.
+# Creates and activates the environment. The argument names the extras to install, besides the accelerator's.
 use_environment() {
   local venv="${UDA_JAX_VENV:-$repository/.venv}" accelerator="${UDA_JAX_EXTRA:-$(find_accelerator)}" extras="${1:-}"
   case "$accelerator" in
@@ -88,7 +88,7 @@ use_environment() {
 
   [[ -x "$venv/bin/pip" ]] || made_by_uv "$venv" || make_venv "$venv"
   venv="$(cd "$venv" && pwd)"
-  # The stamp is written last, so an install that was cut short is done again.
+  # The stamp file is written last, so an interrupted install is repeated.
   local stamp="$venv/.installed-$extras" wanted
   wanted="$repository $(cat "$repository/setup.cfg" "$constraints" | cksum)"
   if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then

@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 use_environment
-# On a CPU, each step gets fresh memory from the system. In huge pages, fine-tuning is about a third faster.
+# On a CPU, each step allocates new memory from the system. Huge pages make fine-tuning about a third faster.
 export GLIBC_TUNABLES="glibc.malloc.hugetlb=1${GLIBC_TUNABLES:+:$GLIBC_TUNABLES}"
 [[ $# -gt 0 ]] || set -- --config="$repository/configs/quickstart.py"
 exec python -m uda_jax.main "$@"

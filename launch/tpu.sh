@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on a Cloud TPU VM or pod slice. What runs on the workers is in tpu_worker.sh.
-# This file keeps to bash 3.2, which is what macOS has.
+# This file uses only features of bash 3.2, which is the version on macOS.
 set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -9,7 +9,7 @@ helper="bash uda-jax-worker.sh"
 protocol=2 # Raise it when this script can no longer work with an earlier copy of tpu_worker.sh.
 if_installed="test ! -f uda-jax-worker.sh || $helper"
 fields="state,networkEndpoints[].ipAddress,acceleratorType,runtimeVersion,schedulingConfig.spot,schedulingConfig.preemptible"
-# A v5e of up to 8 chips counts against the quota for serving, which is usually 4.
+# A v5e of up to 8 chips counts against the quota for serving, which is usually 4 chips.
 default_type=v5litepod-4
 
 usage() {
@@ -17,26 +17,27 @@ usage() {
 Usage: launch/tpu.sh COMMAND --name=NAME --zone=ZONE [OPTION...] [-- ARGUMENTS OF uda-jax]
 
 Commands:
-  run       creates and installs if need be, runs `uda-jax check`, starts uda-jax on all workers, follows the log, and
-            starts it again after a preemption. Ctrl-C leaves it running, and the same command attaches to it
+  run       creates the TPU and installs uda-jax if needed, runs `uda-jax check`, starts uda-jax on all workers, and
+            follows the log. It restarts the run after a preemption. Ctrl-C leaves the run going on the TPU, and the
+            same command attaches to it again
   create    only creates the TPU
-  install   only creates the TPU and installs
+  install   only creates the TPU and installs uda-jax
   logs      follows a worker's log
-  stop      makes the run save and end. The next `run` takes the code as it then is
-  delete    deletes the TPU, which costs money until then
+  stop      makes the run save a checkpoint and end. The next `run` uploads your current code
+  delete    deletes the TPU, which costs money until it is deleted
 
 Options:
-  --project=ID        default: gcloud's
-  --type=TYPE         default: v5litepod-4, or what this TPU was before
+  --project=ID        default: the project that gcloud is set to
+  --type=TYPE         default: v5litepod-4, or the type that this TPU had before
   --runtime=VERSION   default: the one for the type's generation
-  --spot              cheaper, and may be preempted
-  --cache=gs://...    for prepared data and weights (default: $UDA_JAX_CACHE). `run` needs it
+  --spot              uses a spot TPU, which is cheaper but may be preempted
+  --cache=gs://...    the folder for prepared data and weights (default: $UDA_JAX_CACHE). `run` needs it
   --delete-when-done  deletes the TPU once the run has finished or failed
   --skip-check        starts without `uda-jax check`, which takes a few minutes
-  --max-restarts=N    gives up after N restarts, counted since the run last went 10 minutes until a preemption
-                      (default: 10)
+  --max-restarts=N    gives up after N restarts (default: 10). The count is reset when the run has worked for at least
+                      10 minutes before a preemption
   --patience=MINUTES  how long to wait for capacity, or for gcloud to answer (default: 720)
-  --worker=N          whose log to follow (default: that of the worker that prints the progress)
+  --worker=N          the worker whose log to follow (default: the one that prints the progress)
   --dry-run           prints the commands, and runs none
 
 Example:
@@ -52,7 +53,7 @@ give_up() {
   exit 1
 }
 
-# Prints its arguments as a shell would have to be given them. printf's %q would write what only bash can read.
+# Prints its arguments, quoted for a shell. It avoids printf's %q, whose output only bash can read.
 quote() {
   local word separator="" apostrophe="'" escaped="'\"'\"'"
   for word in "$@"; do
@@ -127,7 +128,8 @@ runtime_for() {
   esac
 }
 
-# Refuses what would fail only once the TPU is paid for, and points --config at the copy that the workers get.
+# Rejects arguments that would otherwise fail only after the TPU has started to cost money. It also changes --config to
+# the path of the copy that the workers get.
 read_arguments() {
   local index config="" config_index=0 prefix="" stem
   for ((index = 0; index < ${#arguments[@]}; index++)); do
@@ -173,7 +175,8 @@ tpu() {
   fi
 }
 
-# Takes the workers, a shell command, and further flags. gcloud's chatter shows only if it fails.
+# Runs a shell command on workers. The arguments are the workers, the command, and further flags for gcloud. gcloud's
+# own messages are shown only if it fails.
 on_workers() {
   local status=0
   # Without the keep-alive, ssh waits for hours on a host that has vanished.
@@ -183,7 +186,7 @@ on_workers() {
   return $status
 }
 
-# Sets `state`. Only NOT_FOUND means that the TPU is gone: any other failure may be the network's or a login's.
+# Sets `state`. Only NOT_FOUND means that the TPU is gone. Any other failure may come from the network or the login.
 read_state() {
   local description
   if description="$(tpu describe "$name" "--format=value[separator='|']($fields)" 2>"$scratch/describe")"; then
@@ -198,7 +201,7 @@ read_state() {
   fi
 }
 
-# Fills in what the options leave out from the TPU as it was last seen, so that its replacement is like it.
+# Takes any options that were not given from the TPU as it was last seen, so that its replacement is of the same kind.
 choose_shape() {
   local old_type="" old_runtime="" old_spot=""
   [[ ! -f "$record/shape" ]] || IFS=$'|\t' read -r old_type old_runtime old_spot <"$record/shape"
@@ -239,7 +242,7 @@ count_failure() {
   sleep 10
 }
 
-# Waits out the states that say nothing about what became of the TPU.
+# Reads the state, and waits while it is a temporary one, such as CREATING.
 read_settled_state() {
   while read_state; do
     case "$state" in
@@ -261,10 +264,10 @@ make_ready() {
       if grep -qiE 'capacity|stockout|enough resources' "$scratch/create"; then
         wait_a_minute "$zone has no $type free."
       else
-        # With flags that have worked before, the fault may pass.
+        # After a restart, the same flags have already worked once, so the failure may be temporary.
         if grep -qi 'quota' "$scratch/create"; then explain_quota; fi
         if [[ $restarts -eq 0 ]]; then
-          read_state # It tells whether the failure left a TPU behind.
+          read_state # This finds out whether the failure left a TPU behind.
           give_up "gcloud could not create $name, as shown above."
         fi
         count_failure "Creating $name failed"
@@ -287,11 +290,11 @@ delete_tpu() {
 take_snapshot() {
   mkdir -p "$record" "$scratch/own_config"
   local file
-  # With the Python files beside it, from which it may import a method.
+  # The user's config is copied with the Python files beside it, because it may import a method from them.
   for file in ${own_config:+"$own_config" "$(dirname -- "$own_config")"/*.py}; do
     [[ ! -f "$file" ]] || cp -f -- "$file" "$scratch/own_config/"
   done
-  # Only what the install needs, since a checkout often holds datasets too.
+  # The archive has only what the install needs, because a checkout often holds datasets too.
   COPYFILE_DISABLE=1 tar -czhf "$record/uda-jax-code.tar.gz" --exclude=__pycache__ \
     -C "$repository" setup.cfg pyproject.toml README.md LICENSE uda_jax configs launch/environment.sh \
     launch/constraints.txt -C "$scratch" own_config
@@ -304,13 +307,14 @@ install_everywhere() {
     on_workers all "$helper install"
 }
 
-# The run. A launch lasts, through any number of attempts, until uda-jax finishes, fails or is stopped.
+# The run. An attempt is one start of uda-jax. A launch includes all attempts until uda-jax finishes, fails or is
+# stopped.
 
 begin_launch() {
   local request status=0
   request="$(quote "$protocol" "$cache" "${arguments[@]}")"
   if [[ -f "$record/launch" && "$(<"$record/request")" == "$request" ]]; then
-    say "Going on with the code that this run was launched with. For the code as it is now, stop the run first."
+    say "Going on with the code that this run was launched with. To use your current code, stop the run first."
   else
     [[ "$state" != READY ]] || on_workers all "$if_installed require_idle" >&2 || status=$?
     [[ $status -ne 3 ]] || fail "$name is busy with another run. Follow that with logs, or end it with stop."
@@ -350,7 +354,7 @@ start_attempt() {
 # If this script was killed, its scratch folder is gone by now.
 note_disconnection() { [[ ! -d "$scratch" ]] || : >"$scratch/disconnected"; }
 
-# Takes a time limit, and prints the lines of worker `followed`'s log after the first `shown`.
+# Prints the log of worker `followed`, except the first `shown` lines. The argument is a time limit in seconds.
 show_log() {
   local line number
   while IFS= read -r line; do
@@ -392,7 +396,8 @@ follow_longest_log() {
   fi
 }
 
-# A run's workers end together. A sweep's each end when their own share is done, though some of it may have failed.
+# Succeeds if the attempt is still in progress. The workers of a run end together. In a sweep, each worker ends when its
+# own runs are done, and exits with 1 if some of them failed.
 goes_on() {
   all_workers running || { [[ -n "$sweep" ]] && ! is_checking && any_worker running && all_workers 'running|0|1'; }
 }
@@ -442,7 +447,8 @@ end_launch_on() {
   done
 }
 
-# Takes what happened. Time counts as headway only before a preemption, since a late crash may recur at the same step.
+# Counts a restart. The argument says what happened. Running for 10 minutes resets the count only if a preemption
+# followed, because a crash late in a run may happen again at the same step.
 count_restart() {
   if [[ "$1" != crashed ]] && ((last_seen - started >= 600)); then restarts=0; fi
   if ((++restarts > max_restarts)); then
@@ -471,7 +477,7 @@ run() {
       continue
     fi
     end_launch_on 130 2
-    # The state lags behind a shutdown, which can also make a worker fail.
+    # A shutdown can make a worker fail, and the TPU's state shows the shutdown only after a delay.
     sleep 30
     read_settled_state
     require_same_launch
@@ -481,7 +487,7 @@ run() {
       count_failure "Installing on the workers, or reaching them, failed"
     else
       end_launch_on 1
-      # The TPU is sound, so it is kept: another may be hard to get.
+      # The TPU itself still works, so it is kept. Another one may be hard to get.
       if all_workers '0|75|143'; then
         count_restart "was preempted"
       else
@@ -493,7 +499,7 @@ run() {
   done
 }
 
-# The commands of a first run that nothing interrupts.
+# For --dry-run, prints the commands of a first run that nothing interrupts.
 print_commands() {
   case "$action" in
     create | install | run) choose_shape && create_tpu ;;
@@ -524,7 +530,7 @@ main() {
   restarts=0 started=0 last_seen=0 shown=0 failures=0 minutes_waited=0
   read_options "$@"
   followed="${worker:-0}"
-  # Read once, or a change of gcloud's project during the run would look like the TPU being gone.
+  # The project is read only once. Otherwise, changing gcloud's project during the run would make the TPU seem gone.
   [[ -n "$project$dry_run" ]] || project="$(gcloud config get project --quiet 2>/dev/null)" || true
   [[ -n "$project$dry_run" ]] || fail "gcloud has no project set. Give --project."
   record="${XDG_STATE_HOME:-$HOME/.local/state}/uda_jax/tpu/${project:-PROJECT}/$zone/$name"
@@ -537,9 +543,10 @@ main() {
     return
   fi
 
-  # If an ssh agent runs and lacks gcloud's key, gcloud refuses to copy files to several workers. It needs no agent.
+  # If an ssh agent is running without gcloud's key, gcloud refuses to copy files to several workers. It works without
+  # an agent, so the agent is hidden from it.
   ssh-add -T "$HOME/.ssh/google_compute_engine.pub" >/dev/null 2>&1 || unset SSH_AUTH_SOCK
-  # First, so that a `run` in another terminal does not take what follows for a preemption.
+  # This comes first, so that a `run` in another terminal does not mistake the stop or the deletion for a preemption.
   [[ "$action" != stop && "$action" != delete ]] || rm -f "$record/launch"
   read_state
   [[ "$state" != UNANSWERED ]] || give_up "gcloud could not describe $name, as shown above."

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The part of tpu.sh that runs on each worker. gcloud runs a command again when its connection drops, so each of these
-# is safe to repeat. An attempt is one start of uda-jax, with a folder for its log and its exit status.
+# The part of tpu.sh that runs on each worker. gcloud runs a command again when its connection drops, so each command
+# here is safe to repeat. An attempt is one start of uda-jax, with a folder for its log and its exit status.
 set -euo pipefail
 
 base="$HOME/uda-jax"
@@ -8,7 +8,7 @@ code="$HOME/uda-jax-code.tar.gz"
 latest="$base/attempts/latest"
 mkdir -p "$base/attempts"
 
-# A lock tells, since after a reboot the process number may be another's.
+# This checks a lock and not a process ID, because after a reboot the ID may belong to another process.
 running() {
   [[ -e "$latest/lock" && ! -e "$latest/status" ]] && ! flock --shared --nonblock "$latest/lock" true
 }
@@ -36,12 +36,13 @@ install() {
   echo "$wanted" >"$base/installed"
 }
 
-# Takes the attempt's name, the cache, and uda-jax's arguments.
+# Starts an attempt. The arguments are the attempt's name, the cache, and then the arguments of uda-jax.
 start() {
   local attempt="$base/attempts/$1"
   [[ ! -e "$attempt" ]] || return 0
   require_idle
-  # Or systemd removes the user's shared memory, which processes may be using, once the last connection closes.
+  # Without lingering, systemd removes the user's shared memory when the last connection closes, even if processes are
+  # still using it.
   sudo -n loginctl enable-linger "$(id -un)" 2>/dev/null || true
   mkdir "$attempt"
   exec 9>"$attempt/lock"
@@ -64,11 +65,12 @@ supervise() {
   ) || status=$?
   echo "$status" >"$attempt/status.new"
   mv "$attempt/status.new" "$attempt/status"
-  flock --unlock 9 # A child that python left behind may hold it too.
-  exit # Or bash would read on in this file, which a later copy may have overwritten by now.
+  flock --unlock 9 # A child process that python left behind may also hold the lock.
+  exit # Without this, bash would continue to read this file, which a newer copy may have overwritten.
 }
 
-# Prints the log from line $1 on, for up to $2 seconds (0 for no limit). The numbers let the reader drop repeated lines.
+# Prints the log from line $1 on, for up to $2 seconds (0 for no limit). Each line is numbered, so that
+# tpu.sh can drop the lines that it has already shown.
 follow() {
   local number="$1" line
   [[ -e "$latest/log" ]] || return 0
@@ -99,7 +101,7 @@ status() {
 
 last_lines() { tail -n 20 "$latest/log" 2>/dev/null | sed 's/^/  /' || true; }
 
-# Gives the run time to save, or to notice that another host is gone, then frees the chips whatever it does.
+# Gives the run 3 minutes to save, or to notice that another host is gone. Then it kills the run, to free the chips.
 finish() {
   if running && ! timeout 180 flock --shared "$latest/lock" true && running; then
     kill -KILL -- "-$(<"$latest/group")"
@@ -109,7 +111,7 @@ finish() {
 
 stop() {
   running || return 0
-  # The mark keeps this from being taken for a preemption.
+  # This file keeps tpu.sh from mistaking the stop for a preemption.
   : >"$latest/stopped"
   kill -TERM "$(<"$latest/pid")" || true
   finish
