@@ -15,9 +15,9 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError
-from uda_jax.data import datasets
-from uda_jax.data import settings as settings_module
-from uda_jax.data.benchmarks import photo_builders
+from uda_jax.data.datasets import domains_of
+from uda_jax.data.settings import DATASETS
+from uda_jax.datasets import Office31
 
 pytestmark = pytest.mark.usefixtures("no_network")
 
@@ -35,11 +35,11 @@ def stand_in(tmp_path):
 
 
 def test_every_dataset_has_a_loader():
-    assert set(settings_module.DATASETS) == {"custom", "features", *datasets._BENCHMARKS}
+    assert [name for name in DATASETS if not domains_of(name)] == ["custom", "features"]
 
 
 def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_path, caplog, capsys, monkeypatch):
-    monkeypatch.setattr(photo_builders, "_SHARD_IMAGES", 4)
+    monkeypatch.setattr(Office31, "IMAGES_PER_SHARD", 4)
     through_tfds = office31(stand_in)
     assert "has 9 images in 3 classes, where Office-31's amazon has 2817 in 31" in caplog.text
     assert not capsys.readouterr().out
@@ -85,7 +85,7 @@ def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, caplog):
     assert_same_images_and_labels(domains.source, expected.source)
     assert_same_images_and_labels(domains.target, expected.target)
     assert "where Office-Home's real_world has 4357 in 65" in caplog.text
-    assert len(list((tmp_path / "cache").glob("*/tfds/*/office_home/*/1.0.0"))) == 2
+    assert len(list((tmp_path / "cache").glob("*/tfds/*/officehome/*/1.0.0"))) == 2
 
 
 def test_office31_is_read_from_its_official_archive(stand_in, tmp_path):

@@ -25,8 +25,9 @@ from tests.support import (
     upload,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.data.benchmarks import digits
-from uda_jax.data.benchmarks.digit_files import DATASETS, split_files
+from uda_jax.data.benchmarks.digits import DATASETS, split_files
+from uda_jax.data.benchmarks.load import SAMPLE_SIZES, load_digits
+from uda_jax.datasets import Digits
 
 SIZES = {"train": 30, "test": 11}
 
@@ -100,7 +101,7 @@ def test_every_form_gives_the_same_pixels_and_digits(tmp_path, domain, write, sp
 
 @pytest.mark.parametrize("domain", DATASETS)
 def test_through_tfds_a_path_leads_back_to_its_image_and_label(root, tmp_path, caplog, domain):
-    loaded = digits.load_digits(str(root), domain, 28, "test")
+    loaded = load_digits(str(root), domain, 28, "test")
     assert f"has 11 images, where the official test split of {domain.upper()} has" in caplog.text
     pixels, labels = examples(domain, "test")
     indices = [int(path.removeprefix(f"{domain}/test/")) for path in loaded.paths]
@@ -111,6 +112,16 @@ def test_through_tfds_a_path_leads_back_to_its_image_and_label(root, tmp_path, c
         np.testing.assert_array_equal(image, expected.convert("RGB"))
     (prepared,) = (tmp_path / "cache").glob(f"*/tfds/*/digits/{domain}/1.0.0")
     assert tfds.builder_from_directory(prepared).info.splits["test"].num_examples == 11
+
+
+@pytest.mark.parametrize("domain", DATASETS)
+def test_the_builder_gives_both_splits_unchanged(root, domain):
+    config = tfds.download.DownloadConfig(manual_dir=root, try_download_gcs=False)
+    splits = tfds.data_source(f"digits/{domain}", download_and_prepare_kwargs={"download_config": config})
+    for split in SIZES:
+        pixels, labels = examples(domain, split)
+        np.testing.assert_array_equal([example["image"] for example in splits[split]], pixels)
+        np.testing.assert_array_equal([example["label"] for example in splits[split]], labels)
 
 
 def test_an_archive_equals_its_folder(root, tmp_path):
@@ -127,8 +138,8 @@ def test_a_copy_in_a_bucket_equals_that_on_a_disk(root, bucket):
 
 @pytest.fixture
 def small_samples(monkeypatch):
-    monkeypatch.setitem(digits.SAMPLE_SIZES, "mnist", 20)
-    monkeypatch.setitem(digits.SAMPLE_SIZES, "usps", 18)
+    monkeypatch.setitem(SAMPLE_SIZES, "mnist", 20)
+    monkeypatch.setitem(SAMPLE_SIZES, "usps", 18)
 
 
 def test_only_mnist_with_usps_is_sampled_and_the_seed_picks_the_sample(root, small_samples):
@@ -186,7 +197,7 @@ def test_a_run_scores_the_test_split_and_no_target_label_changes_a_weight(root, 
 def test_a_missing_or_damaged_copy_is_explained(root, domain, spoil, message):
     spoil(root)
     with pytest.raises(InputError, match=f"{message}.*(data.root|Keep one)"):
-        digits.load_digits(str(root), domain, 28)
+        load_digits(str(root), domain, 28)
 
 
 @pytest.fixture
@@ -204,7 +215,12 @@ def official_site(tmp_path, monkeypatch):
 def test_without_a_root_the_files_are_downloaded_once(official_site):
     np.testing.assert_array_equal(split_files("", "usps", "train").read()[0], examples("usps", "train")[0])
     (official_site / "usps.bz2").unlink()
-    assert len(digits.load_digits("", "usps", 28).paths) == 30
+    assert len(load_digits("", "usps", 28).paths) == 30
+
+
+def test_the_builder_downloads_the_files_if_there_is_no_manual_copy(official_site):
+    (builder := Digits(config="usps")).download_and_prepare()
+    np.testing.assert_array_equal(builder.as_data_source("test")[3]["image"], examples("usps", "test")[0][3])
 
 
 def test_a_download_that_fails_or_differs_is_explained_and_not_kept(official_site, tmp_path):

@@ -10,13 +10,15 @@ import types
 from unittest import mock
 
 import pytest
+import tensorflow_datasets as tfds
 from etils import epath
 from tensorflow_datasets.image_classification.domainnet import domainnet as tfds_domainnet
 
 from tests.support import assert_same_images_and_labels, load_domains, read_predictions, serving, write_class_folders
 from uda_jax import InputError
 from uda_jax.data import cache
-from uda_jax.data.benchmarks import domainnet as domainnet_module
+from uda_jax.data.benchmarks.domainnet import DOMAINNET, FILES, official_file
+from uda_jax.datasets import DomainNet
 from uda_jax.main import main
 
 CLASSES = ["cello", "cell_phone", "trumpet", "t-shirt"]  # In the official order, which no sorting gives.
@@ -70,25 +72,23 @@ def site(files, monkeypatch):
 
     facts = {posixpath.basename(name): (len(it), hashlib.sha256(it).hexdigest()) for name, it in files.items()}
     with serving(Handler) as url:
-        monkeypatch.setattr(domainnet_module, "SITE", url)
-        monkeypatch.setattr(domainnet_module, "FILES", facts)
+        monkeypatch.setattr("uda_jax.data.benchmarks.domainnet.SITE", url)
+        monkeypatch.setattr("uda_jax.data.benchmarks.domainnet.FILES", facts)
         # So that the check of the disk asks for what the stand-in needs.
         for domain in ("clipart", "painting", "sketch"):
-            monkeypatch.setitem(domainnet_module.DOMAINNET.sizes, domain, {"train": 12, "test": 8})
+            monkeypatch.setitem(DOMAINNET.sizes, domain, {"train": 12, "test": 8})
         yield site
 
 
 def test_the_addresses_and_the_classes_agree_with_tfdss_own_builder():
-    assert len(tfds_domainnet._CLASS_NAMES) == domainnet_module.DOMAINNET.num_classes
-    assert {config.name for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS} == set(domainnet_module.DOMAINNET.sizes)
+    assert len(tfds_domainnet._CLASS_NAMES) == DOMAINNET.num_classes
+    assert {config.name for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS} == set(DOMAINNET.sizes)
 
     for config in tfds_domainnet.Domainnet.BUILDER_CONFIGS:
         builder = mock.Mock(builder_config=config, _BASE_URL=tfds_domainnet.Domainnet._BASE_URL)
         tfds_domainnet.Domainnet._split_generators(builder, manager := mock.Mock())
         theirs = {*manager.download_and_extract.call_args.args, *manager.download.call_args.args[0].values()}
-        assert {
-            domainnet_module._official(name)[0].url for name in domainnet_module.FILES if name.startswith(config.name)
-        } == theirs
+        assert {official_file(name).url for name in FILES if name.startswith(config.name)} == theirs
 
 
 @pytest.mark.full
@@ -193,6 +193,35 @@ def test_a_copy_or_a_cache_in_a_bucket_spares_another_machine_the_download(site,
     for machine, root in enumerate(["", f"{bucket}/copy"]):
         monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / str(machine)))
         assert_same_images_and_labels(domainnet(root=root).test, expected.test)
+    assert not site.requests
+
+
+def test_the_builder_downloads_a_domain_even_if_the_manual_dir_holds_office_homes_clipart(site, tmp_path):
+    manual = tmp_path / "tensorflow_datasets" / "downloads" / "manual"
+    write_class_folders(manual / "OfficeHomeDataset_10072016" / "Clipart", per_class=1, seed=9)
+    splits = tfds.data_source("domainnet/clipart")
+    names = DomainNet(config="clipart").info.features["label"].names
+    for split, per_class in {"train": 3, "test": 2}.items():
+        assert sorted(names[example["label"]] for example in splits[split]) == sorted(CLASSES * per_class)
+    assert splits["test"][0]["image"].shape == (20, 24, 3)
+    assert len(site.requests) == 3
+
+
+@pytest.mark.parametrize("folder", ["", "DomainNet"])
+def test_the_builder_downloads_nothing_that_the_manual_dir_holds(site, files, tmp_path, folder):
+    (manual := tmp_path / "tensorflow_datasets" / "downloads" / "manual" / folder).mkdir(parents=True)
+    for name, content in files.items():
+        (manual / posixpath.basename(name)).write_bytes(content)
+    assert len(tfds.data_source("domainnet/sketch", split="test")) == 8
+    assert not site.requests
+
+
+def test_tfds_domainnet_as_a_source_still_means_what_is_prepared_in_tfdss_folder(site, folders):
+    DomainNet(config="sketch").download_and_prepare()
+    site.requests.clear()
+    source = load_domains("tfds:domainnet/sketch@test", folders[1]).source
+    assert sorted(source.paths) == [f"domainnet/sketch/test/{index}" for index in range(8)]
+    assert sorted(source.labels) == sorted(CLASSES * 2)
     assert not site.requests
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import CLASSES, SHARED_DATA, assert_same_images_and_labels, load_domains
 from uda_jax import InputError
-from uda_jax.data.list_format import read_list
+from uda_jax.data.lists import read_list
 from uda_jax.data.stores import Folder
 
 EXPECTED = [("my cats/é 1.JPG", "tabby cat"), ("dogs/2.png", "7"), ("3.webp", None)]

@@ -12,16 +12,15 @@ import pytest
 
 from tests.support import REPOSITORY, assert_same_images_and_labels, load_domains
 from uda_jax import InputError
-from uda_jax.data import cache, hashes, rows, stores
-from uda_jax.data import pixels as pixels_module
+from uda_jax.data import cache, listing, pixels, rows, stores
 from uda_jax.data.decode import decode
 
 # Prints a dot for each image that it decodes, and is killed at the one whose number it is given.
 PREPARER = """
 import itertools, os, signal, sys, time
-from uda_jax.data import datasets, pixels as pixels_module, rows, settings
+from uda_jax.data import datasets, pixels, rows, settings
 
-rows._SHARD_ROWS, count, decode = 4, itertools.count(1), pixels_module.decode
+rows._SHARD_ROWS, count, decode = 4, itertools.count(1), pixels.decode
 
 def counting(*arguments):
     if next(count) == int(sys.argv[3]):
@@ -30,7 +29,7 @@ def counting(*arguments):
     time.sleep(0.02)
     return decode(*arguments)
 
-pixels_module.decode = counting
+pixels.decode = counting
 datasets.locate_domains(settings.DataSettings("custom", "", *sys.argv[1:3], 8, "none"))()
 """
 
@@ -50,20 +49,20 @@ def calls_to(monkeypatch, module, name):
 def decoded(monkeypatch):
     """Has an item for each image that was decoded. Shards are small, so that there are several."""
     monkeypatch.setattr(rows, "_SHARD_ROWS", 4)
-    return calls_to(monkeypatch, pixels_module, "decode")
+    return calls_to(monkeypatch, pixels, "decode")
 
 
 def assert_each_row_is_its_file(domains):
     for domain in domains.by_role.values():
-        for pixels, path in zip(domain.pixels[:], domain.paths, strict=True):
+        for image, path in zip(domain.pixels[:], domain.paths, strict=True):
             with open(path, "rb") as file:
-                np.testing.assert_array_equal(pixels, decode(file.read(), 8))
+                np.testing.assert_array_equal(image, decode(file.read(), 8))
 
 
 @pytest.mark.parametrize("settled", [False, True], ids=["new files", "old files"])
 def test_added_removed_and_changed_files_are_noticed_and_cost_one_shard(folders, decoded, monkeypatch, settled):
     monkeypatch.setattr(stores, "_SETTLED_NANOSECONDS", 0 if settled else 10**12)
-    hashed = calls_to(monkeypatch, hashes, "content_hash")
+    hashed = calls_to(monkeypatch, listing, "content_hash")
     fingerprints = {load_domains(*folders).target.fingerprint for _ in range(2)}
     assert (len(decoded), len(hashed)) == (60, 60 if settled else 120)
 
@@ -143,7 +142,7 @@ def test_a_file_that_changes_while_it_is_prepared_does_not_reach_the_cache(folde
     image, other = next(folders[1].glob("red/*")), next(folders[1].glob("blue/*"))
     original = image.read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(pixels_module, "require_space", lambda size: shutil.copy(other, image))
+        patch.setattr(pixels, "require_space", lambda size: shutil.copy(other, image))
         with pytest.raises(InputError, match=f"{image.name} changed while it was read"):
             load_domains(*folders)
     image.write_bytes(original)

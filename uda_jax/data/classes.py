@@ -42,9 +42,15 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered
 
 
-def aligned(sources: Sequence[Domain], target: Domain, test: Domain | None) -> Domains:
-    """The sources decide the classes, and all labels are spelt as the first source with that class spells it."""
-    classes: list[str] = []
+def aligned(
+    sources: Sequence[Domain], target: Domain, test: Domain | None, known_classes: Sequence[str] = ()
+) -> Domains:
+    """Gives all the domains the same classes, with the same spelling.
+
+    The sources decide which classes there are, and the first source that has a class decides how it is spelt. If there
+    are no sources, the classes are `known_classes`.
+    """
+    classes = [] if sources else list(known_classes)
     spelt = []
     for source in sources:
         spelt.append(_respelt(source, classes))
@@ -52,7 +58,7 @@ def aligned(sources: Sequence[Domain], target: Domain, test: Domain | None) -> D
         if classes and set(classes).isdisjoint(own):
             _log.warning("%s shares no class with the sources before it. Classes match by name.", source.name)
         classes = list(own) if classes in ([], list(own)) else in_order([*classes, *own])
-    if len(classes) < 2:
+    if sources and len(classes) < 2:
         raise InputError(f"data.source: found only one class, {classes[0]}. Give images of at least two classes.")
     for names in _by_folded_name(classes).values():
         if len(names) > 1:
@@ -62,12 +68,12 @@ def aligned(sources: Sequence[Domain], target: Domain, test: Domain | None) -> D
 
     domains = Domains(spelt, _respelt(target, classes), test and _respelt(test, classes), classes)
     for domain in filter(None, (domains.target, domains.test)):
-        if strangers := set(filter(None, domain.labels)) - set(classes):
+        if unmatched := set(filter(None, domain.labels)) - set(classes):
             _log.warning(
                 "These classes of %s match no source class, so their %d images get no score: %s",
                 domain.name,
-                sum(label in strangers for label in domain.labels),
-                first_few(in_order(strangers), limit=50),
+                sum(label in unmatched for label in domain.labels),
+                first_few(in_order(unmatched), limit=50),
             )
     return domains
 

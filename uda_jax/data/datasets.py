@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from uda_jax.buckets import SCHEME
 from uda_jax.data import feature_files, own_data
-from uda_jax.data.benchmarks import digits, domainnet, imageclef, office, tinted_digits
+from uda_jax.data.benchmarks import digits, tinted_digits
 from uda_jax.data.benchmarks.copies import plain_name
+from uda_jax.data.benchmarks.domainnet import DOMAINNET
+from uda_jax.data.benchmarks.load import Splits, locate_digits, locate_domainnet, locate_photos
+from uda_jax.data.benchmarks.photos import IMAGECLEF, OFFICE31, OFFICE_HOME, list_imageclef, list_office
 from uda_jax.data.classes import aligned
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.listing import unreadable
@@ -21,34 +24,38 @@ _log = logging.getLogger(__name__)
 class _Benchmark(NamedTuple):
     domains: Collection[str]
     # From the settings, each (domain, split) that is wanted and the seed, to the slow work of preparing them.
-    locate: Callable[[DataSettings, Sequence[tuple[str, str]], int], Callable[[], list[Domain]]]
+    locate: Callable[[DataSettings, Splits, int], Callable[[], list[Domain]]]
     has_test_split: bool = False  # Without one, the target's training images are scored.
 
 
 _BENCHMARKS = {
-    "office31": _Benchmark(office.OFFICE31.sizes, functools.partial(office.locate, office.OFFICE31)),
-    "officehome": _Benchmark(office.OFFICE_HOME.sizes, functools.partial(office.locate, office.OFFICE_HOME)),
-    "imageclef": _Benchmark(imageclef.IMAGECLEF.sizes, imageclef.locate),
-    "domainnet": _Benchmark(domainnet.DOMAINNET.sizes, domainnet.locate, has_test_split=True),
-    "digits": _Benchmark(digits.DATASETS, digits.locate, has_test_split=True),
+    "office31": _Benchmark(OFFICE31.sizes, functools.partial(locate_photos, OFFICE31, list_office)),
+    "officehome": _Benchmark(OFFICE_HOME.sizes, functools.partial(locate_photos, OFFICE_HOME, list_office)),
+    "imageclef": _Benchmark(IMAGECLEF.sizes, functools.partial(locate_photos, IMAGECLEF, list_imageclef)),
+    "domainnet": _Benchmark(DOMAINNET.sizes, locate_domainnet, has_test_split=True),
+    "digits": _Benchmark(digits.DATASETS, locate_digits, has_test_split=True),
     "tinted_digits": _Benchmark(tinted_digits.DOMAINS, tinted_digits.locate),
 }
 
 
-def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domains]:
-    """Makes the checks that are quick, and says what must be downloaded. The function that it returns does the rest."""
+def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequence[str] = ()) -> Callable[[], Domains]:
+    """Makes the quick checks and logs what must be downloaded. Returns a function that does the slow work.
+
+    A run normally takes its classes from its sources. If `settings.source` is empty and `known_classes` is given, the
+    run has no sources, and the target's labels are matched to `known_classes` instead.
+    """
+    if settings.source.strip():
+        known_classes = ()
     if settings.dataset not in _BENCHMARKS:
         sources = _once_each(own_data.source_names(settings))
-        prepare = (own_data if settings.has_images else feature_files).locate(settings, sources)
+        prepare = (own_data if settings.has_images else feature_files).locate(settings, sources, known_classes)
     else:
         benchmark = _BENCHMARKS[settings.dataset]
         if settings.target_test:
             raise InputError(
                 f"data.target_test is for your own data: {settings.dataset} fixes what is scored. Unset it."
             )
-        sources = _once_each(
-            [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
-        )
+        sources = [] if known_classes else _once_each(_benchmark_sources(settings))
         target = domain_name(settings.dataset, "data.target", settings.target)
         wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
         prepare = benchmark.locate(settings, wanted, seed)
@@ -59,7 +66,7 @@ def locate_domains(settings: DataSettings, seed: int = 0) -> Callable[[], Domain
         if problems and not settings.skip_unreadable:
             raise unreadable(problems)
         target, *test = parts[len(sources) :]
-        return aligned(parts[: len(sources)], target, next(iter(test), None))
+        return aligned(parts[: len(sources)], target, next(iter(test), None), known_classes)
 
     return finish
 
@@ -72,14 +79,14 @@ def downloads_when_located(settings: DataSettings) -> bool:
 
 def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
     """The official numbers of source images, target images and classes; for data that has none, large ones."""
-    photos = office.OFFICE31, office.OFFICE_HOME, imageclef.IMAGECLEF, domainnet.DOMAINNET
+    photos = OFFICE31, OFFICE_HOME, IMAGECLEF, DOMAINNET
     if benchmark := next((each for each in photos if each.name == settings.dataset), None):
         sizes, num_classes = benchmark.sizes, benchmark.num_classes
     elif settings.dataset == "digits":
         sizes, num_classes = {name: dataset.sizes for name, dataset in digits.DATASETS.items()}, 10
     else:
         return 50_000, 50_000, 345
-    sources = [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
+    sources = _benchmark_sources(settings) if settings.source.strip() else []
     target = domain_name(settings.dataset, "data.target", settings.target)
     return sum(sizes[name]["train"] for name in sources), sizes[target]["train"], num_classes
 
@@ -99,6 +106,10 @@ def domain_name(dataset: str, key: str, name: str) -> str:
     if found := next((domain for domain in domains if plain_name(domain) == plain_name(name)), None):
         return found
     raise unknown(f"{dataset} domain in {key}:", name, domains)
+
+
+def _benchmark_sources(settings: DataSettings) -> list[str]:
+    return [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
 
 
 def _once_each(sources: list[str]) -> list[str]:

@@ -23,14 +23,7 @@ def is_image_name(name: str) -> bool:
 
 def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
     """The image as a viewer shows it, as `[side, side, 3]` in uint8."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-    except Image.UnidentifiedImageError:
-        raise ValueError("not an image") from None
-    except Image.DecompressionBombError:
-        raise ValueError(_TOO_LARGE) from None
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(_TOO_LARGE)
+    image = _opened(encoded)
     # A JPEG decodes at a half, a quarter or an eighth of its size. Enough is kept for the resizing to filter it well.
     image.draft(None, (max(2 * side, 512),) * 2)
     with _ONE_HUGE_IMAGE_AT_A_TIME if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
@@ -40,6 +33,27 @@ def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
 
 def squared(image: Image.Image, side: int, resize: str) -> np.ndarray:
     return np.asarray(_square(_in_rgb(image), side, resize))
+
+
+def as_rgb_file(encoded: bytes) -> bytes:
+    """Returns an RGB JPEG or PNG file unchanged, and converts any other image to an RGB PNG file of the same size."""
+    image = _opened(encoded)
+    if image.mode == "RGB" and image.format in ("JPEG", "MPO", "PNG") and not image.has_transparency_data:
+        return encoded
+    _in_rgb(image).save(converted := io.BytesIO(), "PNG")
+    return converted.getvalue()
+
+
+def _opened(encoded: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image") from None
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    return image
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:

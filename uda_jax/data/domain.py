@@ -6,6 +6,8 @@ import hashlib
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from uda_jax.data.cache import digest
 from uda_jax.data.rows import StoredRows, concatenated
 
@@ -53,7 +55,9 @@ class Domains:
 
     @functools.cached_property
     def source(self) -> Domain:
-        """All sources as one."""
+        """All the sources joined into one domain. In a run without sources, it has no rows."""
+        if not self.sources:
+            return Domain("no source", self.target.pixels.selection(np.empty(0, int)), (), (), ())
         first, *others = parts = self.sources
         if not others:
             return first
@@ -73,7 +77,7 @@ class Domains:
     def by_role(self) -> dict[str, Domain]:
         """Each source by itself, the target and its test set, under short names."""
         numbered = {f"source {number}": source for number, source in enumerate(self.sources, 1)}
-        sources = numbered if len(numbered) > 1 else {"source": self.source}
+        sources = {"source": self.source} if len(numbered) == 1 else numbered
         return sources | {"target": self.target} | ({"target test": self.test} if self.test else {})
 
     @property

@@ -30,9 +30,16 @@ def is_feature_file(name: str | os.PathLike[str]) -> bool:
     return os.fspath(name).strip().lower().endswith(".npz")
 
 
-def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[Domain]]:
-    """Reads each source, the target and its test set if there is one, and returns the work that remains."""
-    files = [read_features("data.source", name) for name in sources or [""]]
+def locate(
+    settings: DataSettings, sources: Sequence[str], known_classes: Sequence[str] = ()
+) -> Callable[[], list[Domain]]:
+    """Reads each source, the target and any test set, and returns a function that stores them in the cache.
+
+    There may be no sources only if `known_classes` is given.
+    """
+    if not (sources or known_classes):
+        raise _not_a_feature_file("data.source", "")
+    files = [read_features("data.source", name) for name in sources]
     if unlabelled := next((file for file in files if None in file.labels), None):
         raise InputError(f"data.source: not every row of {unlabelled.name} has a label. {_REMEDY}")
     files.append(read_features("data.target", settings.target))
@@ -45,7 +52,7 @@ def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[
 
 def read_features(key: str, name: str | os.PathLike[str]) -> FeatureFile:
     if not (is_feature_file(name) and (path := located(key, name)).is_file()):
-        raise InputError(f"{key} is {os.fspath(name)!r}. This run works on features, so give an .npz file that exists.")
+        raise _not_a_feature_file(key, name)
     try:
         with on_disk(path) as local, local.open("rb") as opened, np.lib.npyio.NpzFile(opened) as file:
             arrays = {each.lower(): file[each] for each in file if each.lower() in ("features", "labels", "paths")}
@@ -70,6 +77,10 @@ def checked_rows(features: Any) -> np.ndarray:
     if not (finite := np.isfinite(rows).all(axis=1)).all():
         raise ValueError(f"row {finite.argmin()} of the features is not finite")
     return rows
+
+
+def _not_a_feature_file(key: str, name: str | os.PathLike[str]) -> InputError:
+    return InputError(f"{key} is {os.fspath(name)!r}. This run works on features, so give an .npz file that exists.")
 
 
 def _texts(array: np.ndarray, count: int) -> list[str]:

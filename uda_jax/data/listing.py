@@ -1,14 +1,22 @@
-"""A domain's image files and their labels, before any of them is opened."""
+"""A domain's image files before they are decoded: their names, their labels and the hashes of their content."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from uda_jax.buckets import is_in_bucket
+from uda_jax.data.cache import cache_entry, shared_entry
+from uda_jax.data.domain import content_hash
 from uda_jax.data.stores import Store
 from uda_jax.errors import InputError
+from uda_jax.files import atomically
+from uda_jax.progress import progress_bar
 
 Reader = Callable[[int], bytes]  # From an image's position in its listing.
+
+_FILES_PER_TASK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +40,60 @@ class Listing:
     def labelled(self, labels: Sequence[str | None]) -> "Listing":
         return dataclasses.replace(self, labels=labels)
 
+    def selection(self, indices: Sequence[int]) -> "Listing":
+        files, labels = [self.files[index] for index in indices], [self.labels[index] for index in indices]
+        return dataclasses.replace(self, files=files, labels=labels)
+
 
 def unreadable(problems: Sequence[str]) -> InputError:
     return InputError(
         "\n  ".join([f"Cannot read {len(problems)} of the images:", *problems])
         + "\nReplace or remove them, or set data.skip_unreadable=True to go on without them."
     )
+
+
+def content_hashes(listing: Listing) -> tuple[list[str | None], list[str]]:
+    """Each file's hash, or None; and what is wrong with those that have none."""
+    record = shared_entry(cache_entry("hashes", listing.store.location, listing.name)).with_suffix(".json")
+    try:
+        known = json.loads(record.read_bytes())
+    except (OSError, ValueError):
+        known = {}
+    # The stamps come first, so a file that changes from here on is read again next time.
+    keys = [_key(listing, name) for name in listing.files]
+    hashes: list[str | None] = [known.get(key) for key in keys]
+    problems = []
+
+    def identify(indices: list[int]) -> int:
+        for index in indices:
+            try:
+                hashes[index] = content_hash(listing.read(index))
+            except OSError as error:
+                problems.append(f"{listing.path(index)}: {error.strerror or error}")
+        return len(indices)
+
+    if new := [index for index, text in enumerate(hashes) if text is None]:
+        tasks = [new[start : start + _FILES_PER_TASK] for start in range(0, len(new), _FILES_PER_TASK)]
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+            progress_bar(f"Reading {os.path.basename(listing.name)}", len(new), "file", delay=2) as bar,
+        ):
+            for count in pool.map(identify, tasks):
+                bar.update(count)
+    if (current := {key: text for key, text in zip(keys, hashes, strict=True) if key and text}) != known:
+        with atomically(record) as scratch:
+            scratch.write_text(json.dumps(current))
+    return hashes, problems
+
+
+def content_order(hashes: Sequence[str | None]) -> list[int]:
+    """The positions of the files that have a hash, sorted by that hash."""
+    return sorted((index for index, text in enumerate(hashes) if text), key=lambda index: str(hashes[index]))
+
+
+def _key(listing: Listing, name: str) -> str | None:
+    try:
+        stamp = listing.store.stamp(name)
+    except OSError:  # Reading it will say what is wrong.
+        return None
+    return stamp and f"{name} {stamp}"

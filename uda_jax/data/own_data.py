@@ -27,10 +27,15 @@ def source_names(settings: DataSettings) -> list[str]:
     return list(filter(None, names))
 
 
-def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[Domain]]:
-    """Lists each source, the target and its test set if there is one, and returns the work that remains."""
+def locate(
+    settings: DataSettings, sources: Sequence[str], known_classes: Sequence[str] = ()
+) -> Callable[[], list[Domain]]:
+    """Lists each source, the target and any test set, and returns a function that decodes their images.
+
+    In a run without sources, `known_classes` takes the place of the sources' classes.
+    """
     for key, given, contents in (
-        ("data.source", sources, "one folder of images for each class"),
+        ("data.source", sources or known_classes, "one folder of images for each class"),
         ("data.target", settings.target, "the images to adapt to"),
     ):
         if not given:
@@ -40,7 +45,7 @@ def locate(settings: DataSettings, sources: Sequence[str]) -> Callable[[], list[
         raise InputError(f"data.root: there is no folder {root}. Correct it, or leave it unset.")
 
     listings, numbering = _sources(sources, root)
-    classes = {label for listing in listings for label in listing.labels if label}
+    classes = {label for listing in listings for label in listing.labels if label} or set(known_classes)
     for key, name in {"data.target": settings.target, "data.target_test": settings.target_test}.items():
         if name:
             listings.append(list_target(key, name, root, classes, numbering))
@@ -80,7 +85,7 @@ def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing]
 def _listing(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
     """Also says whether the labels are written out, as in a list, rather than left to the folders."""
     if name.lower().startswith(TFDS):
-        from uda_jax.data.tfds_by_name import list_dataset  # tfds is slow to import.
+        from uda_jax.data.tfds_datasets import list_dataset  # tfds is slow to import.
 
         return list_dataset(key, name[len(TFDS) :], root), True
     path = located(key, name)

@@ -14,8 +14,7 @@ import numpy as np
 from uda_jax.data.cache import built, cache_folder, damaged, require_space, synchronise
 from uda_jax.data.decode import decode
 from uda_jax.data.domain import Domain, content_hash
-from uda_jax.data.hashes import content_hashes
-from uda_jax.data.listing import Listing
+from uda_jax.data.listing import Listing, content_hashes
 from uda_jax.data.rows import ROWS_FILE, Shard, rows_in, shards_of
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError

@@ -1,1 +1,5 @@
-"""The published datasets: where each comes from, how its copies are laid out, and its tfds builder."""
+"""The published datasets: where each one comes from, and how to find its images and labels.
+
+Nothing here imports tfds when it is loaded, because that is slow and a run whose pixels are cached does not need it.
+The tfds builders in `uda_jax.datasets` get their examples from these modules, and `load` reads the builders for a run.
+"""

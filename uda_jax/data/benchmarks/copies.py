@@ -18,16 +18,27 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]", "", ARCHIVE_ENDING.sub("", name).lower())
 
 
-class Copy:
-    """`titles` matches the plain names that the benchmark's own folder or archive goes by."""
+class MissingCopyError(InputError):
+    """The user has no copy of the data in the place that was searched. A tfds builder then downloads it if it can."""
 
-    def __init__(self, root: str, titles: str, domains: Collection[str], remedy: str) -> None:
+
+class Copy:
+    """The user's copy of a benchmark, somewhere in or below `root`.
+
+    `titles` is a regular expression for the `plain_name` of the benchmark's own folder or archive. With `named_only`,
+    the search enters no other folder or archive that is directly in `root`. `remedy` ends the error messages.
+    """
+
+    def __init__(
+        self, root: str, titles: str, domains: Collection[str], remedy: str, *, named_only: bool = False
+    ) -> None:
         if not root:
             raise InputError(f"data.root is not set. {remedy}")
         self.root, self._titles, self._remedy = located("data.root", root), titles, remedy
         if not (self.root.is_dir() or _is_archive(self.root)):
-            raise InputError(f"data.root: there is no folder or archive {self.root}. {remedy}")
+            raise MissingCopyError(f"data.root: there is no folder or archive {self.root}. {remedy}")
         self._domains = set(map(plain_name, domains))
+        self._named_only = named_only
         self._open = functools.cache(Archive)
 
     def domain(self, name: str) -> Store:
@@ -42,7 +53,7 @@ class Copy:
                 raise InputError(f"data.root: there are several copies of {name}: {places}. Set it closer to one.")
             if found:
                 return found[0]
-        raise InputError(f"data.root: {self.root} has no folder or archive named {name}. {self._remedy}")
+        raise MissingCopyError(f"data.root: {self.root} has no folder or archive named {name}. {self._remedy}")
 
     def list_file(self, domain: Store, *names: str) -> tuple[Store, str] | None:
         """The file with one of the plain `names` that lies nearest to the root, or else in the domain itself."""
@@ -59,6 +70,8 @@ class Copy:
     def _levels(self) -> Iterator[list[Location]]:
         """What lies at each depth. A folder that is named after the benchmark hides the datasets beside it."""
         level = _children(self.root) if self.root.is_dir() else [self.root]
+        if self._named_only:
+            level = [path for path in level if self._is_titled(path) or self._is_domain_or_list(path)]
         for _ in range(_LEVELS):
             yield level
             folders = [path for path in level if plain_name(path.name) not in self._domains and path.is_dir()]
@@ -67,6 +80,9 @@ class Copy:
 
     def _is_titled(self, path: Location) -> bool:
         return re.search(self._titles, plain_name(path.name)) is not None
+
+    def _is_domain_or_list(self, path: Location) -> bool:
+        return plain_name(path.name) in self._domains or path.suffix.lower() == ".txt"
 
     def _whole_archives(self, level: list[Location]) -> Iterator[Location]:
         archives = [path for path in level if _is_archive(path) and plain_name(path.name) not in self._domains]

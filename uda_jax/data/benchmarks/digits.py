@@ -1,83 +1,225 @@
-"""MNIST, USPS and SVHN as domains."""
+"""The files of MNIST, USPS and SVHN: their formats, and finding them in the user's copy or at the official sites."""
 
-import contextlib
-import functools
-import io
-import json
+import bz2
+import gzip
 import logging
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from uda_jax.data.benchmarks.digit_files import DATASETS, SplitFiles, split_files
-from uda_jax.data.cache import built, cache_entry, damaged, require_space
-from uda_jax.data.domain import Domain, content_hash
-from uda_jax.data.rows import ROWS_FILE, stored_rows
-from uda_jax.data.sampling import SOURCE, TARGET, sample_indices
-from uda_jax.data.settings import DataSettings
-from uda_jax.progress import progress_bar
+from uda_jax.data.benchmarks.copies import MissingCopyError
+from uda_jax.data.benchmarks.download import Download
+from uda_jax.data.cache import built, cache_entry
+from uda_jax.data.folders import shared_start
+from uda_jax.data.stores import ARCHIVE_ENDING, Archive, file_on_disk, file_stamp, folder_on_disk
+from uda_jax.errors import InputError, first_few
+from uda_jax.files import located
 
-# Between these two, the papers train on this many images of each (Long et al., ICCV 2013).
-SAMPLE_SIZES = {"mnist": 2000, "usps": 1800}
+# The pixels as `[images, side, side, 1 or 3]` in uint8, and the digit that each image shows.
+Split = tuple[np.ndarray, np.ndarray]
 
 _log = logging.getLogger(__name__)
 
 
-def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int) -> Callable[[], list[Domain]]:
-    def prepare() -> list[Domain]:
-        parts = [load_digits(settings.root, domain, settings.stored_side, split) for domain, split in wanted]
-        trained_on = [domain for domain, split in wanted if split == "train"]
-        if settings.subsample and sorted(trained_on) == sorted(SAMPLE_SIZES):
-            for role in (SOURCE, TARGET):
-                sample = sample_indices(seed, role, len(parts[role].paths), SAMPLE_SIZES[trained_on[role]])
-                parts[role] = parts[role].selection(sample.tolist())
-        return parts
+def _read_idx(split: str, images: Path, labels: Path) -> Split:
+    """MNIST's own format: a header, then bytes."""
 
-    return prepare
+    def body(path: Path, rank: int) -> np.ndarray:
+        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        magic, *shape = np.frombuffer(content, ">u4", count=1 + rank)
+        if magic != 0x800 + rank:
+            raise ValueError(f"{path.name} has no IDX header")
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
+
+    return body(images, 3)[..., None], body(labels, 1)
 
 
-def load_digits(root: str, domain: str, side: int, split: str = "train") -> Domain:
-    files = split_files(root, domain, split)
-    identity = domain, split, [content_hash(path.read_bytes()) for path in files.paths]
-    entry = built(cache_entry("digits", identity, side), lambda folder: _prepare(folder, files, identity, side))
-    try:
-        listing = json.loads((entry / "examples.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise damaged(entry) from error
-    found, official = len(listing["indices"]), DATASETS[domain].sizes[split]
-    if found != official:
+def _read_libsvm(split: str, path: Path) -> Split:
+    """USPS with pixels from -1 to 1, and labels from 1 to 10 for the digits 0 to 9."""
+    from sklearn.datasets import load_svmlight_file  # Slow to import, and only needed here.
+
+    with (bz2.open if path.suffix.lower() == ".bz2" else open)(path, "rb") as file:
+        values, labels = load_svmlight_file(file, n_features=256, zero_based=False)
+    return _usps_pixels((values.toarray() + 1) / 2), labels - 1
+
+
+def _read_hdf5(split: str, path: Path) -> Split:
+    """USPS with both splits in one file, and pixels from 0 to 1."""
+    import h5py
+
+    with h5py.File(path) as file:
+        return _usps_pixels(file[split]["data"][:]), file[split]["target"][:]
+
+
+def _read_matlab(split: str, path: Path) -> Split:
+    """SVHN's cropped digits, with the image as the last axis, and the label 10 for the digit 0."""
+    import scipy.io
+
+    content = scipy.io.loadmat(path)
+    labels = content["y"].ravel()
+    return np.moveaxis(content["X"], -1, 0), np.where(labels == 10, 0, labels)
+
+
+def _usps_pixels(ink: np.ndarray) -> np.ndarray:
+    if not np.all((ink > -0.001) & (ink < 1.001)):
+        raise ValueError("its pixels are on another scale")
+    return np.round(ink * 255).astype(np.uint8).reshape(len(ink), 16, 16, 1)
+
+
+class _Form(NamedTuple):
+    read: Callable[..., Split]
+    names: dict[str, tuple[str, ...]]  # Each split's files.
+
+
+class _Dataset(NamedTuple):
+    shape: tuple[int, int, int]
+    sizes: dict[str, int]
+    forms: tuple[_Form, ...]  # The official one first.
+    url: str
+    sha256: dict[str, str]
+
+
+def _idx(prefix: str) -> tuple[str, str]:
+    return f"{prefix}-images-idx3-ubyte.gz", f"{prefix}-labels-idx1-ubyte.gz"
+
+
+DATASETS = {
+    "mnist": _Dataset(
+        (28, 28, 1),
+        {"train": 60_000, "test": 10_000},
+        (_Form(_read_idx, {"train": _idx("train"), "test": _idx("t10k")}),),
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",  # The mirror that tfds uses.
+        {
+            "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        },
+    ),
+    "usps": _Dataset(
+        (16, 16, 1),
+        {"train": 7291, "test": 2007},
+        (
+            _Form(_read_libsvm, {"train": ("usps.bz2",), "test": ("usps.t.bz2",)}),
+            _Form(_read_hdf5, {"train": ("usps.h5",), "test": ("usps.h5",)}),
+        ),
+        "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",
+        {
+            "usps.bz2": "3771e9dd6ba685185f89867b6e249233dd74652389f263963b3b741e994b034f",
+            "usps.t.bz2": "a9c0164e797d60142a50604917f0baa604f326e9a689698763793fa5d12ffc4e",
+        },
+    ),
+    "svhn": _Dataset(
+        (32, 32, 3),
+        {"train": 73_257, "test": 26_032},
+        (_Form(_read_matlab, {"train": ("train_32x32.mat",), "test": ("test_32x32.mat",)}),),
+        "http://ufldl.stanford.edu/housenumbers/",
+        {
+            "train_32x32.mat": "435e94d69a87fde4fd4d7f3dd208dfc32cb6ae8af2240d066de1df7508d083b8",
+            "test_32x32.mat": "cdce80dfb2a2c4c6160906d0bd7c68ec5a99d7ca4831afa54f09182025b6a75b",
+        },
+    ),
+}
+
+
+class SplitFiles(NamedTuple):
+    domain: str
+    split: str
+    paths: tuple[Path, ...]
+    reader: Callable[..., Split]
+
+    def read(self) -> Split:
+        try:
+            pixels, labels = self.reader(self.split, *self.paths)
+            if pixels.dtype != np.uint8 or pixels.shape[1:] != DATASETS[self.domain].shape:
+                raise ValueError(f"the images are {pixels.dtype} of shape {pixels.shape[1:]}")
+            if labels.shape != (len(pixels),) or not len(pixels):
+                raise ValueError(f"there are {len(pixels)} images and {len(labels)} labels")
+            if not np.isin(labels, range(10)).all():
+                raise ValueError("the labels are numbered in another way")
+        except Exception as error:  # Each format's library has its own types for a damaged file.
+            raise InputError(
+                f"Cannot read {' and '.join(map(str, self.paths))} as {self.domain.upper()} ({error}). "
+                "Get a new copy, or leave data.root unset to download the official one."
+            ) from error
+        return pixels, labels.astype(np.int64)
+
+
+def split_files(root: str, domain: str, split: str) -> SplitFiles:
+    """In `root`, or at any depth in a folder of it whose name starts with `domain`. Downloads if `root` is empty."""
+    dataset = DATASETS[domain]
+    if not root:
+        form = dataset.forms[0]
+        paths = tuple(Download(dataset.url + name, dataset.sha256[name]).fetch() for name in form.names[split])
+        return SplitFiles(domain, split, paths, form.read)
+
+    given = located("data.root", root)
+    remedy = (
+        f"Set data.root to a folder that holds the files, or a folder {domain} with them; or unset it to download them."
+    )
+    if given.is_file() and ARCHIVE_ENDING.search(given.name):
+        top = _unpacked(file_on_disk(given))
+    elif given.is_dir():
+        top = folder_on_disk(given, _holds_digits)
+    else:
+        raise MissingCopyError(f"data.root: there is no folder or archive {given}. {remedy}")
+    folders = [child for child in sorted(top.iterdir()) if child.is_dir() and child.name.lower().startswith(domain)]
+    exact = [folder for folder in folders if folder.name.lower() == domain]
+    for candidates in (_with_subfolders(exact), [top], _with_subfolders(folders)):
+        copies = [copy for folder in candidates if (copy := _copy_in(folder, domain, split))]
+        if len(copies) > 1:
+            places = first_few([str(copy.paths[0].parent) for copy in copies])
+            raise InputError(f"data.root: there are several copies of {domain}, in {places}. Keep one under {root}.")
+        if copies:
+            return copies[0]
+    wanted = " or ".join(" and ".join(form.names[split]) for form in dataset.forms)
+    raise MissingCopyError(f"data.root: found no {wanted} for {domain} in {root}. {remedy}")
+
+
+def warn_if_count_differs(files: SplitFiles, found: int) -> None:
+    if found != (official := DATASETS[files.domain].sizes[files.split]):
         _log.warning(
             "%s has %d images, where the official %s split of %s has %d. Do not compare with published results.",
-            *(files.paths[0], found, split, domain.upper(), official),
+            *(files.paths[0], found, files.split, files.domain.upper(), official),
         )
-    paths = tuple(f"{domain}/{split}/{index}" for index in listing["indices"])
-    labels = tuple(listing["labels"])
-    return Domain(f"{domain} {split}", stored_rows(entry), paths, labels, listing["hashes"], sorted(set(labels)))
 
 
-def _prepare(folder: Path, files: SplitFiles, identity: object, side: int) -> None:
-    # tfds is slow to import, and a run whose pixels are cached does without it.
-    from uda_jax.data.benchmarks.digits_builder import Digits
-    from uda_jax.data.tfds import prepared, records, stored_values
+def _unpacked(path: Path) -> Path:
+    """A folder with the archive's files of digits, without the folders that wrap them all."""
 
-    make_builder = functools.partial(Digits, config=files.domain, split=files.split, examples=files.read())
-    _log.info("Preparing the %s split of %s. This is done once.", files.split, files.domain.upper())
-    with contextlib.redirect_stderr(io.StringIO()):  # tfds's bars name the scratch folder.
-        examples = records(prepared(make_builder, Digits.name, str(Digits.VERSION), identity), files.split)
-    require_space(len(examples) * side * side * 3)
-    pixels, labels, hashes = np.empty((len(examples), side, side, 3), np.uint8), [], []
-    with progress_bar(f"Resizing {files.domain}", len(examples), "image") as bar:
-        for index, example in enumerate(map(stored_values, examples)):  # tfds's own decoding takes far longer.
-            (content,), (label,) = example["image"].bytes_list.value, example["label"].int64_list.value
-            original = np.frombuffer(content, np.uint8).reshape(DATASETS[files.domain].shape)
-            image = Image.fromarray(original.squeeze()).convert("RGB")
-            pixels[index] = np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
-            labels.append(str(label))
-            hashes.append(content_hash(content))
-            bar.update()
-    order = np.argsort(hashes, kind="stable").tolist()
-    np.save(folder / ROWS_FILE, pixels[order])
-    listing = {"indices": order, "labels": [labels[index] for index in order], "hashes": sorted(hashes)}
-    (folder / "examples.json").write_text(json.dumps(listing))
+    def unpack(folder: Path) -> None:
+        archive = Archive(path)  # It refuses names that point outside it.
+        files = {name: name.split("/") for name in archive.names() if _holds_digits(name)}
+        depth = len(shared_start(parts[:-1] for parts in files.values()))
+        for name, parts in files.items():
+            folder.joinpath(*parts[depth:-1]).mkdir(parents=True, exist_ok=True)
+            folder.joinpath(*parts[depth:]).write_bytes(archive.read(name))
+
+    return built(cache_entry("unpacked", str(path), file_stamp(path)), unpack, shared=False)
+
+
+def _holds_digits(path: str) -> bool:
+    forms = (form for dataset in DATASETS.values() for form in dataset.forms)
+    known = {_bare(name) for form in forms for names in form.names.values() for name in names}
+    return _bare(path.rpartition("/")[2]) in known
+
+
+def _with_subfolders(folders: list[Path]) -> list[Path]:
+    return [Path(path) for folder in folders for path, _, _ in os.walk(folder)]
+
+
+def _copy_in(folder: Path, domain: str, split: str) -> SplitFiles | None:
+    files = {_bare(path.name): path for path in sorted(folder.iterdir()) if path.is_file()}
+    for form in DATASETS[domain].forms:
+        if all(_bare(name) in files for name in form.names[split]):
+            return SplitFiles(domain, split, tuple(files[_bare(name)] for name in form.names[split]), form.read)
+    return None
+
+
+def _bare(name: str) -> str:
+    """The same for a file and its unpacked copy, such as `t10k-images-idx3-ubyte.gz` and `t10k-images.idx3-ubyte`."""
+    return re.sub(r"\.(gz|bz2)$", "", name.lower()).replace(".", "-")

@@ -1,21 +1,19 @@
-"""DomainNet: one zip file and two lists for each domain, from its official site or from a copy that the user has."""
+"""DomainNet has one zip file and two lists for each domain. They come from the user's copy or the official site."""
 
 import dataclasses
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from uda_jax.data.benchmarks.copies import Copy
 from uda_jax.data.benchmarks.download import Download
 from uda_jax.data.benchmarks.photos import PhotoBenchmark, listed_in
 from uda_jax.data.cache import cache_folder, require_space
 from uda_jax.data.classes import is_number
-from uda_jax.data.domain import Domain
 from uda_jax.data.folders import list_images
-from uda_jax.data.list_format import read_list
 from uda_jax.data.listing import Listing
-from uda_jax.data.pixels import prepare
-from uda_jax.data.settings import DataSettings
+from uda_jax.data.lists import read_list
 from uda_jax.data.stores import Archive, Folder, Store
 from uda_jax.errors import InputError
 from uda_jax.progress import in_words
@@ -36,8 +34,6 @@ DOMAINNET = PhotoBenchmark(
     file_names=r"domainnet",
     how_to_get="Set data.root to a folder that holds each domain's zip file or folder, with its train and test lists; "
     "or unset it to download them.",
-    description="345 kinds of object, as clip art, infographics, paintings, doodles, photos and sketches.",
-    citation='Peng, Bai, Xia, Huang, Saenko and Wang, "Moment Matching for Multi-Source Domain Adaptation", ICCV 2019.',
 )
 # Each file's size and SHA-256, as tensorflow-datasets records them for its own builder.
 FILES = {
@@ -65,62 +61,68 @@ _SPLITS = ("train", "test")
 _log = logging.getLogger(__name__)
 
 
-def locate(settings: DataSettings, wanted: Sequence[tuple[str, str]], seed: int) -> Callable[[], list[Domain]]:
-    domains = list(dict.fromkeys(domain for domain, _ in wanted))
-    images: dict[str, Store] = {}
-    lists: dict[str, tuple[Store, str]] = {}
-    if settings.root:
-        copy = DOMAINNET.copy_in(settings.root)
-        for domain in domains:
-            images[domain] = copy.domain(domain)
-            found = {split: copy.list_file(images[domain], f"{domain}{split}.txt") for split in _SPLITS}
-            lists |= {f"{domain}_{split}.txt": place for split, place in found.items() if place}
-    names = [f"{domain}_{split}.txt" for domain in domains for split in _SPLITS if f"{domain}_{split}.txt" not in lists]
-    _announce(settings, wanted, names + [f"{domain}.zip" for domain in domains if domain not in images])
+class DomainNetFiles:
+    """The images and lists of some domains. Whatever `copy` does not provide is downloaded by `listings`."""
 
-    def fetch_and_prepare() -> list[Domain]:
-        for name in names:
-            lists[name] = Folder(_official(name)[0].fetch().parent), name
-        listings: dict[tuple[str, str], Listing] = {}
-        for domain in domains:
-            store = images.pop(domain, None) or _downloaded(domain)
-            listings |= _splits(domain, store, lists)
-        return prepare([DOMAINNET.checked(listings[part], *part, settings) for part in wanted], settings)
+    def __init__(self, copy: Copy | None, domains: Sequence[str]) -> None:
+        self._domains = domains
+        self._images: dict[str, Store] = {}
+        self._lists: dict[str, tuple[Store, str]] = {}
+        if copy:
+            for domain in domains:
+                self._images[domain] = copy.domain(domain)
+                for split in _SPLITS:
+                    if found := copy.list_file(self._images[domain], f"{domain}{split}.txt"):
+                        self._lists[f"{domain}_{split}.txt"] = found
+        names = [f"{domain}_{split}.txt" for domain in domains for split in _SPLITS]
+        self._missing_lists = [name for name in names if name not in self._lists]
 
-    return fetch_and_prepare
+    def announce_downloads(self, to_decode: Sequence[tuple[str, str]] = (), bytes_per_image: int = 0) -> None:
+        """Logs what will be downloaded, and checks that the disk has room for it.
+
+        `to_decode` holds the (domain, split) pairs whose images will also be prepared in the cache.
+        """
+        names = self._missing_lists + [f"{domain}.zip" for domain in self._domains if domain not in self._images]
+        sizes = {name: FILES[name][0] for name in names if not official_file(name).is_cached}
+        if not sizes:
+            return
+        download = stored = sum(size - official_file(name).bytes_received for name, size in sizes.items())
+        for domain, split in set(to_decode):
+            if f"{domain}.zip" in sizes:  # Each image is stored two more times: in tfds's format, and as pixels.
+                counts = DOMAINNET.sizes[domain]
+                stored += counts[split] * (sizes[f"{domain}.zip"] // sum(counts.values()) + bytes_per_image)
+        _log.info(
+            "DomainNet: will download %s from %s (%s), and store %s in all in %s. It is for non-commercial research.",
+            *(in_words(download), SITE, ", ".join(sizes), in_words(stored), cache_folder()),
+        )
+        require_space(stored)
+
+    def listings(self) -> dict[str, dict[str, Listing]]:
+        """Downloads what is missing, and lists the images by domain and split."""
+        lists = self._lists | {name: (Folder(official_file(name).fetch().parent), name) for name in self._missing_lists}
+        return {
+            domain: _list_splits(domain, self._images.get(domain) or _downloaded(domain), lists)
+            for domain in self._domains
+        }
+
+
+def official_file(name: str) -> Download:
+    # The site has these two domains in an original and a cleaned version. The lists belong to the cleaned one.
+    cleaned = name in ("clipart.zip", "painting.zip")
+    folder = "domainnet/txt/" if name.endswith(".txt") else "groundtruth/" if cleaned else ""
+    return Download(SITE + folder + name, FILES[name][1])
 
 
 def _downloaded(domain: str) -> Store:
-    file, _ = _official(f"{domain}.zip")
+    file = official_file(f"{domain}.zip")
     return Archive(file.fetch(), location=str(file.shared_path)).within(domain)
 
 
-def _official(name: str) -> tuple[Download, int]:
-    """A file's download and its size."""
-    cleaned = name in ("clipart.zip", "painting.zip")  # The lists are those of the cleaned versions.
-    folder = "domainnet/txt/" if name.endswith(".txt") else "groundtruth/" if cleaned else ""
-    size, sha256 = FILES[name]
-    return Download(SITE + folder + name, sha256), size
+def _list_splits(domain: str, store: Store, lists: dict[str, tuple[Store, str]]) -> dict[str, Listing]:
+    """Lists both splits of a domain. A class gets its name from its folder, and its number from the lists.
 
-
-def _announce(settings: DataSettings, wanted: Sequence[tuple[str, str]], names: Sequence[str]) -> None:
-    due = {name: file for name in names if not (file := _official(name))[0].is_cached}
-    if not due:
-        return
-    download = stored = sum(size - file.bytes_received for file, size in due.values())
-    for domain, split in set(wanted):
-        if f"{domain}.zip" in due:  # Each image is kept twice more: as its file, by tfds, and as pixels.
-            sizes = DOMAINNET.sizes[domain]
-            stored += sizes[split] * (due[f"{domain}.zip"][1] // sum(sizes.values()) + settings.stored_bytes)
-    _log.info(
-        "DomainNet: will download %s from %s (%s), and store %s in all in %s. It is for non-commercial research.",
-        *(in_words(download), SITE, ", ".join(due), in_words(stored), cache_folder()),
-    )
-    require_space(stored)
-
-
-def _splits(domain: str, store: Store, lists: dict[str, tuple[Store, str]]) -> dict[tuple[str, str], Listing]:
-    """A class is named by its folder, and numbered by the lists. Each of painting's lists lacks one, so both count."""
+    The classes are collected from both lists, because each of the two lists of `painting` lacks one class.
+    """
     images, listings, numbers = list_images("data.root", store, domain), {}, {}
     for split in _SPLITS:
         folder, name = lists[f"{domain}_{split}.txt"]
@@ -136,6 +138,6 @@ def _splits(domain: str, store: Store, lists: dict[str, tuple[Store, str]]) -> d
         listings[split] = listed_in(images, path, lines)
     classes = sorted(numbers, key=lambda name: (numbers[name], name))
     return {
-        (domain, split): dataclasses.replace(listing, name=f"{domain} {split}", classes=classes)
+        split: dataclasses.replace(listing, name=f"{domain} {split}", classes=classes)
         for split, listing in listings.items()
     }

@@ -1,28 +1,53 @@
-"""Any tfds dataset with an image feature, as a domain."""
+"""Prepares tfds builders in the cache and reads their records, without TensorFlow or tfds's public bucket.
 
+The benchmarks are read in this way, and so is any dataset that the user names as `tfds:NAME`.
+"""
+
+import contextlib
 import functools
+import io
 import itertools
 import json
 import logging
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import grain
 import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
 
-from uda_jax.data.bucket_files import folder_on_disk
 from uda_jax.data.cache import built, cache_entry, damaged, require_space
 from uda_jax.data.listing import Listing
-from uda_jax.data.stores import Archive, file_stamp
-from uda_jax.data.tfds import prepared, records, stored_values
+from uda_jax.data.stores import Archive, file_stamp, folder_on_disk
 from uda_jax.errors import InputError, unknown
 from uda_jax.files import Location, located
 from uda_jax.progress import progress_bar
 
 _log = logging.getLogger(__name__)
+
+
+def prepared(
+    make_builder: Callable[..., tfds.core.DatasetBuilder], *dependencies: Any, **download_options: Any
+) -> tfds.core.DatasetBuilder:
+    """The builder that `make_builder(data_dir=...)` returns, ready to be read."""
+
+    def build(folder: Path) -> None:
+        config = tfds.download.DownloadConfig(try_download_gcs=False, **download_options)
+        with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages name the scratch folder.
+            make_builder(data_dir=folder).download_and_prepare(download_config=config)
+
+    return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build, shared=False))
+
+
+def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:
+    return builder.as_data_source(split=split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
+
+
+def stored_values(record: bytes) -> Any:
+    """Each feature's `bytes_list` or `int64_list`, by its name. Nothing is decoded, so an image is its file's bytes."""
+    return tf_example_pb2.Example.FromString(record).features.feature
 
 
 def list_dataset(key: str, text: str, root: Location | None) -> Listing:
@@ -129,6 +154,8 @@ def _records(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[bytes]:
     if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         yield from records(builder, split)
         return
+    import grain  # Slow to import, and only needed here.
+
     for file in builder.info.splits[split].file_instructions:  # tfds itself would need TensorFlow for these.
         whole = grain.experimental.TFRecordIterDataset(str(file.filename))
         yield from itertools.islice(whole, file.skip, None if file.take < 0 else file.skip + file.take)
