@@ -1,4 +1,4 @@
-"""Lists and CSV files, as they are really saved."""
+"""Lists and CSV files, in the many forms in which people and spreadsheets save them."""
 
 import shutil
 from pathlib import Path
@@ -148,7 +148,7 @@ def test_source_classes_that_differ_only_in_spelling_stay_apart_with_a_warning(f
 
 def test_missing_files_are_reported_with_their_lines_or_skipped(folders, tmp_path):
     path = write_list(tmp_path / "a.txt", folders[0])
-    # A file of the same name in another domain must not stand in.
+    # A file of the same name in another domain must not be used in its place.
     elsewhere = next(folders[1].glob("red/*")).relative_to(folders[1])
     path.write_text(f"\nsource/red/gone.png red\n{path.read_text()}\nsource/{elsewhere} red")
     with pytest.raises(InputError, match=r"(?s)a.txt, line 2: there is no file 'source/red/gone.png'.*line 24:"):

@@ -1,4 +1,4 @@
-"""Preparation: what the cache keeps, notices and survives."""
+"""What the cache keeps of decoded images, which changes to files it notices, and which failures it survives."""
 
 import os
 import shutil
@@ -90,7 +90,7 @@ def test_a_killed_preparation_goes_on_from_its_finished_shards(folders, decoded,
     assert list((tmp_path / "cache").rglob(".incomplete-*"))
     assert_each_row_is_its_file(load_domains(*folders))
     assert 15 < len(decoded) < 25
-    assert not list((tmp_path / "cache").rglob(".*"))
+    assert [path.name for path in (tmp_path / "cache").rglob(".*")] == [".claims"]  # No lock or partial shard is left.
 
 
 def test_two_runs_prepare_the_same_data_at_once_and_decode_each_image_once(folders, decoded):

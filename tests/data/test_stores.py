@@ -56,7 +56,7 @@ def test_a_link_in_an_archive_cannot_reach_a_file_outside_it(folders, tmp_path):
 def test_an_archive_that_is_cut_short_or_overwritten_never_passes_for_a_smaller_one(folders, tmp_path, kind):
     path = tmp_path / shutil.make_archive(tmp_path / "packed", kind, folders[1])
     content = path.read_bytes()
-    # A tar file is made of blocks of 512 bytes, and 8 of them reach every part of a member.
+    # A tar file is made of 512-byte blocks. Any 8 blocks in a row include every part of some member.
     for number, place in enumerate(range(20_480, 20_480 + 8 * 512, 512)):
         for rest in (b"", b"x" * 4096 + content[place + 4096 :]):
             damaged = path.with_name(f"{number}-{len(rest)}-{path.name}")

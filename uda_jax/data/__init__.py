@@ -1,1 +1,1 @@
-"""Private. Benchmarks and users' folders, their caches, and augmentation."""
+"""Finds, decodes, caches and augments the images of the user's own data and of the benchmarks. It is private."""

@@ -1,8 +1,8 @@
-"""Where prepared data lies. An entry's name is a digest of all that it depends on, so entries never go stale.
+"""The cache of prepared data. An entry's name is a hash of everything that it depends on, so it is never out of date.
 
-Entries are always built and read on a disk. If the cache is in a bucket, or the host has a local cache, that disk holds
-copies: an entry is fetched when it is needed, and stored in the cache when it is built. If the disk runs short,
-entries that no run is using make way.
+Entries are always built and read on a local disk. If the shared cache is in a bucket, or the host has its own local
+cache, the disk holds copies. An entry is then downloaded when it is needed, and uploaded when it has been built. If the
+disk runs short of space, entries that no run is using are removed.
 """
 
 import contextlib
@@ -35,17 +35,18 @@ from uda_jax.files import (
 )
 from uda_jax.progress import in_words, progress_bar
 
-# Raise it when an entry's layout or the way in which it is computed changes.
+# Increase this whenever the layout of an entry changes, or the way in which it is computed.
 FORMAT_VERSION = 1
 
 _DEFAULT = "~/.cache/uda_jax"
 _COPIES_AT_ONCE = 8
-_SPARE_BYTES = 2 * 10**9  # Room is made for this much more than is needed, for checkpoints and copies under way.
-_STEPS_ON_THE_WAY = ("archives", "copies", "tfds", "unpacked")  # The kinds of entry that are not shared.
-LACK_OF_SPACE = re.compile(r"The data needs .* more in |No space left on device")  # How a run's error says so.
+_SPARE_BYTES = 2 * 10**9  # Extra space to free, for checkpoints and for files that are still being copied.
+_INTERMEDIATE_KINDS = ("archives", "copies", "tfds", "unpacked")  # These stay on the host that built them.
+# Matches the error message of a run that ran out of disk space.
+LACK_OF_SPACE = re.compile(r"The data needs .* more in |No space left on device")
 
 _log = logging.getLogger(__name__)
-_located = functools.cache(located)  # Each look at a bucket is a request.
+_located = functools.cache(located)  # `located` makes a network request each time it is given a bucket.
 
 
 def digest(value: Any) -> str:
@@ -60,7 +61,7 @@ def shared_folder() -> Location:
 
 
 def cache_folder() -> Path:
-    """Where this host builds and reads entries: the cache itself, or its own copy."""
+    """The folder in which this host builds and reads entries. It is either the shared cache or a local copy of it."""
     key, root = "UDA_JAX_CACHE", shared_folder()
     if os.environ.get("UDA_JAX_LOCAL_CACHE") or not isinstance(root, Path):
         key = "UDA_JAX_LOCAL_CACHE"
@@ -75,12 +76,12 @@ def cache_folder() -> Path:
 
 
 def cache_entry(kind: str, *dependencies: Any) -> Path:
-    """The path of an entry on this host, which exists only once the entry is complete."""
+    """The path of an entry on this host. The path exists only once the entry is complete."""
     return entry_named(f"{kind}/{digest(dependencies)}")
 
 
 def entry_name(entry: Path) -> str:
-    """The same on every host."""
+    """A name for the entry that is the same on every host."""
     return f"{entry.parent.name}/{entry.name}"
 
 
@@ -94,9 +95,10 @@ def shared_entry(entry: Path) -> Location:
 
 
 def built(entry: Path, build: Callable[[Path], object], *, shared: bool = True) -> Path:
-    """`entry`, a folder. If it is missing, `build` fills an empty one, in one process while any others wait.
+    """Returns the folder `entry`, after building it if it is missing.
 
-    An entry that is only a step on the way to others is not `shared`: it stays on this host's disk.
+    `build` receives an empty folder to fill. Only one process builds an entry, while any others wait for it. Pass
+    `shared=False` for an intermediate entry, which then stays on this host's disk.
     """
     if not (shared and synchronised(entry)):
         _make_once(entry, build)
@@ -106,7 +108,7 @@ def built(entry: Path, build: Callable[[Path], object], *, shared: bool = True) 
 
 
 def synchronised(entry: Path) -> bool:
-    """Whether the entry is prepared. If only this host or only the cache had it, both now do."""
+    """Copies the entry between this host and the shared cache if only one of them has it. Returns whether it exists."""
     if (stored := shared_entry(entry)) == entry:
         return entry.exists()
     if is_complete(stored):
@@ -122,13 +124,13 @@ def synchronised(entry: Path) -> bool:
                 scratch.mkdir()
                 copy_folder(entry, scratch)
         except OSError:
-            if not is_complete(stored):  # Or else another run stored it first.
+            if not is_complete(stored):  # If it is complete, another run stored it first, which is fine.
                 raise
     return entry.exists()
 
 
 def synchronise(entries: Iterable[Path]) -> None:
-    """The same for many entries, several at once. Afterwards, those that are prepared exist on this host."""
+    """Calls `synchronised` for many entries in parallel. Afterwards, every prepared entry exists on this host."""
     entries = set(entries)
     with (
         ThreadPoolExecutor(_COPIES_AT_ONCE) as pool,
@@ -139,10 +141,13 @@ def synchronise(entries: Iterable[Path]) -> None:
 
 
 def require_space(needed: int) -> None:
-    """Makes room for that many bytes if need be, or raises. The only copy of a download is never removed."""
+    """Makes sure that `needed` bytes are free, by removing unused entries if necessary, or raises `InputError`.
+
+    The only copy of a download is never removed.
+    """
     folder = cache_folder()
     if needed and (lacking := needed - shutil.disk_usage(folder).free) > -_SPARE_BYTES:
-        # Pixels that the cache lacks must be decoded again, so they go last.
+        # Pixels that exist nowhere else would have to be decoded again, so they are removed last.
         kinds_of_spare = _is_quickly_replaced, lambda entry: entry.parent.name == "pixels"
         with contextlib.suppress(PermissionError):
             eviction.evict(folder / f"v{FORMAT_VERSION}", lacking, lacking + _SPARE_BYTES, kinds_of_spare)
@@ -160,7 +165,7 @@ def damaged(entry: Location) -> InputError:
 
 def _is_quickly_replaced(entry: Path) -> bool:
     stored = shared_entry(entry)
-    return entry.parent.name in _STEPS_ON_THE_WAY or (stored != entry and is_complete(stored))
+    return entry.parent.name in _INTERMEDIATE_KINDS or (stored != entry and is_complete(stored))
 
 
 def _fetch(stored: Location, folder: Path) -> None:
@@ -172,7 +177,7 @@ def _make_once(entry: Path, build: Callable[[Path], object]) -> None:
     if entry.exists():
         return
     entry.parent.mkdir(exist_ok=True)
-    lock = filelock.FileLock(entry.with_name(f".lock-{entry.name}"))  # The system frees it if its holder is killed.
+    lock = filelock.FileLock(entry.with_name(f".lock-{entry.name}"))  # Released even if this process is killed.
     try:
         lock.acquire(timeout=10)
     except filelock.Timeout:
@@ -186,4 +191,4 @@ def _make_once(entry: Path, build: Callable[[Path], object]) -> None:
                 build(scratch)
     finally:
         lock.release()
-    Path(lock.lock_file).unlink(missing_ok=True)  # Whoever still waits for it will find the entry.
+    Path(lock.lock_file).unlink(missing_ok=True)  # A process that is still waiting will find the finished entry.

@@ -1,4 +1,4 @@
-"""Matching classes across domains: by name, never by position."""
+"""Matches the classes of different domains by their names, never by their positions in a list."""
 
 import collections
 import dataclasses
@@ -18,26 +18,29 @@ def is_number(name: str) -> bool:
 
 
 def caseless(name: str) -> str:
-    """The same in any letter case, and for accents however they are stored."""
+    """A form of `name` that ignores letter case, and the different ways in which Unicode can store an accent."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def folded(name: str) -> str:
-    """The same for `Alarm_Clock` and `alarm clock`, and for `007` and `7`."""
+    """A form of `name` in which `Alarm_Clock` equals `alarm clock`, and `007` equals `7`."""
     if is_number(name):
         return str(int(name))
     return re.sub(r"[\s_-]+", " ", caseless(name))
 
 
 def matcher(classes: Iterable[str]) -> Callable[[str], str | None]:
-    """A function from a name to the class of that name, or to the only one that is spelt almost like it."""
+    """Returns a function that finds the class with a given name, or None.
+
+    If no class has exactly that name, it accepts a class with the same `folded` name, provided that there is only one.
+    """
     exact = {name: name for name in classes}
     alike = {key: names[0] for key, names in _by_folded_name(exact).items() if len(names) == 1}
     return lambda name: exact.get(name) or alike.get(folded(name))
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Alphabetical, or by value if all are numbers."""
+    """Sorts the distinct names alphabetically, or by value if all of them are numbers."""
     ordered = sorted(set(names))
     return sorted(ordered, key=int) if all(map(is_number, ordered)) else ordered
 
@@ -63,7 +66,8 @@ def aligned(
     for names in _by_folded_name(classes).values():
         if len(names) > 1:
             _log.warning(
-                "%s are taken to be different classes. If they are one, spell it one way.", " and ".join(names)
+                "%s are taken to be different classes. If they are the same class, give them the same spelling.",
+                " and ".join(names),
             )
 
     domains = Domains(spelt, _respelt(target, classes), test and _respelt(test, classes), classes)

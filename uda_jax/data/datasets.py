@@ -1,4 +1,4 @@
-"""From the settings to a run's domains, whichever dataset they name."""
+"""Turns the data settings into a run's domains, for any of the datasets that they can name."""
 
 import functools
 import logging
@@ -23,9 +23,9 @@ _log = logging.getLogger(__name__)
 
 class _Benchmark(NamedTuple):
     domains: Collection[str]
-    # From the settings, each (domain, split) that is wanted and the seed, to the slow work of preparing them.
+    # Takes the settings, the (domain, split) pairs and the seed. Returns a function that prepares those domains.
     locate: Callable[[DataSettings, Splits, int], Callable[[], list[Domain]]]
-    has_test_split: bool = False  # Without one, the target's training images are scored.
+    has_test_split: bool = False  # If there is no test split, the target's training images are scored.
 
 
 _BENCHMARKS = {
@@ -53,7 +53,7 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
         benchmark = _BENCHMARKS[settings.dataset]
         if settings.target_test:
             raise InputError(
-                f"data.target_test is for your own data: {settings.dataset} fixes what is scored. Unset it."
+                f"data.target_test is for your own data, but {settings.dataset} has its own evaluation set. Unset it."
             )
         sources = [] if known_classes else _once_each(_benchmark_sources(settings))
         target = domain_name(settings.dataset, "data.target", settings.target)
@@ -72,13 +72,13 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
 
 
 def downloads_when_located(settings: DataSettings) -> bool:
-    """Whether `locate_domains` may be slow: a tfds dataset, or an archive in a bucket, is fetched to be listed."""
+    """Whether `locate_domains` may be slow. To list a tfds dataset or an archive in a bucket, it must download it."""
     names = settings.root, *settings.source.split(","), settings.target, settings.target_test
     return any(name.strip().lower().startswith((own_data.TFDS, SCHEME)) for name in names)
 
 
 def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
-    """The official numbers of source images, target images and classes; for data that has none, large ones."""
+    """The official numbers of source images, target images and classes. For other data, it returns large guesses."""
     photos = OFFICE31, OFFICE_HOME, IMAGECLEF, DOMAINNET
     if benchmark := next((each for each in photos if each.name == settings.dataset), None):
         sizes, num_classes = benchmark.sizes, benchmark.num_classes
@@ -97,7 +97,7 @@ def warn_of_skipped_images(domains: Domains) -> None:
 
 
 def domains_of(dataset: str) -> list[str]:
-    """None for the user's own data."""
+    """The names of a benchmark's domains. The list is empty for the user's own data."""
     return list(_BENCHMARKS[dataset].domains) if dataset in _BENCHMARKS else []
 
 

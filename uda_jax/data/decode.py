@@ -1,4 +1,4 @@
-"""From an image file's bytes to square RGB pixels."""
+"""Decodes an image file's bytes into square RGB pixels."""
 
 import contextlib
 import io
@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 EXTENSIONS = frozenset({".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
-MAX_PIXELS = 178_000_000  # Just under the size at which Pillow gives up.
-# Whatever its name says, a file is read by these decoders only. Some of Pillow's others start programs.
+MAX_PIXELS = 178_000_000  # Just under the size at which Pillow refuses an image.
+# Only these decoders are used, whatever a file's extension is, because some of Pillow's other decoders start programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-# Decoding takes several times 4 bytes a pixel, which every core at once could not afford.
+# Decoding needs several copies of the image at 4 bytes a pixel. A huge image on every core could use up the memory.
 _HUGE_PIXELS, _ONE_HUGE_IMAGE_AT_A_TIME = 30_000_000, threading.Lock()
 _TOO_LARGE = f"above the limit of {MAX_PIXELS // 10**6} million pixels"
 
@@ -22,9 +22,9 @@ def is_image_name(name: str) -> bool:
 
 
 def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
-    """The image as a viewer shows it, as `[side, side, 3]` in uint8."""
+    """Returns the image as uint8 `[side, side, 3]`, turned upright as an image viewer would show it."""
     image = _opened(encoded)
-    # A JPEG decodes at a half, a quarter or an eighth of its size. Enough is kept for the resizing to filter it well.
+    # A JPEG decodes faster at a half, a quarter or an eighth of its size. Keep enough pixels to resize it smoothly.
     image.draft(None, (max(2 * side, 512),) * 2)
     with _ONE_HUGE_IMAGE_AT_A_TIME if image.width * image.height > _HUGE_PIXELS else contextlib.nullcontext():
         ImageOps.exif_transpose(image, in_place=True)
@@ -57,7 +57,7 @@ def _opened(encoded: bytes) -> Image.Image:
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Grey of 16 bits, or from 0 to 1, which `convert` would clip.
+    if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit and floating-point grey values.
         values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
         if not 0 <= values.min() <= values.max() <= white:
             raise ValueError(f"its values are not all between 0 and {white}")

@@ -15,16 +15,16 @@ from uda_jax.data.rows import StoredRows, concatenated
 @dataclasses.dataclass(frozen=True)
 class Domain:
     name: str
-    pixels: StoredRows  # [images, side, side, 3], in uint8; or features that the user gave.
+    pixels: StoredRows  # The images as uint8 `[images, side, side, 3]`, or the features that the user gave.
     paths: Sequence[str]
     labels: Sequence[str | None]  # Class names.
-    hashes: Sequence[str]  # Of each image's content.
-    classes: Sequence[str] = ()  # Where a dataset fixes them: some may then have no image.
-    unreadable: Sequence[str] = ()  # What was left out, and why.
+    hashes: Sequence[str]  # The hash of each image's content.
+    classes: Sequence[str] = ()  # Set if the dataset has a fixed list of classes. Some of them may have no image.
+    unreadable: Sequence[str] = ()  # One line for each image that was left out, with the reason.
 
     @property
     def fingerprint(self) -> str:
-        """Of the images' content, without their names or labels."""
+        """A hash of the images' content. It does not depend on their names or labels."""
         return digest(list(self.hashes))
 
     def selection(self, indices: Sequence[int]) -> "Domain":
@@ -37,7 +37,11 @@ class Domain:
         )
 
     def in_content_order(self) -> "Domain":
-        """Any order that followed the folders, or a list's lines, would carry the target's labels into the batches."""
+        """Sorts the images by their content hashes.
+
+        The order of the folders, or of a list's lines, often follows the labels. Keeping it would leak the target's
+        labels into the batches.
+        """
 
         def key(index: int) -> tuple[str, ...]:
             path = self.paths[index]
@@ -75,7 +79,7 @@ class Domains:
 
     @property
     def by_role(self) -> dict[str, Domain]:
-        """Each source by itself, the target and its test set, under short names."""
+        """Each separate source, the target and any test set, keyed by a short name for its role."""
         numbered = {f"source {number}": source for number, source in enumerate(self.sources, 1)}
         sources = {"source": self.source} if len(numbered) == 1 else numbered
         return sources | {"target": self.target} | ({"target test": self.test} if self.test else {})

@@ -1,7 +1,7 @@
-"""Making room on a host's disk, by removing the cache entries that have gone unused for longest.
+"""Frees space on a host's disk by removing the least recently used cache entries.
 
-A process claims each entry that it may use, in a file that it keeps locked. The system frees that lock when the process
-ends, so a killed run holds nothing back.
+A process claims each entry that it may use, by writing the entry's name in a file and holding a lock. Claimed entries
+are never removed. The operating system releases the lock when the process ends, so a killed run's claims end with it.
 """
 
 import atexit
@@ -46,7 +46,10 @@ def claim(entry: Path) -> None:
 
 @contextlib.contextmanager
 def claims_released_afterwards() -> Iterator[None]:
-    """So that a program which trains on one task after another does not keep them all."""
+    """Releases this process's claims when its last run ends.
+
+    Without this, a program that trains on one task after another would keep the data of all of them on the disk.
+    """
     with _mutex:
         _runs_under_way.append(None)
     try:
@@ -59,9 +62,10 @@ def claims_released_afterwards() -> Iterator[None]:
 
 
 def evict(root: Path, needed: int, wanted: int, kinds_of_spare: Sequence[Callable[[Path], bool]]) -> None:
-    """Removes unclaimed entries until `wanted` bytes are freed, or none at all if they are less than `needed`.
+    """Removes unclaimed entries until `wanted` bytes are freed. If not even `needed` can be freed, removes nothing.
 
-    Each of `kinds_of_spare` tells whether an entry can be spared. Those that the first accepts go first.
+    Each function in `kinds_of_spare` says whether an entry may be removed. The entries that the first function accepts
+    are removed first, then those that the second accepts, and so on.
     """
     with _mutex, _exclusively(root):
         claimed = _claims_of_live_processes(root)
@@ -92,7 +96,7 @@ def _claims_of_live_processes(root: Path) -> set[Path]:
             continue
         try:
             lock.acquire(blocking=False)
-        except OSError:  # It is held, or is another user's.
+        except OSError:  # A running process holds the lock, or it belongs to another user.
             with contextlib.suppress(FileNotFoundError):
                 claimed |= {root / name for name in claims.read_text().split()}
         else:

@@ -1,4 +1,4 @@
-"""Features that were computed elsewhere, in `.npz` files. They stand where a domain's pixels would."""
+"""Reads features that were computed elsewhere from `.npz` files. They take the place of a domain's pixels."""
 
 import functools
 import os
@@ -68,7 +68,7 @@ def read_features(key: str, name: str | os.PathLike[str]) -> FeatureFile:
 
 
 def checked_rows(features: Any) -> np.ndarray:
-    """As float32, or else a `ValueError`."""
+    """Returns the features as float32. Raises `ValueError` unless they are a finite `[images, width]` array."""
     array = np.asarray(features)
     if array.ndim != 2 or not array.size or array.dtype.kind not in "fiub":
         raise ValueError(f"the features are {array.dtype}{list(array.shape)}, not numbers as [images, width]")

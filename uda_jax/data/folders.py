@@ -1,4 +1,4 @@
-"""The images in a folder or an archive, and the classes that its folders name."""
+"""Lists the images in a folder or an archive, and labels them by the folders that they are in."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def list_images(key: str, store: Store, name: str) -> Listing:
-    """Every image in `store`, without a label. `key` is the setting that named it."""
+    """Lists every image in `store`, without labels. `key` is the setting that error messages should name."""
     names = store.names()
     if others := [file for file in names if file.lower().endswith(_OTHER_IMAGES)]:
         _log.warning(
@@ -34,7 +34,7 @@ def list_images(key: str, store: Store, name: str) -> Listing:
 
 
 def label_by_class_folder(key: str, listing: Listing) -> Listing:
-    """Labels each image with its class folder, looking through folders such as `images/` that only wrap the rest."""
+    """Labels each image with its class folder. Outer folders that hold everything, such as `images/`, are skipped."""
     folders, depth = _folders(listing)
     layout = "Give a folder that holds one folder of images for each class, with at least two classes."
     loose = [index for index, file in enumerate(listing.files) if file.count("/") == depth]
@@ -52,7 +52,8 @@ def label_by_class_folder(key: str, listing: Listing) -> Listing:
 def label_by_known_classes(listing: Listing, classes: Collection[str]) -> Listing:
     """Labels images by the folder on their path that is named after one of `classes`.
 
-    If there is any such folder, the others are taken for classes that the source lacks. If not, folders mean nothing.
+    If at least one folder is named after a class, the other folders are treated as classes that the source lacks.
+    Otherwise the folders are ignored, and the images have no labels.
     """
     folders, depth = _folders(listing)
     match = matcher(classes)
@@ -73,7 +74,7 @@ def label_by_known_classes(listing: Listing, classes: Collection[str]) -> Listin
 
 
 def shared_start(paths: Iterable[Sequence[str]]) -> list[str]:
-    """The names with which all of `paths` begin."""
+    """The leading folder names that all of `paths` have in common."""
     return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
 
 
@@ -94,6 +95,6 @@ def _folder_of(file: str) -> str:
 
 
 def _folders(listing: Listing) -> tuple[dict[str, list[str]], int]:
-    """The names on the path of each folder that holds an image, and how many of them, from the top, all share."""
+    """Splits the path of each folder with images into names. Also returns how many leading names they all share."""
     folders = {folder: folder.split("/") if folder else [] for folder in map(_folder_of, listing.files)}
     return folders, len(shared_start(folders.values()))

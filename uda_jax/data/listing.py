@@ -14,20 +14,20 @@ from uda_jax.errors import InputError
 from uda_jax.files import atomically
 from uda_jax.progress import progress_bar
 
-Reader = Callable[[int], bytes]  # From an image's position in its listing.
+Reader = Callable[[int], bytes]  # Takes an image's position in its listing, and returns the file's bytes.
 
 _FILES_PER_TASK = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    name: str  # For messages.
+    name: str  # What messages call this domain.
     store: Store
     files: Sequence[str]
     labels: Sequence[str | None]
-    classes: Sequence[str] = ()  # Where a dataset fixes them.
-    missing: Sequence[str] = ()  # The lines of a list that lead to no file.
-    # What stands between the files and the decoder, given their hashes: for a benchmark, its tfds builder.
+    classes: Sequence[str] = ()  # Set if the dataset has a fixed list of classes.
+    missing: Sequence[str] = ()  # One message for each line of a list whose file was not found.
+    # If set, the decoder reads the images through this instead of `read`. The benchmarks use it for their builders.
     open_reader: Callable[["Listing", Sequence[str | None]], Reader] | None = None
 
     def path(self, index: int) -> str:
@@ -53,13 +53,16 @@ def unreadable(problems: Sequence[str]) -> InputError:
 
 
 def content_hashes(listing: Listing) -> tuple[list[str | None], list[str]]:
-    """Each file's hash, or None; and what is wrong with those that have none."""
+    """Returns each file's content hash, or None if it cannot be read, and a message for each unreadable file.
+
+    The hashes are remembered in the cache, so a file is read again only if it may have changed.
+    """
     record = shared_entry(cache_entry("hashes", listing.store.location, listing.name)).with_suffix(".json")
     try:
         known = json.loads(record.read_bytes())
     except (OSError, ValueError):
         known = {}
-    # The stamps come first, so a file that changes from here on is read again next time.
+    # The stamps are taken before the files are read, so a file that changes in between is read again next time.
     keys = [_key(listing, name) for name in listing.files]
     hashes: list[str | None] = [known.get(key) for key in keys]
     problems = []
@@ -94,6 +97,6 @@ def content_order(hashes: Sequence[str | None]) -> list[int]:
 def _key(listing: Listing, name: str) -> str | None:
     try:
         stamp = listing.store.stamp(name)
-    except OSError:  # Reading it will say what is wrong.
+    except OSError:  # The error is reported later, when the file is read.
         return None
     return stamp and f"{name} {stamp}"

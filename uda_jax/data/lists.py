@@ -28,10 +28,10 @@ from uda_jax.files import Location
 from uda_jax.spreadsheets import from_cell
 
 _SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 50  # Lines.
-_PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")  # The first that is there is taken.
+_HEADER_WITHIN = 50  # A header is looked for in this many lines at the top.
+_PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")  # In order of preference.
 _LABEL_NAMES = ("label", "labels", "class", "classname", "category")
-# A path ends at its extension, so that both it and the label may hold spaces.
+# The file extension marks the end of a path, so both the path and the label may contain spaces.
 _ENDINGS = "|".join(map(re.escape, sorted(EXTENSIONS)))
 _LINE = re.compile(rf"""(.*(?:{_ENDINGS})["']?)(?:([\s{_SEPARATORS}]+)(.*))?""", re.IGNORECASE)
 _FORM = "A list has an image's path and its label on each line, and a CSV file has the columns path and label."
@@ -42,12 +42,12 @@ _log = logging.getLogger(__name__)
 
 class Line(NamedTuple):
     number: int
-    path: str  # With forward slashes.
+    path: str  # Always written with forward slashes.
     label: str | None
 
 
 class _Header(NamedTuple):
-    number: int  # Of its line, from 1.
+    number: int  # The number of the header's line, counted from 1.
     separator: str
     names: list[str]
     path: int
@@ -72,7 +72,7 @@ def read_list(store: Store, name: str) -> list[Line]:
 
 
 def list_lines(path: Location, root: Location | None, *, needs_labels: bool) -> Listing:
-    """The images that the list at `path` names. If none is where it says, they are looked for below `root`."""
+    """Lists the images that the file at `path` names. If none is at its stated path, it searches below `root`."""
     lines = read_list(folder_at(path.parent), path.name)
     lines = [line for line in lines if not posixpath.basename(line.path).startswith(".")]
     store = ListedFiles(path.parent)
@@ -107,13 +107,16 @@ def list_lines(path: Location, root: Location | None, *, needs_labels: bool) -> 
 
 
 def folders_behind_numbers(listing: Listing) -> dict[str, str]:
-    """Each label's folder name, if the labels are numbers that pair off with the folders that hold the images."""
+    """Maps each numeric label to the name of the folder that holds its images.
+
+    The result is empty unless all the labels are numbers, and the numbers and the folders correspond one to one.
+    """
     pairs = collections.Counter(
         (folded(label), os.path.basename(os.path.dirname(file)))
         for file, label in zip(listing.files, listing.labels, strict=True)
         if label is not None
     )
-    names = dict(sorted(pairs, key=lambda pair: (pairs[pair], pair)))  # A number keeps its most frequent folder.
+    names = dict(sorted(pairs, key=lambda pair: (pairs[pair], pair)))  # Each number gets its most common folder.
     agreeing = sum(pairs[pair] for pair in names.items())
     paired_off = len(names) == len(set(names.values())) and agreeing >= _AGREEMENT * pairs.total()
     return names if paired_off and all(map(is_number, names)) else {}
@@ -129,7 +132,11 @@ def with_names(listing: Listing, names: Mapping[str, str]) -> Listing:
 
 
 def label_target(listing: Listing, classes: Collection[str], source_names: Mapping[str, str]) -> Listing:
-    """Lists number the same classes in different orders, so a target's own class folders beat the source's numbers."""
+    """Turns a target's numeric labels into class names.
+
+    Different lists number the same classes in different orders. So the target's own class folders are used if it has
+    any, and the source's numbering is used only otherwise.
+    """
     if "-1" not in classes:
         listing = listing.labelled([None if label == "-1" else label for label in listing.labels])
     own = folders_behind_numbers(listing)
@@ -137,14 +144,17 @@ def label_target(listing: Listing, classes: Collection[str], source_names: Mappi
 
 
 def _header(path: str, rows: list[str]) -> _Header | None:
-    """Any lines above it are a title. One with a label column beats a title that happens to look like a header."""
+    """Finds the header line, if there is one. Any lines above it are treated as a title.
+
+    A title can look like a header by chance, so a line that has a label column is preferred to one that does not.
+    """
     found = []
     for number, row in enumerate(rows[:_HEADER_WITHIN], 1):
         for separator in _SEPARATORS:
             names = [_column_name(cell) for cell in next(csv.reader([row[:10_000]], delimiter=separator), [])]
             path_name = next((name for name in _PATH_NAMES if name in names), None)
             label_name = next((name for name in _LABEL_NAMES if name in names), None)
-            # With only a first column of paths, the file reads as well without a header.
+            # A file with a single column of paths needs no header, so it is read as a plain list.
             if path_name and any(names[1:]) and not _LINE.fullmatch(row.strip()):
                 label = names.index(label_name) if label_name else None
                 found.append(_Header(number, separator, names, names.index(path_name), label))
@@ -183,7 +193,7 @@ def _without_header(path: str, rows: list[str]) -> Iterator[Line]:
         if not row or _is_comment(row):
             continue
         if not (match := _LINE.fullmatch(row)):
-            if started or re.search(r"\.[A-Za-z]\w{1,3}\b", row):  # Or else it is a title.
+            if started or re.search(r"\.[A-Za-z]\w{1,3}\b", row):  # Any other line is part of a title.
                 ignored.append(str(number))
             continue
         started, (image, between, label) = True, match.groups("")
@@ -199,7 +209,7 @@ def _without_header(path: str, rows: list[str]) -> Iterator[Line]:
 
 
 def _line(number: int, path: str, label: str) -> Line:
-    # A column of whole numbers with gaps comes out of pandas as 1.0, 2.0 and so on.
+    # pandas writes a column of whole numbers that has empty cells as 1.0, 2.0 and so on.
     label = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", " ".join(from_cell(label).split()))
     return Line(number, from_cell(path).replace("\\", "/"), label or None)
 
@@ -218,7 +228,7 @@ def _unquoted(text: str) -> str:
 
 
 def _existing(folder: Location, names_in: Callable[[str], Mapping[str, list[str]]], listed: str) -> str | None:
-    """The file that a line means. On Windows and macOS, where lists are made too, letter case does not matter."""
+    """Finds the file that a line names. Letter case may differ, since lists are also made on Windows and macOS."""
     if "\0" in listed:
         return None
     if is_in_bucket(url := listed if is_in_bucket(listed) else os.path.join(folder, os.path.expanduser(listed))):
@@ -254,9 +264,10 @@ def _names_by_spelling(store: ListedFiles, folder: str) -> dict[str, list[str]]:
 
 
 def _elsewhere(path: Location, lines: Sequence[Line], root: Location) -> list[str | None]:
-    """For a list from another machine: the file below `root` whose path ends most like each line's.
+    """Finds the files of a list that was made on another machine.
 
-    Domains often use the same file names, so it must also lie below the folder that all the lines share.
+    For each line it chooses the file below `root` whose path has the longest ending in common with the line's path.
+    Different domains often use the same file names, so the file must also be below the folder that all lines share.
     """
 
     def parts(file: str) -> list[str]:
@@ -267,7 +278,8 @@ def _elsewhere(path: Location, lines: Sequence[Line], root: Location) -> list[st
         return [None] * len(lines)
     folders = [names[:-1] for names in listed]
     shared = shared_start(folders)
-    # The domain's folder is the last shared one, but for a wrapper and, in a list of one class, that class's.
+    # The domain's folder is the last one that all lines share, not counting `images`. If the list has only one class,
+    # the last shared folder is that class's, so the folder before it is required too.
     needed = [name for name in shared if name != "images"][-2 if len(shared) == max(map(len, folders)) else -1 :]
     candidates = collections.defaultdict(list)
     for file in (os.path.join(root, name) for name in folder_at(root).names()):

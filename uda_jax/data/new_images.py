@@ -1,4 +1,4 @@
-"""Images for a finished model. They are decoded as they are needed, and leave nothing in the cache."""
+"""Reads the images that a finished model is asked to classify. They are decoded as needed, and are not cached."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 def list_new_images(key: str, name: str | os.PathLike[str], classes: Collection[str]) -> Listing:
-    """One image, or anything that `data.target` may be. Labels, if it has any, are spelt as in `classes`."""
+    """Lists one image, or anything that `data.target` accepts. Any labels are spelt as they are in `classes`."""
     name = os.fspath(name)
     if is_image_name(name) and (path := located(key, name)).is_file():
         return Listing(name, ListedFiles(path.parent), [str(path)], [None])
@@ -36,7 +36,7 @@ def list_new_images(key: str, name: str | os.PathLike[str], classes: Collection[
 
 
 def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> Iterator[tuple[str, np.ndarray]]:
-    """Each image's path and stored pixels. One that cannot be read is an error, or with `skip`, a warning."""
+    """Yields each image's path and pixels. An unreadable image is an error, or only a warning if `skip` is set."""
 
     def attempt(index: int) -> np.ndarray | str:
         try:
@@ -51,7 +51,8 @@ def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> 
         for start in range(0, len(listing.files), _AT_ONCE):
             indices = range(len(listing.files))[start : start + _AT_ONCE]
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="PIL")  # They are about size or metadata, and name no file.
+                # Pillow's warnings are about size or metadata, and do not say which file they mean.
+                warnings.filterwarnings("ignore", module="PIL")
                 results = list(pool.map(attempt, indices))
             problems += [result for result in results if isinstance(result, str)]
             if problems and not skip:
@@ -67,7 +68,7 @@ def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> 
 
 
 def pixels_of(image: NewImage, number: int, settings: DataSettings) -> tuple[str, np.ndarray]:
-    """The name and the stored pixels of one image, which is at `number` among a caller's."""
+    """Returns one image's name and pixels. An image that is not a file is named by `number`, its position."""
     if isinstance(image, str | os.PathLike):
         path = located("An image", image)
         try:

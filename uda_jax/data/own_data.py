@@ -17,7 +17,7 @@ TFDS = "tfds:"
 
 
 def source_names(settings: DataSettings) -> list[str]:
-    """Commas part several sources, unless they are in the name of a file or a folder."""
+    """Splits `data.source` at its commas, except for commas that are part of an existing file's or folder's name."""
     pieces, names = settings.source.split(","), []
     while pieces:
         joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
@@ -57,7 +57,10 @@ def locate(
 def list_target(
     key: str, name: str, root: Location | None, classes: Collection[str], numbering: Mapping[str, str]
 ) -> Listing:
-    """Images whose labels are optional. `numbering` has the class behind each number in the sources' lists."""
+    """Lists a target's images, whose labels are optional.
+
+    `numbering` maps each numeric label in the sources' lists to the name of its class.
+    """
     listing, written_out = _listing(key, name, root)
     if written_out:
         return lists.label_target(listing, classes, numbering)
@@ -65,10 +68,11 @@ def list_target(
 
 
 def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing], dict[str, str]]:
-    """Also returns the class that each number stands for, if the sources' lists agree on that."""
+    """Lists and labels the sources. Also returns the class name of each numeric label, if their lists agree on it."""
     listings = [_listing("data.source", name, root) for name in names]
     numberings = [lists.folders_behind_numbers(listing) for listing, _ in listings]
-    numberings = [numbering if len(numbering) > 1 else {} for numbering in numberings]  # One folder may be a wrapper.
+    # If all the images are in one folder, its name may be something like `images` rather than a class.
+    numberings = [numbering if len(numbering) > 1 else {} for numbering in numberings]
     pairs = {pair for numbering in numberings for pair in numbering.items()}
     agreed = dict(pairs) if len(pairs) == len(dict(pairs)) else {}
     labelled = []
@@ -83,7 +87,7 @@ def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing]
 
 
 def _listing(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
-    """Also says whether the labels are written out, as in a list, rather than left to the folders."""
+    """Lists the images at `name`. Also returns True if it states their labels, and False if folders must give them."""
     if name.lower().startswith(TFDS):
         from uda_jax.data.tfds_datasets import list_dataset  # tfds is slow to import.
 

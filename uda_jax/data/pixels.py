@@ -1,4 +1,4 @@
-"""From listings to domains: each image is decoded once, on all cores, into a shard of the cache."""
+"""Turns listings into domains. Each image is decoded once, using all cores, and stored in a shard of the cache."""
 
 import functools
 import json
@@ -20,14 +20,14 @@ from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
 from uda_jax.progress import in_words, progress_bar
 
-# An image that does not decode keeps a blank row, and a line in this file, so the rest of its shard is not lost.
+# An image that cannot be decoded gets a blank row and a line in this file, so the rest of its shard is still usable.
 _PROBLEMS_FILE = "unreadable.json"
 
 _log = logging.getLogger(__name__)
 
 
 def prepare(listings: Sequence[Listing], settings: DataSettings) -> list[Domain]:
-    """Each listing's domain, without the images that cannot be read. It records those."""
+    """Returns a domain for each listing. Images that cannot be read are left out, and named in `Domain.unreadable`."""
     preparations = [_Preparation(listing, settings) for listing in listings]
     if count := sum({shard.entry: len(shard.hashes) for each in preparations for shard in each.missing()}.values()):
         size = count * settings.stored_bytes + sum(each.bytes_to_copy() for each in preparations)
@@ -47,7 +47,7 @@ class _Preparation:
         return [shard for shard in self._shards if not shard.entry.exists()]
 
     def bytes_to_copy(self) -> int:
-        """What a benchmark's builder stores on the way."""
+        """The space that a benchmark's tfds builder will need for its own copy of the files."""
         if not (self._listing.open_reader and self.missing()):
             return 0
         files = (file for file, text in zip(self._listing.files, self._hashes, strict=True) if text)
@@ -89,7 +89,7 @@ class _Preparation:
                 raise InputError(f"{listing.path(index_of[text])} changed while it was read. Run the command again.")
             try:
                 return decode(encoded, side, self._settings.resize).tobytes()
-            except MemoryError:  # No fault of the image, so nothing to remember.
+            except MemoryError:  # The image is not at fault, so it must not be recorded as unreadable.
                 raise
             except Exception as error:  # Pillow's decoders raise many types, from SyntaxError to struct.error.
                 return str(error) or type(error).__name__
@@ -109,14 +109,15 @@ class _Preparation:
 
         total = sum(len(shard.hashes) for shard in self._shards)
         done = total - sum(len(shard.hashes) for shard in shards)
-        # Pillow decodes and resizes outside Python's lock, so threads use all cores.
+        # Pillow releases the GIL while it decodes and resizes, so threads can use all cores.
         with (
             warnings.catch_warnings(),
             ThreadPoolExecutor(os.cpu_count()) as pool,
             progress_bar(f"Decoding {os.path.basename(listing.name)}", total, "image", initial=done) as bar,
         ):
-            warnings.filterwarnings("ignore", module="PIL")  # They are about size or metadata, and name no file.
+            # Pillow's warnings are about size or metadata, and do not say which file they mean.
+            warnings.filterwarnings("ignore", module="PIL")
             for shard in shards:
                 built(shard.entry, functools.partial(write, shard, bar.update))
                 done += len(shard.hashes)
-                bar.update(done - bar.n)  # Another run may have built it.
+                bar.update(done - bar.n)  # If another run built the shard, the bar has not moved yet.

@@ -1,4 +1,4 @@
-"""`data.class_prior`: what the user knows of how frequent the target's classes are."""
+"""`data.class_prior`: the user's knowledge of how frequent each class is in the target."""
 
 import collections
 import math
@@ -9,22 +9,24 @@ from uda_jax.data.classes import matcher
 from uda_jax.errors import InputError, first_few, unknown
 
 _OTHERS = "*"
-# A name may hold any of the separators, since only a weight ends it.
+# A class name may contain any of the separators, because an entry ends only after its weight.
 _ENTRY = re.compile(r"\s*(.+?)\s*[=:]\s*(\d+\.?\d*|\.\d+)\s*%?\s*(?:[,;]\s*|\s+|$)")
 
 
 def class_prior(text: str, classes: Sequence[str], source_labels: Sequence[str | None]) -> tuple[float, ...]:
-    """Each class's share, or nothing if `text` is empty."""
+    """Returns each class's share of the target, or an empty tuple if `text` is empty."""
     if not (text := text.strip()):
         return ()
     of_source = {name: float(count) for name, count in collections.Counter(source_labels).items() if name}
     presets = {"even": {_OTHERS: 1.0}, "source": {_OTHERS: 0.0} | of_source}
     given = presets.get(text.lower()) or _weights(text, classes)
     if _OTHERS not in given and (lacking := [name for name in classes if name not in given]):
-        raise InputError(f"data.class_prior lacks {first_few(lacking)}. Add them, or *=WEIGHT for all that it lacks.")
+        raise InputError(f"data.class_prior lacks {first_few(lacking)}. Add them, or add *=WEIGHT to cover them all.")
     weights = [given.get(name, given.get(_OTHERS, 0)) for name in classes]
     if not 0 < (total := sum(weights)) < math.inf:
-        raise InputError(f"The weights in data.class_prior add up to {total}. Give counts or shares, not all 0.")
+        raise InputError(
+            f"The weights in data.class_prior add up to {total}. Give counts or shares that are not all 0."
+        )
     return tuple(weight / total for weight in weights)
 
 

@@ -1,4 +1,4 @@
-"""Arrays that stay on the disk, in shards."""
+"""Arrays that stay on the disk, split into shards, and are read a few rows at a time."""
 
 import dataclasses
 import itertools
@@ -12,15 +12,18 @@ import numpy as np
 from uda_jax.data.cache import cache_entry, damaged
 
 ROWS_FILE = "rows.npy"
-_SHARD_ROWS = 1024  # At most, on average.
+_SHARD_ROWS = 1024  # The average number of rows in a shard is at most this.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredRows:
-    """Indexing reads the rows. It maps no memory, so a process holds only what it asks for. Threads may share it."""
+    """An array on the disk. Indexing it reads the selected rows.
+
+    It uses no memory map, so a process holds only the rows that it asks for. It is safe to share between threads.
+    """
 
     entries: tuple[Path, ...]
-    places: np.ndarray  # [rows, ..., 2]: which entry's file a row is in, and at which byte.
+    places: np.ndarray  # `[rows, ..., 2]`. For each row, the number of its entry and its byte offset in that file.
     row_shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -48,7 +51,7 @@ class StoredRows:
         return rows.reshape(*places.shape[:-1], *self.row_shape)
 
     def selection(self, indices: Sequence[int] | np.ndarray) -> "StoredRows":
-        """Those rows, still on the disk."""
+        """Selects rows without reading them."""
         return dataclasses.replace(self, places=self.places[indices])
 
 
@@ -76,7 +79,10 @@ class Shard(NamedTuple):
 
 
 def shards_of(hashes: Iterable[str], kind: str, *dependencies: Any) -> list[Shard]:
-    """Images share a shard if their hashes start alike, so adding, removing or changing one leaves the other shards."""
+    """Groups images into shards by the first bits of their hashes.
+
+    Adding, removing or changing one image then affects only its own shard, and the other shards stay valid.
+    """
     distinct = sorted(set(hashes))
     bits = ((len(distinct) - 1) // _SHARD_ROWS).bit_length()
     groups = (list(group) for _, group in itertools.groupby(distinct, lambda text: int(text[:8], 16) >> (32 - bits)))
@@ -84,7 +90,7 @@ def shards_of(hashes: Iterable[str], kind: str, *dependencies: Any) -> list[Shar
 
 
 def rows_in(shards: Sequence[Shard], hashes: Iterable[str]) -> StoredRows:
-    """The row of each of `hashes`, from shards that are built."""
+    """Returns the row for each of `hashes`. The shards must already be built."""
     row_of = {text: row for row, text in enumerate(text for shard in shards for text in shard.hashes)}
     rows = np.fromiter((row_of[text] for text in hashes), np.int64)
     return concatenated([stored_rows(shard.entry) for shard in shards]).selection(rows)

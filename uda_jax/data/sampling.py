@@ -1,18 +1,19 @@
-"""Which images each step sees."""
+"""Chooses the images of each training step's batch."""
 
 import functools
 
 import numpy as np
 
 SOURCE, TARGET = 0, 1
-_SAMPLE_STREAMS = 2  # The two after those of the batches.
+_SAMPLE_STREAMS = 2  # Random streams 0 and 1 shuffle the batches. Streams 2 and 3 draw the subsamples.
 _BALANCED_STREAM = 4
 
 
 def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: range) -> np.ndarray:
-    """`[len(steps), batch_size]` positions in a domain of `size` images, as a pure function of the arguments.
+    """Returns `[len(steps), batch_size]` positions in a domain of `size` images. They depend only on the arguments.
 
-    Batches are cut from one shuffled pass after another. No image is dropped, and a domain may be smaller than a batch.
+    Shuffled epochs are joined end to end and then cut into batches. So no image is dropped, and a domain may be smaller
+    than a batch.
     """
     start, stop = steps.start * batch_size, steps.stop * batch_size
     passes = range(start // size, (stop - 1) // size + 1)
@@ -23,7 +24,8 @@ def batch_indices(seed: int, domain: int, size: int, batch_size: int, steps: ran
 class BalancedBatches:
     """Batches in which every class is as frequent as any other, as a pure function of the seed and the step.
 
-    They are cut from one shuffled pass over the classes after another, each with a random image of each class.
+    Each pass visits all the classes in a shuffled order and draws one random image from each. The passes are joined end
+    to end and then cut into batches.
     """
 
     def __init__(self, labels: np.ndarray) -> None:
@@ -41,7 +43,7 @@ class BalancedBatches:
 
 
 def sample_indices(seed: int, domain: int, size: int, count: int) -> np.ndarray:
-    """`count` of a domain's `size` positions, or all if it has no more, in rising order."""
+    """Draws `count` of a domain's `size` positions, in increasing order. A smaller domain gives all its positions."""
     return np.sort(_shuffle(seed, domain + _SAMPLE_STREAMS, size, 0)[:count])
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from uda_jax.fields import bounded, one_of
 
-FEATURES = "features"  # The dataset of a run on .npz files.
+FEATURES = "features"  # The value of `data.dataset` for a run on .npz files of features.
 DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
 
 
@@ -33,10 +33,10 @@ class DataSettings:
 
     @property
     def stored_side(self) -> int:
-        """The side to which images are resized before cropping: 256 for an input of 224."""
+        """The side length to which images are resized before they are cropped. It is 256 for an input size of 224."""
         return self.image_size if self.crop == "none" else round(self.image_size * 256 / 224)
 
     @property
     def stored_bytes(self) -> int:
-        """What one image takes in the cache."""
+        """The number of bytes that one image takes in the cache."""
         return 3 * self.stored_side**2

@@ -1,4 +1,7 @@
-"""Where files lie: in a folder, a bucket or an archive. All are only read."""
+"""One read-only interface to the files in a folder, a bucket or an archive.
+
+Images in a bucket are read where they are. Archives and other formats that need a disk are copied to the cache first.
+"""
 
 import copy
 import functools
@@ -25,26 +28,26 @@ from uda_jax.progress import progress_bar
 
 MAX_FILE_BYTES = 10**9
 ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
-# Some file systems keep times to 2 seconds, so a file that is younger than this could change again unnoticed.
+# Some file systems round times to 2 seconds, so a file younger than this could change again and keep the same time.
 _SETTLED_NANOSECONDS = 3 * 10**9
 
 
 class Store(Protocol):
-    """A file's name is relative to `location`, with forward slashes."""
+    """A collection of files. Their names are relative to `location`, and use forward slashes."""
 
     location: str
 
     def names(self) -> list[str]:
-        """Every file at any depth, except what systems and editors leave about."""
+        """Lists every file at any depth, except hidden files and the folders that macOS and Synology add."""
 
     def read(self, name: str) -> bytes:
-        """Threads may call it at once."""
+        """Returns a file's content. Several threads may call this at the same time."""
 
     def size(self, name: str) -> int:
-        """In bytes."""
+        """Returns a file's size in bytes."""
 
     def stamp(self, name: str) -> str | None:
-        """Text that is quick to get and changes when the content does, if there is any."""
+        """Returns text that is quick to get and changes when the content does, or None if there is no such text."""
 
 
 def is_litter(name: str) -> bool:
@@ -84,7 +87,9 @@ class Folder:
 
     def _walk(self, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         folder = os.path.join(self.location, prefix)
-        if (real := os.path.realpath(folder)) in ancestors:  # A link back up the tree.
+        if (
+            real := os.path.realpath(folder)
+        ) in ancestors:  # A symbolic link to a parent folder would cause an endless loop.
             return
         try:
             children = sorted((child.name, child.is_dir()) for child in os.scandir(folder) if not is_litter(child.name))
@@ -95,7 +100,7 @@ class Folder:
 
 
 class BucketFolder:
-    """One listing gives every name, size and stamp."""
+    """A folder in a bucket. It is listed once, which gives the name, size and stamp of every file."""
 
     def __init__(self, path: epath.Path) -> None:
         self.location, self._path = str(path), path
@@ -125,7 +130,7 @@ def folder_at(path: Location) -> Store:
 
 
 class ListedFiles:
-    """The files of a list that lies in `folder`. Their names are absolute, on a disk or in any bucket."""
+    """The files named by a list that is in `folder`. Their names are absolute paths, on a disk or in any bucket."""
 
     def __init__(self, folder: Location) -> None:
         self.location, self._folder = str(folder), folder
@@ -175,7 +180,7 @@ class Archive:
         _check_size(member.file_size)
         try:
             with self._zip.open(member) as file:
-                return file.read(member.file_size + 1)  # Whatever its header claims, no more is inflated.
+                return file.read(member.file_size + 1)  # The limit guards against a header that understates the size.
         except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError) as error:
             raise OSError("damaged or encrypted in its archive") from error
 
@@ -187,18 +192,18 @@ class Archive:
 
 
 def file_on_disk(path: Location) -> Path:
-    """`path` itself, or a copy under the same name."""
+    """Returns `path` if it is on a disk. For a file in a bucket, returns a local copy with the same name."""
     if isinstance(path, Path):
         return path
     return _copied(path.parent, {path.name: (path.stat().length, object_stamp(path))}) / path.name
 
 
 def folder_on_disk(folder: Location, wanted: Callable[[str], bool] = lambda name: True) -> Path:
-    """`folder` itself, or a copy of the files in it whose relative paths are `wanted`."""
+    """Returns `folder` if it is on a disk. For a bucket, returns a local copy of the files that `wanted` accepts."""
     if isinstance(folder, Path):
         return folder
     objects = objects_below(folder).items()
-    # An object's name may be anything, and must not lead out of the copy.
+    # An object can have any name, so skip names that would be written outside the copy's folder.
     return _copied(folder, {name: it for name, it in objects if wanted(name) and not {"", ".."} & {*name.split("/")}})
 
 
@@ -239,15 +244,16 @@ def _as_zip(path: Location) -> Path:
             progress_bar(f"Reading {path.name}", file_path.stat().st_size // 1000, "kB") as bar,
         ):
             for member in tar:
-                # A zip file's names are valid text, and a tar file's need not be.
+                # Names in a zip file must be valid Unicode, but names in a tar file can be any bytes.
                 name = os.fsencode(_inside(path, member.name)).decode(errors="backslashreplace").replace("\\", "%")
                 if member.size > MAX_FILE_BYTES:
                     raise tarfile.TarError(f"{name} is above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
-                if content := tar.extractfile(member):  # A link leads to another member, or raises KeyError.
+                if content := tar.extractfile(member):  # For a link, this reads its target or raises KeyError.
                     with output.open(name, "w") as file:
                         shutil.copyfileobj(content, file)
                 bar.update(max(packed.tell() // 1000 - bar.n, 0))
-            # tarfile takes a damaged or missing header for the end. Reading on also has gzip check its sum.
+            # tarfile treats a damaged or missing header as the end of the archive, so check for the real end marker.
+            # Reading past the marker also makes gzip verify its checksum.
             rest: Any = tar.fileobj
             rest.seek(tar.offset)
             if rest.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -257,7 +263,8 @@ def _as_zip(path: Location) -> Path:
     try:
         return built(cache_entry("archives", str(path), file_stamp(file_path)), repack, shared=False) / "files.zip"
     except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, RecursionError, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # The disk's own. Those of gzip and bzip2 have no number.
+        # An error of the disk has an errno. The errors that gzip and bzip2 raise for damaged data have none.
+        if isinstance(error, OSError) and error.errno:
             raise
         raise _not_an_archive(path, error) from error
 

@@ -31,11 +31,11 @@ _log = logging.getLogger(__name__)
 def prepared(
     make_builder: Callable[..., tfds.core.DatasetBuilder], *dependencies: Any, **download_options: Any
 ) -> tfds.core.DatasetBuilder:
-    """The builder that `make_builder(data_dir=...)` returns, ready to be read."""
+    """Prepares `make_builder(data_dir=...)` in the cache, unless that is done already, and returns the builder."""
 
     def build(folder: Path) -> None:
         config = tfds.download.DownloadConfig(try_download_gcs=False, **download_options)
-        with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages name the scratch folder.
+        with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages would name a temporary folder.
             make_builder(data_dir=folder).download_and_prepare(download_config=config)
 
     return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build, shared=False))
@@ -46,12 +46,12 @@ def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:
 
 
 def stored_values(record: bytes) -> Any:
-    """Each feature's `bytes_list` or `int64_list`, by its name. Nothing is decoded, so an image is its file's bytes."""
+    """Maps each feature's name to its `bytes_list` or `int64_list`. An image is not decoded, so it is still a file."""
     return tf_example_pb2.Example.FromString(record).features.feature
 
 
 def list_dataset(key: str, text: str, root: Location | None) -> Listing:
-    """`text` is `NAME` or `NAME@SPLIT`. `root` is the tfds data folder, which is only read."""
+    """Lists the images of `text`, which is `NAME` or `NAME@SPLIT`. `root` is tfds's data folder, and is only read."""
     name, _, split = text.partition("@")
     root = root or located("TFDS_DATA_DIR", os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     builder = _builder(key, name, root)
@@ -90,11 +90,11 @@ def _builder(key: str, name: str, folder: Location) -> tfds.core.DatasetBuilder:
         known = tfds.list_builders(with_community_datasets=False)
         error = str(unknown(f"tfds dataset in {key}:", name, known)).partition(" Choose from")[0]
         raise InputError(
-            f"{error} If it is prepared elsewhere than in {folder}, set data.root to that folder."
+            f"{error} If it is prepared in a folder other than {folder}, set data.root to that folder."
         ) from None
     except InputError:
         raise
-    except Exception as error:  # A builder is anyone's program, and many need TensorFlow or files fetched by hand.
+    except Exception as error:  # A builder can raise anything. Many need TensorFlow or a manual download.
         if isinstance(error, ImportError):
             cause, remedy = str(error).splitlines()[-1], "Install what its builder needs, often tensorflow; or prepare"
         else:
@@ -106,7 +106,7 @@ def _builder(key: str, name: str, folder: Location) -> tfds.core.DatasetBuilder:
 
 
 def _feature_names(key: str, builder: tfds.core.DatasetBuilder) -> tuple[str, str | None]:
-    """Those of the image and of its label, if there is one."""
+    """Returns the name of the image feature, and the name of the label feature or None."""
     features, keys = builder.info.features, builder.info.supervised_keys or ()
 
     def named(kinds: Any, *names: Any) -> list[str]:
@@ -145,7 +145,7 @@ def _label(value: Any, feature: tfds.features.FeatureConnector) -> str | None:
     if value.bytes_list.value:
         return value.bytes_list.value[0].decode(errors="replace") or None
     number = next(iter(value.int64_list.value), -1)
-    if number < 0:  # As in a test split whose labels are kept secret.
+    if number < 0:  # tfds uses -1 where there is no label, as in a test split whose labels are secret.
         return None
     return feature.int2str(number) if getattr(feature, "num_classes", None) else str(number)
 

@@ -1,4 +1,4 @@
-"""Finding a benchmark's domains and lists in whatever `data.root` names: folders, archives, or a folder above them."""
+"""Finds a benchmark's domains and lists in the user's copy, which may be folders, archives or a folder above them."""
 
 import functools
 import os
@@ -10,11 +10,11 @@ from uda_jax.data.stores import ARCHIVE_ENDING, Archive, Store, folder_at, is_li
 from uda_jax.errors import InputError, first_few
 from uda_jax.files import Location, children, located
 
-_LEVELS = 3  # How far below the root, or into an archive, a domain may lie.
+_LEVELS = 3  # How many folders deep a domain may be, below the root or inside an archive.
 
 
 def plain_name(name: str) -> str:
-    """The same for `Real World`, `Real_World`, `RealWorld` and `real_world.zip`."""
+    """A form of `name` in which `Real World`, `Real_World`, `RealWorld` and `real_world.zip` are all equal."""
     return re.sub(r"[\s_-]", "", ARCHIVE_ENDING.sub("", name).lower())
 
 
@@ -44,19 +44,19 @@ class Copy:
     def domain(self, name: str) -> Store:
         for level in self._levels():
             named = {_real(path): path for path in level if plain_name(path.name) == plain_name(name)}.values()
-            # An unpacked copy beats an archive, and an archive of one domain beats one of all.
+            # Prefer an unpacked folder, then an archive of this domain, and then an archive of all the domains.
             found: list[Store] = [folder_at(path) for path in named if path.is_dir()]
             for archives in (filter(_is_archive, named), self._whole_archives(level)):
                 found = found or [store for path in archives for store in self._domain_in(path, name)]
             if len(found) > 1:
                 places = first_few([store.location for store in found])
-                raise InputError(f"data.root: there are several copies of {name}: {places}. Set it closer to one.")
+                raise InputError(f"data.root: there are several copies of {name}: {places}. Point it at one of them.")
             if found:
                 return found[0]
         raise MissingCopyError(f"data.root: {self.root} has no folder or archive named {name}. {self._remedy}")
 
     def list_file(self, domain: Store, *names: str) -> tuple[Store, str] | None:
-        """The file with one of the plain `names` that lies nearest to the root, or else in the domain itself."""
+        """Finds the file nearest to the root whose `plain_name` is in `names`. The domain's folder is searched last."""
         for level in self._levels():
             for path in level:
                 if plain_name(path.name) in names and path.is_file():
@@ -68,7 +68,10 @@ class Copy:
         return (domain, name) if name else None
 
     def _levels(self) -> Iterator[list[Location]]:
-        """What lies at each depth. A folder that is named after the benchmark hides the datasets beside it."""
+        """Yields the files and folders at each depth.
+
+        If a folder is named after the benchmark, the folders beside it are not entered, since they hold other datasets.
+        """
         level = _children(self.root) if self.root.is_dir() else [self.root]
         if self._named_only:
             level = [path for path in level if self._is_titled(path) or self._is_domain_or_list(path)]

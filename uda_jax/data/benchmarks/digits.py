@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def _read_idx(split: str, images: Path, labels: Path) -> Split:
-    """MNIST's own format: a header, then bytes."""
+    """Reads MNIST's own format, which is a short header followed by one byte for each value."""
 
     def body(path: Path, rank: int) -> np.ndarray:
         content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
@@ -39,7 +39,7 @@ def _read_idx(split: str, images: Path, labels: Path) -> Split:
 
 
 def _read_libsvm(split: str, path: Path) -> Split:
-    """USPS with pixels from -1 to 1, and labels from 1 to 10 for the digits 0 to 9."""
+    """Reads USPS in LIBSVM's format, where pixels run from -1 to 1 and the labels 1 to 10 mean the digits 0 to 9."""
     from sklearn.datasets import load_svmlight_file  # Slow to import, and only needed here.
 
     with (bz2.open if path.suffix.lower() == ".bz2" else open)(path, "rb") as file:
@@ -48,7 +48,7 @@ def _read_libsvm(split: str, path: Path) -> Split:
 
 
 def _read_hdf5(split: str, path: Path) -> Split:
-    """USPS with both splits in one file, and pixels from 0 to 1."""
+    """Reads USPS from one HDF5 file that holds both splits, where pixels run from 0 to 1."""
     import h5py
 
     with h5py.File(path) as file:
@@ -56,7 +56,7 @@ def _read_hdf5(split: str, path: Path) -> Split:
 
 
 def _read_matlab(split: str, path: Path) -> Split:
-    """SVHN's cropped digits, with the image as the last axis, and the label 10 for the digit 0."""
+    """Reads SVHN's cropped digits, where the last axis counts the images and the label 10 means the digit 0."""
     import scipy.io
 
     content = scipy.io.loadmat(path)
@@ -72,13 +72,13 @@ def _usps_pixels(ink: np.ndarray) -> np.ndarray:
 
 class _Form(NamedTuple):
     read: Callable[..., Split]
-    names: dict[str, tuple[str, ...]]  # Each split's files.
+    names: dict[str, tuple[str, ...]]  # The names of each split's files.
 
 
 class _Dataset(NamedTuple):
     shape: tuple[int, int, int]
     sizes: dict[str, int]
-    forms: tuple[_Form, ...]  # The official one first.
+    forms: tuple[_Form, ...]  # The file formats in which the dataset circulates. The first is the official one.
     url: str
     sha256: dict[str, str]
 
@@ -141,7 +141,7 @@ class SplitFiles(NamedTuple):
                 raise ValueError(f"there are {len(pixels)} images and {len(labels)} labels")
             if not np.isin(labels, range(10)).all():
                 raise ValueError("the labels are numbered in another way")
-        except Exception as error:  # Each format's library has its own types for a damaged file.
+        except Exception as error:  # Each format's library raises its own types of error for a damaged file.
             raise InputError(
                 f"Cannot read {' and '.join(map(str, self.paths))} as {self.domain.upper()} ({error}). "
                 "Get a new copy, or leave data.root unset to download the official one."
@@ -150,7 +150,10 @@ class SplitFiles(NamedTuple):
 
 
 def split_files(root: str, domain: str, split: str) -> SplitFiles:
-    """In `root`, or at any depth in a folder of it whose name starts with `domain`. Downloads if `root` is empty."""
+    """Finds one split's files, or downloads them if `root` is the empty string.
+
+    They may be directly in `root`, or at any depth in a subfolder whose name starts with `domain`.
+    """
     dataset = DATASETS[domain]
     if not root:
         form = dataset.forms[0]
@@ -159,7 +162,8 @@ def split_files(root: str, domain: str, split: str) -> SplitFiles:
 
     given = located("data.root", root)
     remedy = (
-        f"Set data.root to a folder that holds the files, or a folder {domain} with them; or unset it to download them."
+        f"Set data.root to a folder that holds the files, either directly or in a subfolder named {domain}. "
+        "If you leave it unset, they are downloaded."
     )
     if given.is_file() and ARCHIVE_ENDING.search(given.name):
         top = _unpacked(file_on_disk(given))
@@ -189,10 +193,10 @@ def warn_if_count_differs(files: SplitFiles, found: int) -> None:
 
 
 def _unpacked(path: Path) -> Path:
-    """A folder with the archive's files of digits, without the folders that wrap them all."""
+    """Unpacks the archive's digit files into the cache, leaving out any outer folders that they all share."""
 
     def unpack(folder: Path) -> None:
-        archive = Archive(path)  # It refuses names that point outside it.
+        archive = Archive(path)  # `Archive` refuses names that point outside the archive.
         files = {name: name.split("/") for name in archive.names() if _holds_digits(name)}
         depth = len(shared_start(parts[:-1] for parts in files.values()))
         for name, parts in files.items():
@@ -221,5 +225,5 @@ def _copy_in(folder: Path, domain: str, split: str) -> SplitFiles | None:
 
 
 def _bare(name: str) -> str:
-    """The same for a file and its unpacked copy, such as `t10k-images-idx3-ubyte.gz` and `t10k-images.idx3-ubyte`."""
+    """A form of `name` in which `t10k-images-idx3-ubyte.gz` equals its unpacked copy, `t10k-images.idx3-ubyte`."""
     return re.sub(r"\.(gz|bz2)$", "", name.lower()).replace(".", "-")

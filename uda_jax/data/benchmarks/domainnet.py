@@ -32,8 +32,8 @@ DOMAINNET = PhotoBenchmark(
     },
     num_classes=345,
     file_names=r"domainnet",
-    how_to_get="Set data.root to a folder that holds each domain's zip file or folder, with its train and test lists; "
-    "or unset it to download them.",
+    how_to_get="Set data.root to a folder that holds each domain's zip file or folder, with its train and test lists. "
+    "If you leave it unset, they are downloaded.",
 )
 # Each file's size and SHA-256, as tensorflow-datasets records them for its own builder.
 FILES = {

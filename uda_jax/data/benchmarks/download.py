@@ -1,4 +1,4 @@
-"""Fetching a dataset's file into the cache, once. A download that breaks off goes on from where it was."""
+"""Downloads a dataset's file into the cache, once. An interrupted download continues from where it stopped."""
 
 import contextlib
 import hashlib
@@ -16,9 +16,9 @@ from uda_jax.errors import InputError
 from uda_jax.files import Location, is_complete
 from uda_jax.progress import progress_bar
 
-# Not OSError as a whole, which a full disk raises too.
+# This does not include every OSError, because a full disk raises one too and retrying would not help.
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError)
-PAUSES = (1, 2, 4, 8, 16)  # In seconds, before each new try of a download that is getting no further.
+PAUSES = (1, 2, 4, 8, 16)  # The seconds to wait before each retry of a download that is making no progress.
 
 _log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ class Download(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """Where the file lies once it is complete and checked. It keeps its name."""
+        """The file's path on this host once it is complete and checked. It keeps its original name."""
         return cache_entry("downloads", self.sha256) / PurePosixPath(self.url).name
 
     @property
     def shared_path(self) -> Location:
-        """The same in the cache that all hosts share."""
+        """The file's path in the cache that all hosts share."""
         return shared_entry(self.path.parent) / self.path.name
 
     @property
@@ -83,10 +83,10 @@ class Download(NamedTuple):
         try:
             response = urllib.request.urlopen(request, timeout=30)
         except urllib.error.HTTPError as error:
-            if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # There is no rest.
+            if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # Already complete.
                 return
             raise
-        start *= response.status == http.HTTPStatus.PARTIAL_CONTENT  # Some servers send it all again.
+        start *= response.status == http.HTTPStatus.PARTIAL_CONTENT  # Some servers send the whole file again.
         total = start + (response.length or 0)
         with (
             contextlib.closing(response),
@@ -101,7 +101,7 @@ class Download(NamedTuple):
 
 
 def _may_pass(error: Exception) -> bool:
-    """A server that says it has no such file, or will not give it, would say so again."""
+    """Whether a retry may succeed. A server that lacks the file, or refuses to send it, would answer the same again."""
     if not isinstance(error, urllib.error.HTTPError):
         return True
     return error.code >= 500 or error.code in (http.HTTPStatus.REQUEST_TIMEOUT, http.HTTPStatus.TOO_MANY_REQUESTS)

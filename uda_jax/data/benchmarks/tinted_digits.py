@@ -25,7 +25,7 @@ def _load(domain: str, side: int) -> Domain:
     from sklearn import datasets  # Slow to import, and only needed here.
 
     digits = datasets.load_digits()
-    # The data is the same whatever the run's seed, and this generator's stream is fixed across NumPy's versions.
+    # The data must not depend on the run's seed. `RandomState` gives the same numbers in every version of NumPy.
     random = np.random.RandomState(0)
     chosen = random.permutation(len(digits.images))[DOMAINS.index(domain) :: 2]
     ink = (
