@@ -22,7 +22,8 @@ class BenchmarkBuilder(tfds.core.dataset_builder.FileReaderBuilder, skip_registr
 
     def __init__(self, *, file_format: str | tfds.core.FileFormat | None = None, **options: Any) -> None:
         super().__init__(file_format=file_format, **options)
-        if file_format is None and not self.is_prepared():
+        is_prepared = (self.data_path / "dataset_info.json").exists()  # `is_prepared()` logs a warning if it is not.
+        if file_format is None and not is_prepared:
             # tfds's default format is TFRecord, which needs TensorFlow and which `tfds.data_source` cannot read.
             self.info.set_file_format(tfds.core.FileFormat.ARRAY_RECORD, override=True)
 
