@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 from all_methods import mean_and_spread
-from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate
-from uda_jax.training import config as config_module
+from uda_jax.configs import custom
+from uda_jax.training.config import resolve, to_settings
 from uda_jax.training.inputs import load_inputs
 
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels.
@@ -28,7 +28,7 @@ WITH_PRIOR = ":oracle_prior"  # After a method's name, gives it the target's tru
 def features(data: str, backbone: str, domain: str) -> Rows:
     given = {"data.dataset": "office31", "data.root": f"{data}/office31", "data.source": domain}
     given |= {"data.target": "webcam" if domain == "dslr" else "dslr", "model.backbone": backbone}
-    settings = config_module.to_settings(config_module.resolve(given | {"model.freeze_backbone": True}, {}))
+    settings = to_settings(resolve(given | {"model.freeze_backbone": True}, {}))
     examples = load_inputs(settings, will_train=False).examples(settings)
     return examples.source[:], examples.source_labels
 

@@ -9,19 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from uda_jax.commands.compile import AbstractRun, absent_devices, abstract_run, programs
 from uda_jax.config_files import load_config
 from uda_jax.models.backbones import BACKBONES, variable_shapes
-from uda_jax.training import config, hardware
-from uda_jax.training.compile_check import imagined_devices, imagined_trainer
-from uda_jax.training.trainer import Trainer
+from uda_jax.training import hardware
+from uda_jax.training.config import settings_of
 
 
-def bare_backbone(trainer: Trainer) -> Any:
+def bare_backbone(run: AbstractRun) -> Any:
     """Its forward and backward pass, compiled for the same devices and batch."""
-    settings, layout, side = trainer.settings, trainer.layout, trainer.settings.data.image_size
+    settings, parallelism, side = run.state.settings, run.parallelism, run.state.settings.data.image_size
     network = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
-    variables = layout.replicate(variable_shapes(settings.model, side))
-    images = jax.ShapeDtypeStruct((2 * settings.recipe.batch_size, side, side, 3), jnp.float32, sharding=layout.by_rows)
+    variables = parallelism.replicate(variable_shapes(settings.model, side))
+    images = jax.ShapeDtypeStruct(
+        (2 * settings.recipe.batch_size, side, side, 3), jnp.float32, sharding=parallelism.by_rows
+    )
 
     def loss(params: Any, statistics: Any, images: jax.Array) -> jax.Array:
         outputs: Any = network.apply({"params": params, "batch_stats": statistics}, images, train=True, mutable=True)
@@ -35,14 +37,13 @@ def main() -> None:
     parser.add_argument("--devices", required=True)
     parser.add_argument("--configs", nargs="+", default=["scda_office31", "scda_domainnet"])
     arguments = parser.parse_args()
-    devices, memory = imagined_devices(arguments.devices)
+    devices, memory = absent_devices(arguments.devices)
     for name in arguments.configs:
-        values = config.flatten(load_config(name, {"train.precision": "bfloat16"}))
-        settings = config.to_settings(config.resolve(values, {}))
+        settings = settings_of(load_config(name, {"train.precision": "bfloat16"}))
         with hardware.computing(settings):
-            trainer = imagined_trainer(settings, devices, memory)
-            _, step = next(trainer.programs())
-            whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(trainer)))
+            run = abstract_run(settings, devices, memory)
+            _, step = next(programs(run))
+            whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(run)))
         print(f"{name}: {whole:.1f} GFLOP on each device, {whole / bare - 1:.1%} more than the backbone's {bare:.1f}")
 
 

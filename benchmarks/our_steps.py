@@ -13,28 +13,27 @@ import numpy as np
 from stopwatch import Stretch, serve
 
 from uda_jax import losses
+from uda_jax.commands.timing import NUM_CLASSES, bare_backbone_steps, training_steps
 from uda_jax.config_files import load_config
 from uda_jax.data.rows import ROWS_FILE, StoredRows, stored_rows
 from uda_jax.models.backbones import initial_variables
-from uda_jax.training import config
+from uda_jax.training.config import Settings, settings_of
+from uda_jax.training.data_loader import DataLoader, TrainingData
 from uda_jax.training.features import feature_extractor
-from uda_jax.training.feed import Feed, TrainingData
-from uda_jax.training.settings import Settings
-from uda_jax.training.sharding import Layout
-from uda_jax.training.timing import NUM_CLASSES, bare_backbone_steps, training_steps
+from uda_jax.training.sharding import Parallelism
 
 _random = np.random.default_rng(0)
 
 
 def settings_with(changes: dict[str, Any]) -> Settings:
     flags = {key: str(value) for key, value in (changes | {"model.weights": "none"}).items()}
-    settings = config.to_settings(config.resolve(config.flatten(load_config("scda_office31", flags)), {}))
+    settings = settings_of(load_config("scda_office31", flags))
     jax.config.update("jax_default_matmul_precision", "highest" if settings.train.precision == "float32" else "default")
     return settings
 
 
-def one_device() -> Layout:
-    return Layout(jax.devices()[:1])
+def one_device() -> Parallelism:
+    return Parallelism(tuple(jax.devices()[:1]))
 
 
 def pixels_on_disk(count: int) -> StoredRows:
@@ -80,15 +79,15 @@ def pdd(batch: int, steps: int) -> Stretch:
 
 def streaming(steps: int) -> Stretch:
     """From the cache's files to the device, by the processor time of all threads."""
-    layout, rows = one_device(), pixels_on_disk(2048)
-    feed = Feed(TrainingData(rows, layout.replicate(np.zeros(len(rows), np.int32)), rows), settings_with({}), layout)
-    stretches = [range(start, start + feed.max_steps) for start in range(0, steps, feed.max_steps)]
+    parallelism, rows = one_device(), pixels_on_disk(2048)
+    data = TrainingData(rows, parallelism.replicate(np.zeros(len(rows), np.int32)), rows)
+    loader = DataLoader(data, settings_with({}), parallelism)
 
     def run() -> None:
-        for call in feed.calls(iter(stretches), None):
-            jax.block_until_ready(call.share)
+        for batches in loader.load(range(steps)):
+            jax.block_until_ready(batches.sharded)
 
-    return Stretch(run, 64 * stretches[-1].stop, time.process_time)
+    return Stretch(run, 64 * steps, time.process_time)
 
 
 def repeated(function: Any, steps: int, images: int) -> Stretch:

@@ -15,7 +15,7 @@ from all_methods import OFFICE31
 
 from uda_jax.config_files import load_config
 from uda_jax.evaluation.scores import positions
-from uda_jax.training import config as config_module
+from uda_jax.training.config import settings_of
 from uda_jax.training.inputs import load_inputs
 
 METHODS = ("source_only", "both_domains", "ddc", "coral", "bsp", "adda")
@@ -25,7 +25,7 @@ def save_features(path: Path, data: str, task: str) -> None:
     flags = dict(zip(("data.source", "data.target"), task.split(":"), strict=True))
     flags |= {"data.root": f"{data}/office31", "model.weights": "timm/resnet50.a1_in1k"}
     config = load_config("scda_office31", flags | {"model.freeze_backbone": "True"})
-    settings = config_module.to_settings(config_module.resolve(config_module.flatten(config), {}))
+    settings = settings_of(config)
     inputs = load_inputs(settings, will_train=False)
     examples, domains = inputs.examples(settings), inputs.domains
     answers = positions(domains.target.labels, domains.classes)

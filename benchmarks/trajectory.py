@@ -3,7 +3,8 @@
     python benchmarks/trajectory.py --peer-python=peer/bin/python --data=data
 
 Training amplifies rounding, so two controls give the scale. PyTorch with other kernels shows what rounding does, and
-our step without PDD shows what a mistake does. It exits with 1 unless we are about as close as the first control.
+our step without PDD shows what a mistake does. The limit is three times the first control's distance. The script
+exits with 1 unless our losses, weights and batch means are within that limit, and the second control is not.
 """
 
 import argparse
@@ -11,23 +12,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
+from ml_collections import ConfigDict
 
+from uda_jax import create_train_state, make_train_step
 from uda_jax.config_files import load_config
 from uda_jax.evaluation.scores import positions
-from uda_jax.methods.base import Batch
-from uda_jax.training import config
-from uda_jax.training.feed import TrainingData
+from uda_jax.training.config import Settings, settings_of
 from uda_jax.training.inputs import Inputs, load_inputs
-from uda_jax.training.settings import Settings
-from uda_jax.training.sharding import Layout
 from uda_jax.training.state import TrainState
-from uda_jax.training.step import make_step
-from uda_jax.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]  # Named and laid out as in PyTorch.
 
@@ -42,10 +38,10 @@ _LAYERS = {
 }
 
 
-def settings_with(flags: dict[str, str]) -> Settings:
+def config_with(flags: dict[str, str]) -> ConfigDict:
     """The recipe of `scda_office31`, with no random crop or flip, which the two libraries would draw differently."""
     fixed = {"data.crop": "none", "data.flip": "False", "train.precision": "float32"}
-    return config.to_settings(config.resolve(config.flatten(load_config("scda_office31", fixed | flags)), {}))
+    return load_config("scda_office31", fixed | flags)
 
 
 def draw_batches(inputs: Inputs, settings: Settings) -> Arrays:
@@ -69,15 +65,13 @@ def as_in_pytorch(state: TrainState) -> Arrays:
     return arrays
 
 
-def ours(settings: Settings, inputs: Inputs, batches: Arrays) -> tuple[Arrays, Arrays]:
+def ours(config: ConfigDict, inputs: Inputs, batches: Arrays) -> tuple[Arrays, Arrays]:
     """The arrays before and after the trainer's own steps. The latter hold each step's `losses` and `pdd_inter` too."""
-    layout, places = Layout(jax.devices()[:1]), np.arange(settings.recipe.batch_size)
-    first: Any = layout.replicate((batches["source"][0], batches["labels"][0], batches["target"][0]))
-    trainer = Trainer(settings, TrainingData(*first), len(inputs.domains.classes), layout)
-    state, step = trainer.initial_state(inputs.backbone), jax.jit(make_step(trainer.stages[0], settings, layout))
+    state = create_train_state(config, batches["source"][0], len(inputs.domains.classes))
+    step = jax.jit(make_train_step(state))
     start, logged = as_in_pytorch(state), []
     for source, labels, target in zip(batches["source"], batches["labels"], batches["target"], strict=True):
-        state, metrics = step(state, Batch(*jax.device_put((source, target, places, labels, places))))
+        state, metrics = step(state, {"source": source, "source_labels": labels, "target": target})
         logged.append((metrics["loss"], metrics.get("scda/pdd_inter", 0)))
     losses, inter = np.array(logged).T
     return start, as_in_pytorch(state) | {"losses": losses, "pdd_inter": inter}
@@ -112,9 +106,9 @@ def main() -> None:
     flags |= {"train.steps": str(given.steps), "train.batch_size": str(given.batch_size)}
     jax.config.update("jax_default_matmul_precision", "highest")
 
-    inputs = load_inputs(settings := settings_with(flags), will_train=False)
+    inputs = load_inputs(settings := settings_of(config_with(flags)), will_train=False)
     batches = draw_batches(inputs, settings)
-    start, our_run = ours(settings, inputs, batches)
+    start, our_run = ours(config_with(flags), inputs, batches)
     with tempfile.TemporaryDirectory() as folder:
         for name, arrays in {"start": start, "batches": batches}.items():
             np.savez(Path(folder, name), allow_pickle=False, **arrays)
@@ -125,7 +119,7 @@ def main() -> None:
             return dict(np.load(Path(folder, "end.npz")))
 
         reference, rounded = pytorch(channels_last=False), pytorch(channels_last=True)
-    _, without_pdd = ours(settings_with(flags | {"scda.pdd_weight": "0"}), inputs, batches)
+    _, without_pdd = ours(config_with(flags | {"scda.pdd_weight": "0"}), inputs, batches)
 
     runs = {"uda-jax": our_run, "PyTorch, with other kernels": rounded, "uda-jax, without PDD": without_pdd}
     rows = {name: distances(run, reference, start) for name, run in runs.items()}
@@ -135,8 +129,15 @@ def main() -> None:
     for name, row in rows.items():
         print(f"| {name} | {' | '.join(f'{value:.1e}' for value in row.values())} |")
     our_row, rounding, mistake = rows.values()
-    if not our_row["Weights"] <= _MOST_TIMES_ROUNDING * rounding["Weights"] < mistake["Weights"]:
-        sys.exit("Our weights are further from PyTorch's than rounding explains, or a mistake would not show.")
+
+    def is_within_rounding(row: dict[str, float]) -> bool:
+        # The variances are left out, because PyTorch keeps the unbiased estimate and Flax keeps the biased one.
+        return all(
+            row[it] <= _MOST_TIMES_ROUNDING * rounding[it] for it in ("Loss, any step", "Weights", "Batch means")
+        )
+
+    if not is_within_rounding(our_row) or is_within_rounding(mistake):
+        sys.exit("We are further from PyTorch than rounding explains, or a mistake would not show.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ It downloads nothing, and takes about a minute on a laptop.
 """
 
 from ml_collections import ConfigDict
+
 from uda_jax.configs import base_config
 
 

@@ -1,6 +1,7 @@
 """Tests run on the CPU, with 8 simulated devices. Set JAX_PLATFORMS=cuda to run them on a GPU."""
 
 import contextlib
+import functools
 import importlib.metadata
 import logging
 import os
@@ -12,6 +13,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Nor does Cloud Storage's client look for credentials there, or ask Google what kind a bucket is.
 os.environ.update(NO_GCE_CHECK="true", FSSPEC_GCS='{"token": "anon"}', GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+# Orbax and TensorStore would look for credentials too. One finds a missing file at once, and the other a token.
+os.environ.update(GOOGLE_APPLICATION_CREDENTIALS=os.devnull + "/none", GOOGLE_AUTH_TOKEN_FOR_TESTING="none")
 os.environ.pop("UDA_JAX_LOCAL_CACHE", None)
 os.environ.pop("SLURM_STEP_NUM_TASKS", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -41,13 +44,18 @@ def _compile_each_program_once(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@functools.cache
+def _emulator_port():
+    """All tests of a process share it, because TensorStore reads the address only once."""
+    return support.free_port()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_real_buckets():
-    """Outside the `bucket` fixture, gs:// leads to a port of our own, on which nothing answers."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        os.environ["STORAGE_EMULATOR_HOST"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        yield
+    """gs:// leads to a port on this machine. Outside the `bucket` fixture, nothing answers there."""
+    os.environ["STORAGE_EMULATOR_HOST"] = os.environ["TENSORSTORE_GCS_HTTP_URL"] = (
+        f"http://127.0.0.1:{_emulator_port()}"
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -83,10 +91,9 @@ def bucket(monkeypatch, tmp_path):
 
     # The client asks for an object and a folder at once, and hangs up on whichever is slower.
     monkeypatch.setattr("socketserver.BaseServer.handle_error", lambda *arguments: None)
-    port, name = support.free_port(), f"bucket-{uuid.uuid4().hex[:8]}"
+    port, name = _emulator_port(), f"bucket-{uuid.uuid4().hex[:8]}"
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket=name)
     server.start()
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("UDA_JAX_LOCAL_CACHE", str(tmp_path / "local_cache"))
     yield f"gs://{name}"
     server.stop()

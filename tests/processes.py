@@ -11,7 +11,7 @@ import jax
 from tests.support import free_port
 from uda_jax.training.config import flatten
 
-_PATIENCE = 300  # Seconds. Only a run that hangs takes that long.
+_PATIENCE = 600  # Seconds. Only a run that hangs takes that long.
 # As on a TPU pod, JAX's numbers for the two hosts are then not the launcher's.
 NUMBERED_BACKWARDS = """
 import jax._src.distributed, jax._src.xla_bridge

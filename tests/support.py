@@ -6,6 +6,7 @@ import http.server
 import json
 import socket
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -18,12 +19,13 @@ from etils import epath
 from flax import traverse_util
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
-from uda_jax.configs import custom
 
+import uda_jax
+from uda_jax.configs import custom
 from uda_jax.data.datasets import locate_domains
 from uda_jax.data.settings import DataSettings
 from uda_jax.spreadsheets import from_cell
-from uda_jax.training.dispatch import Dispatcher
+from uda_jax.training import train
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -80,6 +82,13 @@ def serving(handler):
             server.shutdown()
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -99,16 +108,28 @@ def download(address, folder):
 
 
 @contextlib.contextmanager
+def before_each_call(action):
+    """Calls `action(batches)` whenever a run is about to start some steps."""
+    compile_train_steps = train.compile_train_steps
+
+    def compile_and_watch(*arguments):
+        train_steps = compile_train_steps(*arguments)
+
+        def watched(state, batches):
+            action(batches)
+            return train_steps(state, batches)
+
+        return watched
+
+    with mock.patch.object(train, "compile_train_steps", compile_and_watch):
+        yield
+
+
+@contextlib.contextmanager
 def when_step_begins(step, action):
-    """Calls `action` once, just before a run dispatches `step`, which counts from 0."""
-    dispatch, pending = Dispatcher.__call__, [action]
-
-    def act_and_dispatch(self, state, call):
-        if step in call.steps and pending:
-            pending.pop()()
-        return dispatch(self, state, call)
-
-    with mock.patch.object(Dispatcher, "__call__", act_and_dispatch):
+    """Calls `action` once, just before a run starts `step`, which counts from 0."""
+    pending = [action]
+    with before_each_call(lambda batches: step in batches.steps and pending and pending.pop()()):
         yield
     assert not pending
 
@@ -147,6 +168,7 @@ def tiny_config(source, target, **changes):
         "model__discriminator": 16,
         "pfan__rounds": 2,
         "consensus__rounds": 2,
+        "fixmatch__threshold": 0.5,
         "consensus__gated": False,  # These domains are alike.
         "att__rounds": 2,
         "att__threshold": 0.3,
@@ -201,8 +223,11 @@ def checkpoint_steps(workdir):
 def read_checkpoint(workdir, step=None):
     """Every array of a checkpoint by its path, read with Orbax alone."""
     step = step or checkpoint_steps(workdir)[-1]
-    tree = ocp.StandardCheckpointer().restore(workdir / "checkpoints" / str(step) / "default")
-    return traverse_util.flatten_dict(jax.device_get(tree), sep="/")
+    folder, reader = workdir / "checkpoints" / str(step) / "default", ocp.PyTreeCheckpointer()
+    as_numpy = jax.tree.map(
+        lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(folder).item_metadata.tree
+    )
+    return traverse_util.flatten_dict(reader.restore(folder, restore_args=as_numpy), sep="/")
 
 
 def assert_same_run(workdir, expected):
@@ -231,3 +256,18 @@ def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for path in first:
         np.testing.assert_array_equal(first[path], second[path], err_msg=path)
+
+
+def train_in_own_loop(config, source, labels, target):
+    """Trains with the public step alone. It returns the last state, and each metric at every step."""
+    state = uda_jax.create_train_state(config, source, labels.max() + 1, num_targets=len(target))
+    train_step, domains = uda_jax.make_train_step(state), {"source": source, "source_labels": labels, "target": target}
+    shape, random = (config["train.steps"], config["train.batch_size"]), np.random.default_rng(0)
+    chosen, index = random.integers(len(source), size=shape), random.integers(len(target), size=shape)
+    batches = {
+        "source": source[chosen],
+        "source_labels": labels[chosen],
+        "target": target[index],
+        "target_index": index,
+    }
+    return jax.lax.scan(lambda state, batch: train_step(state, batch, domains), state, batches)

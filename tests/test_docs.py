@@ -2,10 +2,10 @@ import re
 
 import pytest
 from flax import traverse_util
-from uda_jax.configs import base_config
 
 from tests.support import REPOSITORY
 from uda_jax.config_files import load_config
+from uda_jax.configs import base_config
 from uda_jax.methods.registry import METHODS
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.runs import make_plan

@@ -12,7 +12,7 @@ from tests.support import REPOSITORY, write_class_folders
 from uda_jax.config_files import load_config
 from uda_jax.flags import parse
 from uda_jax.main import main
-from uda_jax.training import config
+from uda_jax.training.config import flatten, resolve
 
 SHRUNK = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps=4"]
 SHRUNK += ["--config.train.report=False"]
@@ -45,7 +45,7 @@ def test_a_command_on_a_benchmark_has_valid_flags_and_settings(words, tmp_path):
     if arguments.command == "sweep":
         assert main([*words, "--table_only", f"--workdir={tmp_path}"]) == 0
     else:
-        values = config.resolve(config.flatten(load_config(arguments.config, overrides)), {})
+        values = resolve(flatten(load_config(arguments.config, overrides)), {})
         assert values["data.source"] != values["data.target"]
 
 

@@ -1,7 +1,8 @@
 """Unsupervised domain adaptation for image classifiers, in JAX and Flax.
 
 The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.prototypes`, `uda_jax.validators`,
-`uda_jax.methods` and `uda_jax.configs`. Every module whose name starts with an underscore is private.
+`uda_jax.methods`, `uda_jax.models`, `uda_jax.datasets` and `uda_jax.configs`. Everything else is private, and may
+change.
 """
 
 import importlib
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from uda_jax.evaluation.model import Model, load
     from uda_jax.evaluation.predictions import Predictions
     from uda_jax.losses.reversal import reverse_gradient
-    from uda_jax.training.run import train_and_evaluate
+    from uda_jax.training.own_loop import create_train_state, make_train_step
+    from uda_jax.training.train import train_and_evaluate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,21 +25,25 @@ __all__ = [
     "Predictions",
     "Preempted",
     "TrainingError",
+    "create_train_state",
     "load",
     "losses",
+    "make_train_step",
     "prototypes",
     "reverse_gradient",
     "train_and_evaluate",
     "validators",
 ]
 
-# Loaded on first use, so that the losses need only JAX and `--help` needs nothing.
+# These are imported on first use, so that the losses need only JAX, and `--help` does not even need that.
 _MODULE_OF = {
     "Model": "uda_jax.evaluation.model",
     "load": "uda_jax.evaluation.model",
     "Predictions": "uda_jax.evaluation.predictions",
     "reverse_gradient": "uda_jax.losses.reversal",
-    "train_and_evaluate": "uda_jax.training.run",
+    "train_and_evaluate": "uda_jax.training.train",
+    "create_train_state": "uda_jax.training.own_loop",
+    "make_train_step": "uda_jax.training.own_loop",
 }
 
 

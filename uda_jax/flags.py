@@ -21,7 +21,9 @@ _CONFIG, _WORKDIR = {"config": "quickstart"}, {"workdir": "runs/NAME"}
 _COMMANDS = {
     "train": _Command("the default: trains, scores and reports", _CONFIG, _OF_A_RUN),
     "data": _Command("fetches, prepares and checks all that a run needs, without training", _CONFIG, _OF_A_RUN),
-    "compile": _Command("says what a run would take of a TPU", _CONFIG | {"devices": "v5litepod-4"}, _OF_A_RUN),
+    "compile": _Command(
+        "shows how much memory and work a run would need on a TPU", _CONFIG | {"devices": "v5litepod-4"}, _OF_A_RUN
+    ),
     "check": _Command("tests this machine's devices and hosts in a few minutes, with no download", {}, _OF_A_RUN),
     "sweep": _Command(
         "trains tasks x methods x seeds x settings, and prints their table",
@@ -75,7 +77,7 @@ The same command again resumes the run, or prints its result if it is finished."
 
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
-    """The flags, of which those that were not given are None, and the overrides. `workdir` is a list."""
+    """Returns the flags and the config overrides. A flag that was not given is None, and `workdir` is a list."""
     parser = _parser()
     names = [name for name in vars(parser.parse_args([])) if name not in ("command", "workdirs")]
     # Which keys exist is known only once JAX is loaded, so each one on the command line becomes a flag as it is.
@@ -131,18 +133,22 @@ def _parser() -> argparse.ArgumentParser:
     flag = parser.add_argument_group("several hosts", "TPU pods and Slurm need none of these.").add_argument
     flag("--coordinator_address", metavar="HOST:PORT", help="a free port on the host of process 0")
     flag("--num_processes", type=int, metavar="N", help="how many processes take part")
-    flag("--process_id", type=int, metavar="I", help="this one's number, from 0")
+    flag("--process_id", type=int, metavar="I", help="this process's number, from 0")
 
-    flag = parser.add_argument_group("sweep", "These beat the config file's get_sweep().").add_argument
+    flag = parser.add_argument_group("sweep", "These take precedence over the config file's get_sweep().").add_argument
     several: Any = {"nargs": "+", "action": "extend"}
     flag("--tasks", metavar="SOURCE:TARGET", help="or for a benchmark, all (default: the config's)", **several)
     flag("--methods", metavar="METHOD", help="or rows of the sweep (default: the config's)", **several)
     flag("--seeds", metavar="SEED", help="(default: 0 1 2)", **several)
     flag("--vary", metavar="KEY=VALUE,VALUE", help="settings, of which every combination is tried", **several)
-    flag("--choose", metavar="VALIDATOR", help="which picks a setting without target labels (default: class_ami)")
+    flag(
+        "--choose",
+        metavar="VALIDATOR",
+        help="the validator that picks a setting without target labels (default: class_ami)",
+    )
     flag("--index", type=int, metavar="I", help="this machine's number, from 0")
     flag("--count", type=int, metavar="N", help="how many machines share the runs")
-    flag("--jobs", type=int, metavar="N", help="how many runs go at once (default: one to an accelerator)")
+    flag("--jobs", type=int, metavar="N", help="how many runs train at once (default: one on each accelerator)")
     flag("--table_only", "--table-only", action="store_true", default=None, help="count and tabulate, but do not train")
 
     flag = parser.add_argument_group("predict, report and export").add_argument

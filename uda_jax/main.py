@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception:
             if not _has_other_hosts():
                 raise
-            traceback.print_exc()  # A fault of ours, after which the other hosts must not be kept waiting.
+            traceback.print_exc()  # This is a bug in uda-jax. The other hosts must not be kept waiting.
             exit_code = 1
         if _has_other_hosts():
             from uda_jax.training.cluster import leave
@@ -49,7 +49,7 @@ def _has_other_hosts() -> bool:
 
 @contextlib.contextmanager
 def _preempted_by_sigterm() -> Iterator[None]:
-    """Outside the training loop, which saves first, there is nothing to finish."""
+    """Turns SIGTERM into `Preempted`. The training loop has its own handler, which saves first."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -85,13 +85,13 @@ def _attempt(argv: Sequence[str]) -> int:
 
 
 def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
-    # The imports here and below load JAX, which `--help` does without.
+    # The imports here and below load JAX, which `--help` does not need.
     from uda_jax.buckets import failures_as_os_errors
     from uda_jax.config_files import load_config
     from uda_jax.training import hardware
 
     if arguments.command == "compile":
-        from uda_jax.training.compile_check import compile_and_report
+        from uda_jax.commands.compile import compile_and_report
 
         compile_and_report(load_config(arguments.config, overrides), arguments.devices, _show)
     elif arguments.command == "sweep":
@@ -105,36 +105,36 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
         _check(arguments)
     else:
         if arguments.config:
-            load_config(arguments.config, {})  # For the methods that it registers.
+            load_config(arguments.config, {})  # It may register methods that the run used.
         hardware.check_backend()
         with failures_as_os_errors():
             {"predict": _predict, "report": _report, "export": _export}[arguments.command](arguments)
 
 
 def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
+    from uda_jax.commands.data import prepare_and_check
     from uda_jax.config_files import load_config
     from uda_jax.evaluation.summary import lines_of, task_in_words
-    from uda_jax.training import cluster, hosts
-    from uda_jax.training.data_check import prepare_and_check
+    from uda_jax.training import cluster, distributed
     from uda_jax.training.workdir import default_workdir
 
     cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
-    config = hosts.together(lambda: load_config(arguments.config, overrides))
+    config = distributed.on_all_hosts(lambda: load_config(arguments.config, overrides))
     _start_backend()
     workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
     if arguments.command == "data":
         prepare_and_check(config, workdir, _show)
         return
     result = uda_jax.train_and_evaluate(config, workdir)
-    if hosts.is_leader():
+    if distributed.is_primary_host():
         _show("\n".join([task_in_words(result), *lines_of(result)]))
         report = ", report.html" if config.get("train.report", True) else ""
         _show(f"Predictions, metrics{report} and the model are in {workdir}")
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    from uda_jax.commands.check import check_and_report
     from uda_jax.training import cluster
-    from uda_jax.training.self_check import check_and_report
 
     cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
     _start_backend()
@@ -143,11 +143,12 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _start_backend() -> None:
-    """Only the backend knows which host leads. The others then keep quiet."""
-    from uda_jax.training import hardware, hosts
+    """Only the backend knows which host is the primary one. From then on, the other hosts log only errors."""
+    from uda_jax.training import distributed, hardware, preemption
 
-    hosts.together(hardware.keep_compiled_programs)
-    if not hosts.is_leader():
+    distributed.on_all_hosts(hardware.keep_compiled_programs)
+    preemption.pass_sigterm_on_to_python()
+    if not distributed.is_primary_host():
         logging.getLogger("uda_jax").setLevel(logging.ERROR)
 
 
@@ -161,7 +162,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _report(arguments: argparse.Namespace) -> None:
     from uda_jax.evaluation.report.page import write_report
     from uda_jax.files import output_file, output_folder
-    from uda_jax.training.finished import open_finished
+    from uda_jax.training.results import open_finished
 
     runs = list(map(open_finished, arguments.workdir))
     default = runs[0].folder / "report.html" if len(runs) == 1 else "comparison.html"
@@ -173,7 +174,7 @@ def _report(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from uda_jax.evaluation.export import export
     from uda_jax.files import output_folder
-    from uda_jax.training.finished import open_finished
+    from uda_jax.training.results import open_finished
 
     run = open_finished(arguments.workdir[0])
     folder = output_folder("--output", arguments.output or run.folder / "export")
@@ -182,7 +183,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _show(text: str) -> None:
-    """Prints `text`, though a file or class name in it may be more than the terminal can show."""
+    """Prints `text`. Characters that the terminal cannot show are escaped."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
@@ -199,8 +200,9 @@ def _unless_an_abandoned_write(unraisable: Any) -> None:
 
 
 def _show_log() -> None:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Or each of the hub's retries prints four lines.
-    logging.getLogger("absl").setLevel(logging.ERROR)  # tfds warns of each folder in which it looks in vain.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Otherwise each of the hub's retries prints four lines.
+    # tfds warns of every folder in which it finds nothing, and Orbax logs the traceback of errors that it raises too.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_an_abandoned_write
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())

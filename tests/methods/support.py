@@ -1,16 +1,16 @@
-"""One step of a host on a few rows of features, outside a run."""
+"""One step of a method on a few rows of features, outside a run."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+from uda_jax import create_train_state
 from uda_jax.methods.base import Batch
-from uda_jax.training import config
-from uda_jax.training.feed import TrainingData
-from uda_jax.training.sharding import Layout
-from uda_jax.training.step import make_step
-from uda_jax.training.trainer import Trainer
+from uda_jax.training.data_loader import TrainingData
+from uda_jax.training.rounds import begin_round
+from uda_jax.training.sharding import Parallelism
+from uda_jax.training.step import loss_terms, make_step
 
 LABELS = np.arange(24, dtype=np.int32) % 3
 
@@ -25,21 +25,17 @@ class Bench:
             given |= {"model.freeze_backbone": False, "model.backbone": "small_cnn", "data.image_size": 8}
             given |= {"data.crop": "none"}
         given |= {key.replace("__", "."): value for key, value in changes.items()}
-        self.settings = config.to_settings(config.resolve(given, {}))
         noise = np.random.default_rng(0).normal(size=(2, 24, 5)) * [[[0.5]], [[1.0]]]
         self.source, self.target = (2 * np.eye(5)[LABELS] + noise + [[[0]], [[0.3]]]).astype(np.float32)
         if images:
             self.source, self.target = np.random.default_rng(0).integers(0, 256, (2, 24, 8, 8, 3), np.uint8)
-        layout = Layout(jax.devices()[:1])
-        self.trainer = Trainer(
-            self.settings, TrainingData(*layout.replicate((self.source, LABELS, self.target))), 3, layout
-        )
-        self.stage = self.trainer.stages[-1]
-        self.state = self.trainer.initial_state({}).replace(step=jnp.int32(at_step))
-        self._step = jax.jit(make_step(self.stage, self.settings, layout))
+        state = create_train_state(given, self.source, 3, num_targets=24)
+        self.settings, self.stage, self.state = state.settings, state.stages[-1], state.replace(step=jnp.int32(at_step))
+        self._step = jax.jit(make_step(self.stage, Parallelism(())))
 
     def begin_round(self, number=0):
-        self.state = self.trainer.round_starter(self.stage)(self.state, number)
+        data = TrainingData(self.source, LABELS, self.target)
+        self.state = jax.jit(begin_round, static_argnums=(3, 4))(self.state, data, number, self.stage, Parallelism(()))
         return self.kept
 
     def step(self, rows=slice(None)):
@@ -58,7 +54,7 @@ class Bench:
             phase,
             Batch(self.source / scale, self.target / scale, index, LABELS, index),
             self.state.step / 100,
-            method="terms",
+            method=loss_terms,
             mutable=True,
             rngs={"dropout": jax.random.key(0)},
         )

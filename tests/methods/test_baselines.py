@@ -10,7 +10,7 @@ from tests.methods.support import LABELS, Bench
 from tests.support import read_checkpoint
 from uda_jax import losses, train_and_evaluate
 from uda_jax.methods.base import DomainOutputs, Outputs
-from uda_jax.training.rounds import _updated
+from uda_jax.training.rounds import _update_method
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 full = pytest.mark.full
@@ -55,7 +55,7 @@ def test_dcans_gates_start_as_no_change_and_then_tell_the_domains_apart():
     dcan, plain = (Bench(method, images=True, train__learning_rate=0.5) for method in ("dcan", "source_only"))
 
     def pooled(bench, is_target):
-        network, images = bench.trainer._plain_network, bench.source / 255
+        network, images = bench.state.apply_fn.__self__, bench.source / 255
         arguments = images, np.full(24, is_target)
         return network.apply(bench.state.variables, *arguments, train=False, method="_encode").pooled
 
@@ -97,7 +97,7 @@ def test_att_labels_an_image_if_the_labellers_agree_and_one_is_sure():
     first, second = np.zeros((2, 24, 3), np.float32)
     first[:4, 1], second[:4, 1] = [9, 1, 1, 9], [1, 9, 1, -9]
     outputs = DomainOutputs(0, None, LABELS, Outputs(None, None, extras=[first, second]))
-    bench.state = _updated(bench.stage, bench.trainer._plain_network, bench.state, outputs)
+    bench.state = _update_method(bench.state, bench.stage, outputs)
     assert bench.kept["labels"].tolist() == [1, 1] + [-1] * 22
 
 
@@ -115,9 +115,9 @@ def test_cats_teacher_averages_each_images_own_predictions():
 @full
 def test_rtns_residual_serves_the_source_alone():
     bench = Bench("rtn")
-    before = bench.trainer._predict(bench.state.variables, bench.trainer.data.target).logits, bench.step()
+    before = bench.state.predict(bench.target).logits, bench.step()
     bench = Bench("rtn")
     bench.state.params["rtn"]["residual_out"]["bias"] += np.array([5, 0, 0], np.float32)
-    assert_allclose(bench.trainer._predict(bench.state.variables, bench.trainer.data.target).logits, before[0])
+    assert_allclose(bench.state.predict(bench.target).logits, before[0])
     after = bench.step()
     assert {name for name in after if after[name] != before[1][name]} == {"loss", "cross_entropy"}

@@ -5,17 +5,15 @@ import shutil
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from tests.support import assert_same_bits, read_checkpoint, read_metrics
-from uda_jax import InputError, train_and_evaluate
-from uda_jax.methods.base import STATE, Classifier, Phase, Regulariser, Stage, Term
+from uda_jax import InputError, create_train_state, make_train_step, train_and_evaluate
+from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term
 from uda_jax.methods.registry import METHODS, compose
 from uda_jax.methods.source_only import SourceOnly
-from uda_jax.training.compile_check import imagined_trainer
-from uda_jax.training.config import resolve, to_settings
-from uda_jax.training.dispatch import make_program
-from uda_jax.training.step import make_step
+from uda_jax.training.config import resolve
 
 
 class Rounds(SourceOnly):
@@ -31,9 +29,9 @@ class Rounds(SourceOnly):
 
     def setup(self):
         super().setup()
-        self.labels = self.variable(STATE, "labels", jnp.zeros, self.sizes.num_targets, jnp.int32)
-        self.visits = self.variable(STATE, "visits", jnp.zeros, self.sizes.num_targets, jnp.int32)
-        self.begun = self.variable(STATE, "begun", jnp.zeros, (), jnp.int32)
+        self.labels = self.variable("state", "labels", jnp.zeros, self.sizes.num_targets, jnp.int32)
+        self.visits = self.variable("state", "visits", jnp.zeros, self.sizes.num_targets, jnp.int32)
+        self.begun = self.variable("state", "begun", jnp.zeros, (), jnp.int32)
 
     def loss(self, record):
         if not self.is_initializing():
@@ -70,7 +68,7 @@ def test_stages_and_rounds_are_valid_in_a_run_of_one_step(make_config, tmp_path,
     assert [record["step"] for record in read_metrics(tmp_path / "run")] == [1]
 
 
-def test_a_set_value_beats_the_hosts_recipe_which_beats_the_default():
+def test_a_set_value_beats_the_classifiers_recipe_which_beats_the_default():
     assert resolve({"method": "scda"}, {})["train.learning_rate"] == 0.01
     assert resolve({"method": "scda+mdd"}, {})["train.learning_rate"] == 0.004
     assert resolve({"method": "mdd", "train.learning_rate": 0.5}, {})["train.learning_rate"] == 0.5
@@ -84,15 +82,17 @@ def test_a_regularisers_recipe_holds_only_where_it_has_no_rival(method, rate):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("host", [name for name in METHODS if issubclass(METHODS[name], Classifier)])
-def test_every_host_takes_all_regularisers_at_once(host):
-    added = [name for name in METHODS if issubclass(METHODS[name], Regulariser) and (host, name) != ("adda", "scda")]
-    config = {"method": "+".join([host, *added]), "model.backbone": "small_cnn", "data.image_size": 8}
-    trainer = imagined_trainer(to_settings(resolve(config, {})), jax.devices()[:1], 2**34)
-    (call,) = trainer.feed.calls(iter([range(1)]), None)
-    program = make_program(make_step(trainer.stages[-1], trainer.settings, trainer.layout), 1, trainer.layout)
-    _, tally = program.eval_shape(trainer.state_shapes(), call.share, call.common)
-    assert {name.partition("/")[0] for name in tally.averages} == {"loss", host, *added}
+@pytest.mark.parametrize("classifier", [name for name in METHODS if issubclass(METHODS[name], Classifier)])
+def test_every_classifier_takes_all_regularisers_at_once(classifier):
+    added = [
+        name for name in METHODS if issubclass(METHODS[name], Regulariser) and (classifier, name) != ("adda", "scda")
+    ]
+    config = {"method": "+".join([classifier, *added]), "model.backbone": "small_cnn", "data.image_size": 8}
+    images = np.zeros((4, 9, 9, 3), np.uint8)
+    batch = {"source": images, "source_labels": np.arange(4), "target": images, "target_index": np.arange(4)}
+    state = create_train_state(config, images, 4, num_targets=4)
+    _, metrics = jax.eval_shape(make_train_step(state), state, batch, batch)
+    assert {name.partition("/")[0] for name in metrics} == {"loss", classifier, *added}
 
 
 def test_the_order_of_names_does_not_matter():

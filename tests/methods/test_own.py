@@ -10,7 +10,7 @@ import pytest
 from tests.support import REPOSITORY, read_metrics
 from uda_jax import InputError
 from uda_jax.main import main
-from uda_jax.methods import Regulariser, own, register
+from uda_jax.methods import Regulariser, register, registry
 from uda_jax.methods.registry import METHODS
 
 METHOD, CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
@@ -18,7 +18,7 @@ METHOD, CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-meth
 
 @pytest.fixture(autouse=True)
 def _forget_them_afterwards():
-    with mock.patch.dict(METHODS), mock.patch.dict(own._digests):
+    with mock.patch.dict(METHODS), mock.patch.dict(registry._fingerprints):
         yield
 
 

@@ -8,9 +8,8 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit, log_softmax
 
 from tests.methods.support import LABELS, Bench, class_means
-from tests.support import assert_same_bits, read_checkpoint, read_metrics
+from tests.support import assert_same_bits, before_each_call, read_checkpoint, read_metrics
 from uda_jax import train_and_evaluate
-from uda_jax.training import dispatch as dispatch_module
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -98,19 +97,18 @@ def test_with_an_empty_selection_the_literal_form_trains_on_the_source_alone():
 
 @pytest.mark.full
 @pytest.mark.parametrize("literal", [False, True])
-def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config, tmp_path, monkeypatch, literal):
-    drawn, dispatch = set(), dispatch_module.Dispatcher.__call__
+def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config, tmp_path, literal):
+    drawn = set()
 
-    def record(self, state, call):
+    def record(call):
         if call.steps.start >= 20:
-            drawn.update(np.asarray(call.common.indices)[: len(call.steps), 1].ravel().tolist())
-        return dispatch(self, state, call)
+            drawn.update(np.asarray(call.replicated.indices)[: len(call.steps), 1].ravel().tolist())
 
-    monkeypatch.setattr(dispatch_module.Dispatcher, "__call__", record)
     changes = {"pfan__literal": literal, "pfan__pretraining": 0.0, "pfan__threshold_growth": 2.0}
-    train_and_evaluate(
-        make_config(method="pfan", train__steps=40, model__freeze_backbone=True, **changes), tmp_path / "run"
-    )
+    with before_each_call(record):
+        train_and_evaluate(
+            make_config(method="pfan", train__steps=40, model__freeze_backbone=True, **changes), tmp_path / "run"
+        )
     selected = set(np.flatnonzero(read_checkpoint(tmp_path / "run")["method_state/pfan/selected"]).tolist())
     assert 0 < len(selected) < 39
     assert drawn == (selected if literal else set(range(39)))

@@ -9,7 +9,6 @@ from flax import traverse_util
 
 from tests.methods.support import Bench
 from uda_jax import losses
-from uda_jax.training.state import selected_params
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -78,7 +77,7 @@ def test_each_player_moves_the_term_its_own_way(method, monkeypatch):
         phase = bench.stage.phases[number]
         terms = jax.jit(lambda params, phase=phase: bench.terms(phase, params))
         gradients = jax.grad(lambda params, name=followed, terms=terms: math.prod(terms(params)[name]))(start)
-        own = [path for path in selected_params(bench.state.params, phase.optimisers) if layers in path]
+        own = [path for path in start if layers in path and any(each.selects(path) for each in phase.optimisers)]
         assert any(layers in path for path in start)
         length = np.sqrt(sum(np.sum(gradients[path] ** 2) for path in own)) or 1
         moved = start | {path: start[path] - 0.01 * gradients[path] / length for path in own}

@@ -1,15 +1,13 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from uda_jax import losses
-from uda_jax.methods.base import Batch, Phase, Sizes, Stage
-from uda_jax.methods.network import Network
-from uda_jax.training import config
-from uda_jax.training.sharding import Layout
-from uda_jax.training.state import initial_state
-from uda_jax.training.step import make_step
+from uda_jax import create_train_state, losses, make_train_step
+from uda_jax.methods import Phase, Stage
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -20,22 +18,18 @@ class Setup:
     def __init__(self, **scda):
         given = {"model.freeze_backbone": True, "train.steps": 100, "train.weight_decay": 0.0, "scda.threshold": 0.0}
         given |= {f"scda.{name}": value for name, value in scda.items()}
-        self.settings = config.to_settings(config.resolve(given, {}))
-        self.network = Network(None, self.settings.methods, Sizes(3, 16, 8, 8), lambda rows: rows)
-        self.phase = Phase(lambda host, record: {}, self.settings.recipe.optimisers())
         source, target = np.random.default_rng(0).normal(size=(2, 16, 5)).astype(np.float32)
-        self.batch = Batch(source, target, jnp.arange(16), jnp.arange(16) % 3, jnp.arange(16))
-        state = initial_state(self.network, [Stage((self.phase,))], jax.random.PRNGKey(0), self.batch, {})
+        self.batch = types.SimpleNamespace(source=source, target=target, source_labels=jnp.arange(16) % 3)
+        state = create_train_state(given | {"model.bottleneck": 8}, source, 3)
         state.params["source_only"]["classifier"]["kernel"] *= 10  # Predictions that differ, as trained ones do.
-        self.state = state.replace(step=jnp.int32(50))
+        phase = Phase(lambda classifier, record: {}, state.settings.recipe.optimisers())
+        self.state = state.replace(step=jnp.int32(50), stages=(Stage((phase,)),))
 
     def step(self):
-        return jax.jit(make_step(Stage((self.phase,)), self.settings, Layout(jax.devices()[:1])))(
-            self.state, self.batch
-        )
+        return jax.jit(make_train_step(self.state))(self.state, vars(self.batch))
 
     def measure(self, function, **layers):
-        """`function` of the logits, computed here without the method, after replacing some of the host's layers."""
+        """`function` of the logits, computed here without the method, after replacing some layers."""
         params = self.state.params["source_only"] | layers
         dense, norm, classifier = params["bottleneck"]["dense"], params["bottleneck"]["norm"], params["classifier"]
         hidden = jnp.concatenate([self.batch.source, self.batch.target]) @ dense["kernel"] + dense["bias"]
@@ -88,8 +82,9 @@ def test_the_loss_is_equation_4_without_what_an_ablation_removes(ablation, weigh
 
 def test_the_reversals_ramp_scales_the_features_gradient_and_not_the_classifiers():
     def momentum(reversal_ramp):
-        _, trace = Setup(mi_weight=0.0, reversal_ramp=reversal_ramp).step()[0].opt_state["new_layers"]
-        return trace.trace["source_only/bottleneck/dense/kernel"], trace.trace["source_only/classifier/kernel"]
+        state, _ = Setup(mi_weight=0.0, reversal_ramp=reversal_ramp).step()
+        trace = optax.tree.get(state.opt_state["new_layers"], "trace")["source_only"]
+        return trace["bottleneck"]["dense"]["kernel"], trace["classifier"]["kernel"]
 
     (plain_features, plain_classifier), (features, classifier) = momentum(0.0), momentum(1.0)
     np.testing.assert_allclose(features, np.tanh(0.5) * plain_features, atol=1e-6)

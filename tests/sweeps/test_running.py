@@ -1,15 +1,16 @@
 """Which runs a sweep starts, where, and what it does when they go wrong."""
 
 import csv
+import http.server
 import json
 import os
 import signal
 
 import pytest
-from jax._src import clusters
+from jax._src import clusters, hardware_utils
 
 from tests.processes import logged_steps
-from tests.support import assert_same_run
+from tests.support import assert_same_run, serving
 from uda_jax import InputError
 from uda_jax.sweeps import machines
 from uda_jax.training import cluster
@@ -82,9 +83,9 @@ def test_machines_and_their_slurm_tasks_share_the_runs_without_overlap(sweep, mo
 def test_each_host_of_a_pod_takes_a_share_and_each_chip_a_run(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS")
     monkeypatch.setattr(cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
-    monkeypatch.setattr(machines, "_tpu_chips", lambda: 4)
-    for name, value in {"is_env_present": True, "get_process_id": 3, "get_process_count": 8}.items():
-        monkeypatch.setattr(clusters.GkeTpuCluster, name, lambda value=value: value)
+    monkeypatch.setattr(machines, "num_tpu_chips", lambda: 4)
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join("abcdefgh"))
+    monkeypatch.setenv("TPU_WORKER_ID", "3")
     assert machines.share_of_runs(None, None) == (3, 8)
     slots = machines.slots(None)
     assert [slot["TPU_VISIBLE_CHIPS"] for slot in slots] == list("0123")
@@ -97,7 +98,7 @@ def test_each_gpu_takes_a_run_and_a_slurm_task_only_its_own(monkeypatch):
     def gpus(jobs):
         return [slot["CUDA_VISIBLE_DEVICES"] for slot in machines.slots(jobs)]
 
-    monkeypatch.setattr(machines, "_tpu_chips", lambda: 0)
+    monkeypatch.setattr(machines, "num_tpu_chips", lambda: 0)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "2,5"})
     assert (gpus(None), gpus(3)) == (["2", "5"], ["2", "5", "2"])
     os.environ.update(SLURM_STEP_NUM_TASKS="4", SLURM_LOCALID="1")
@@ -192,3 +193,35 @@ def test_tasks_whose_data_do_not_fit_the_disk_together_take_turns(sweep):
 def test_the_runs_of_one_task_follow_each_other(sweep):
     started = sweep(*TWO_BY_TWO[:3], "--seeds=0", "--methods=scda,dann").started
     assert [name.split("/")[1] for name in started] == ["amazon-webcam-seed0"] * 2 + ["dslr-amazon-seed0"] * 2
+
+
+def test_a_tpu_vm_finds_its_place_as_jax_does(monkeypatch):
+    attributes = {"agent-worker-number": "2", "worker-network-endpoints": "a:1:10.0.0.1,b:2:10.0.0.2,c:3:10.0.0.3"}
+
+    class MetadataServer(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            assert self.headers["Metadata-Flavor"] == "Google"
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                attributes.get(self.path.removeprefix("/computeMetadata/v1/instance/attributes/"), "").encode()
+            )
+
+    monkeypatch.setattr(cluster, "_on_tpu_that_may_be_a_pod", lambda: True)
+    with serving(MetadataServer) as url:
+        monkeypatch.setenv("GCE_METADATA_IP", url.removeprefix("http://").rstrip("/"))
+        theirs = clusters.GceTpuCluster.get_process_id(), clusters.GceTpuCluster.get_process_count()
+        assert cluster.place_in_cluster() == theirs == (2, 3)
+
+
+def test_the_chips_that_jax_knows_are_counted(tmp_path, monkeypatch):
+    known = [f"1AE0:{number[2:].upper()}" for number in hardware_utils._TPU_PCI_DEVICE_IDS]
+    for name in [
+        *known,
+        "1AE0:0042",
+        "10DE:0063",
+    ]:  # The last two are Google's network card and another vendor's device.
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "uevent").write_text(f"DRIVER=any\nPCI_ID={name}\nPCI_SLOT_NAME=0\n")
+    monkeypatch.setattr(cluster, "PCI_DEVICES", tmp_path)
+    assert cluster.num_tpu_chips() == len(known)

@@ -8,30 +8,26 @@ import pytest
 
 from tests.support import assert_same_run_but_for_rounding
 from uda_jax import losses, train_and_evaluate
+from uda_jax.commands.compile import abstract_run, loop_lengths, programs, transfers
 from uda_jax.methods.registry import METHODS
-from uda_jax.training import compile_check
-from uda_jax.training import config as config_module
-from uda_jax.training.compile_check import imagined_trainer, transfers
-from uda_jax.training.dispatch import make_program
-from uda_jax.training.step import make_step
+from uda_jax.training import data_loader
+from uda_jax.training.config import settings_of
 
 full = pytest.mark.full
 
 
-def trainer_for(config, devices):
-    settings = config_module.to_settings(config_module.resolve(config_module.flatten(config), {}))
-    return imagined_trainer(settings, devices, 2**34)
+def run_for(config, devices):
+    return abstract_run(settings_of(config), devices, 2**34)
 
 
 @pytest.mark.parametrize("method", [name if name == "scda" else pytest.param(name, marks=full) for name in METHODS])
-def test_a_step_lowers_for_tpu_and_cuda_with_no_call_to_the_host(make_config, eight_devices, method):
-    trainer = trainer_for(make_config(method=method, train__precision="bfloat16", data__warp=1.0), eight_devices)
-    state = trainer.layout.replicate(trainer.state_shapes())
-    (call,) = trainer.feed.calls(iter([range(1)]), None)
-    for stage in trainer.stages:
-        program = make_program(make_step(stage, trainer.settings, trainer.layout), 20, trainer.layout)
+def test_a_step_lowers_for_tpu_and_cuda_with_no_call_to_python(make_config, eight_devices, monkeypatch, method):
+    monkeypatch.setattr(data_loader, "_steps_per_call", lambda settings, parallelism: 20)
+    run = run_for(make_config(method=method, train__precision="bfloat16", data__warp=1.0), eight_devices)
+    for stage in run.state.stages:
+        program, arguments = run.steps(stage)
         for platform in ("tpu", "cuda"):
-            text = jax.export.export(program, platforms=[platform])(state, call.share, call.common).mlir_module()
+            text = jax.export.export(program, platforms=[platform])(*arguments).mlir_module()
             assert "stablehlo.convolution" in text
             assert not re.search(r"custom_call @\w*callback|stablehlo\.(infeed|outfeed|send|recv)", text)
 
@@ -49,7 +45,7 @@ def test_a_step_lowers_for_tpu_and_cuda_with_no_call_to_the_host(make_config, ei
 )
 def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_devices, method, stream, parallel):
     config = make_config(method=method, data__stream=stream, parallel=parallel, data__image_size=21)
-    for name, compiled in trainer_for(config, eight_devices).programs():
+    for name, compiled in programs(run_for(config, eight_devices)):
         moved = transfers(compiled)
         assert moved, name
         for kind, shapes, _ in moved:
@@ -68,7 +64,7 @@ def test_pdd_on_domainnets_classes_is_a_few_blocks_on_an_accelerator(platform, r
     lengths = [int(it) for it in re.findall(r"stablehlo.while.*\n\s*cond {\n.*constant dense<(\d+)>", text)]
     assert len(lengths) == text.count("stablehlo.while")
     assert sum(lengths) <= most_iterations
-    assert list(compile_check.loop_lengths(traced.jaxpr.jaxpr)) == lengths
+    assert list(loop_lengths(traced.jaxpr.jaxpr)) == lengths
 
 
 @pytest.mark.full
@@ -96,10 +92,9 @@ def test_gradient_checkpointing_repeats_work_and_changes_no_result(make_config, 
     for on in (False, True):
         config = make_config(model__gradient_checkpointing=on, **resnet)
         train_and_evaluate(config, tmp_path / str(on))
-        trainer = trainer_for(config, jax.devices()[:1])
-        state, (call,) = trainer.state_shapes(), trainer.feed.calls(iter([range(1)]), None)
-        program = make_program(make_step(trainer.stages[0], trainer.settings, trainer.layout), 1, trainer.layout)
-        operations.append(program.lower(state, call.share, call.common).cost_analysis()["flops"])
+        run = run_for(config, jax.devices()[:1])
+        program, arguments = run.steps(run.state.stages[0])
+        operations.append(program.lower(*arguments).cost_analysis()["flops"])
     assert 1.15 < operations[1] / operations[0] < 1.4
     assert_same_run_but_for_rounding(tmp_path / "True", tmp_path / "False")
 

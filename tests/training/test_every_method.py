@@ -23,7 +23,7 @@ from uda_jax import load, train_and_evaluate
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.main import main
 from uda_jax.methods.registry import METHODS
-from uda_jax.training.finished import open_finished
+from uda_jax.training.results import open_finished
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
 # Those whose state or stages depend on the backbone.
@@ -41,7 +41,7 @@ def choices(*, quick):
     )
 
 
-@choices(quick=[(name, False) for name in METHODS])
+@choices(quick=[("scda", False), ("consensus", False)])
 def test_it_learns(make_config, tmp_path, method, frozen):
     # In bfloat16, as on an accelerator. The next test trains in float32.
     recipe = {"train__steps": 60, "train__learning_rate": 0.02, "train__precision": "bfloat16", "train__log_every": 0}
@@ -97,7 +97,7 @@ def test_it_resumes_exactly_ignores_target_labels_and_agrees_on_eight_devices(
     assert_it_predicts_exports_and_explains(runs / "plain", folders[1])
 
     use_eight_devices()
-    for parallel in ("jit", "pmap"):
+    for parallel in ("jit", "pmap", "fsdp") if method in FROZEN else ("jit", "pmap"):
         run(parallel, parallel=parallel)
         assert_same_run_but_for_rounding(runs / parallel, runs / "plain")
 

@@ -9,11 +9,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.support import checkpoint_steps, read_checkpoint, read_metrics
+from tests.support import before_each_call, checkpoint_steps, read_checkpoint, read_metrics
 from uda_jax import InputError, TrainingError, train_and_evaluate
-from uda_jax.methods.base import Regulariser, Term
+from uda_jax.methods import Regulariser, Term
 from uda_jax.methods.registry import METHODS
-from uda_jax.training import dispatch, hardware
+from uda_jax.training import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +57,13 @@ def test_broken_weights_are_not_saved_though_the_loss_is_still_finite(make_confi
 
 
 @pytest.mark.full
-def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        # The runtime's own error, from an allocation that no machine can meet.
-        patch.setattr(dispatch.Dispatcher, "__call__", lambda *_, **__: jnp.ones((2**24, 2**24)).block_until_ready())
-        with pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"):
-            train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
+def test_running_out_of_memory_names_the_settings_which_may_then_be_changed(make_config, tmp_path):
+    # The runtime's own error, from an allocation that no machine can meet.
+    with (
+        before_each_call(lambda batches: jnp.ones((2**24, 2**24)).block_until_ready()),
+        pytest.raises(TrainingError, match=r"out of memory.*train.batch_size \(now 16\).*data.image_size"),
+    ):
+        train_and_evaluate(make_config(train__batch_size=16), tmp_path / "run")
     assert train_and_evaluate(make_config(train__batch_size=8), tmp_path / "run")["steps"] == 6
 
 
@@ -70,7 +71,7 @@ def test_a_full_disk_is_not_taken_for_a_lack_of_memory(make_config, tmp_path, mo
     def save(*arguments, **options):
         raise ValueError("RESOURCE_EXHAUSTED: No space left on device")
 
-    monkeypatch.setattr(ocp.Checkpointer, "save", save)
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", save)
     with pytest.raises(TrainingError, match=r"Cannot save a checkpoint in .*run/checkpoints.*No space left"):
         train_and_evaluate(make_config(), tmp_path / "run")
 

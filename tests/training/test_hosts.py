@@ -34,9 +34,9 @@ StoredRows.__getitem__ = lambda *given: sys.stdout.write(f"<read {len(rows := re
 # A run that is slow enough to be stopped half way, on any machine.
 SLOWLY = """
 import time
-from uda_jax.training.dispatch import Dispatcher
-dispatch = Dispatcher.__call__
-Dispatcher.__call__ = lambda *given: time.sleep(0.1) or dispatch(*given)
+from uda_jax.training import train
+compile_steps = train.compile_train_steps
+train.compile_train_steps = lambda *given: lambda *inputs, run=compile_steps(*given): time.sleep(0.1) or run(*inputs)
 """
 
 
@@ -51,7 +51,7 @@ def succeed(hosts):
             method, parallel, stream, marks=[] if (method, parallel, stream) == ("scda", "jit", True) else full
         )
         for method in ("scda", "pfan")
-        for parallel in ("jit", "pmap")
+        for parallel in ("jit", "pmap", "fsdp")
         for stream in (False, True)
     ],
 )
@@ -99,11 +99,11 @@ def test_two_hosts_share_frozen_features_and_a_workdir_through_a_bucket(make_con
 @pytest.mark.parametrize(
     ("workdir", "options", "message"),
     [
-        ("run", {}, r"The workdir .*home1/run is not the one that the leading host sees.*--workdir"),
+        ("run", {}, r"The workdir .*home1/run is not the one that host 0 sees.*--workdir"),
         (
             "../run",
             {"UDA_JAX_CACHE": None},
-            r"The cache .*home1/.* is not the one that the leading host sees.*UDA_JAX_CACHE",
+            r"The cache .*home1/.* is not the one that host 0 sees.*UDA_JAX_CACHE",
         ),
         ("../run", {"second": ["--config.seed=1"]}, "Hosts 0 and 1 differ in seed"),
         ("../run", {"second": ["--config.sede=1"]}, "Unknown config key 'sede'"),
@@ -116,12 +116,12 @@ def test_hosts_that_do_not_share_a_run_are_all_refused(make_config, launch, tmp_
 
 
 @full
-def test_a_host_waits_for_a_slow_leader_for_longer_than_any_timeout(make_config, launch, tmp_path):
+def test_a_host_waits_for_a_slow_primary_host_for_longer_than_any_timeout(make_config, launch, tmp_path):
     slow_data = """
 import time
-from uda_jax.training import cluster, leader
-cluster.HEARTBEAT_SECONDS, prepare = 10, leader.Leader.prepare
-leader.Leader.prepare = lambda self: time.sleep(40) or prepare(self)  # Gloo waits 30 seconds for a peer to connect.
+from uda_jax.training import cluster, train
+cluster.HEARTBEAT_SECONDS, describe = 10, train.describe_run
+train.describe_run = lambda *given: time.sleep(40) or describe(*given)  # Gloo waits 30 seconds for a peer to connect.
 """
     succeed(launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=slow_data))
 
@@ -142,13 +142,26 @@ def test_a_signal_to_one_host_stops_both_at_one_step(make_config, launch, tmp_pa
 
 
 @full
+def test_sigterm_to_one_host_ends_both_while_the_data_is_prepared(make_config, launch, tmp_path):
+    endless = """
+import time
+from uda_jax.training import train
+train.describe_run = lambda *given: print("Busy", flush=True) or time.sleep(200)
+"""
+    hosts = launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=endless)
+    hosts[0].runs_until(lambda: "Busy" in hosts[0].output)
+    hosts[1].terminate()
+    assert all("Preempted" in host.ends_with(75) for host in hosts)
+
+
+@full
 @pytest.mark.parametrize("lost", [0, 1])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "gone silent"])
 def test_losing_one_host_ends_the_other_and_both_resume(make_config, launch, tmp_path, lost, number):
     config, workdir = make_config(train__steps=30, train__checkpoint_every=2), tmp_path / "run"
     impatiently = "from uda_jax.training import cluster; cluster.HEARTBEAT_SECONDS = 15"
     hosts = launch.two_hosts(config, workdir, devices=1, before=SLOWLY + impatiently)
-    hosts[0].runs_until(lambda: (workdir / "checkpoints" / "4").exists())
+    hosts[0].runs_until(lambda: (workdir / "checkpoints" / "4" / "manifest.json").exists())
     hosts[lost].send_signal(number)
     assert hosts[1 - lost].wait(60) in (75, -signal.SIGABRT)  # The second is JAX's own way to end a process.
     launch.close()
@@ -164,13 +177,13 @@ def test_domainnets_config_is_killed_and_resumes_on_hosts_that_jax_numbers_backw
     benchmark.write_stand_in(tmp_path, 2 * 345)
     # The shipped config, ResNet-101 included, but for its weights, its steps and the size of its images.
     data = {"root": str(tmp_path), "source": "real", "target": "quickdraw", "image_size": 32}
-    config = {"data": data, "model": {"weights": "none"}, "train": {"steps": 12, "checkpoint_every": 4}}
+    config = {"data": data, "model": {"weights": "none"}, "train": {"steps": 6, "checkpoint_every": 2}}
 
     def start(name):
         flags = "--config=scda_domainnet", "--config.train.report=False"
         return launch.two_hosts(config, tmp_path / name, *flags, devices=1, before=NUMBERED_BACKWARDS, XLA_FLAGS=None)
 
-    start("run")[1].runs_until((tmp_path / "run" / "checkpoints" / "4").exists)
+    start("run")[1].runs_until((tmp_path / "run" / "checkpoints" / "2" / "manifest.json").exists)
     launch.close()
     assert not (tmp_path / "run" / "result.json").exists()
     assert "Resuming from step" in succeed(start("run"))[1]
@@ -249,7 +262,8 @@ def test_only_a_process_that_was_started_in_a_cluster_looks_for_one(
 ):
     joined = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: joined.append(options))
-    monkeypatch.setattr(cluster.cloud_tpu_init, "running_in_cloud_tpu_vm", on_tpu)
+    monkeypatch.setattr(cluster, "num_tpu_chips", lambda: 4 * on_tpu)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu")
     for name in ("JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY", "TPU_WORKER_HOSTNAMES", "TPU_PROCESS_ADDRESSES"):
         monkeypatch.delenv(name, raising=False)
     for name, value in environment.items():

@@ -5,7 +5,6 @@ import re
 import shutil
 
 import pytest
-from uda_jax.configs import scda_domainnet
 
 from tests.support import (
     OFFICE31,
@@ -16,7 +15,9 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.training import config, duration
+from uda_jax.configs import scda_domainnet
+from uda_jax.training import hardware
+from uda_jax.training.config import flatten, resolve, to_settings
 
 
 @pytest.mark.full
@@ -47,17 +48,15 @@ def test_skipped_images_are_named(make_config, folders, tmp_path, caplog):
 
 
 def test_on_a_cpu_the_time_follows_from_the_networks_operations(monkeypatch, caplog):
-    assert duration._operations_per_second() > 0
-    monkeypatch.setattr(duration, "_operations_per_second", lambda: 1e11)
-    monkeypatch.setattr(duration.jax, "default_backend", lambda: "cpu")
-    given = config.flatten(scda_domainnet.get_config())
+    assert hardware._operations_per_second() > 0
+    monkeypatch.setattr(hardware, "_operations_per_second", lambda: 1e11)
+    monkeypatch.setattr(hardware.jax, "default_backend", lambda: "cpu")
+    given = flatten(scda_domainnet.get_config())
     # ResNet-101 takes 7.8 billion multiplications and as many additions an image (He et al., 2016, and torchvision).
-    days = 30_000 * 64 * 3 * 15.6e9 / (duration._EFFICIENCY * 1e11) / 86_400
+    days = 30_000 * 64 * 3 * 15.6e9 / (hardware._EFFICIENCY * 1e11) / 86_400
     with caplog.at_level("INFO", "uda_jax"):
         for frozen in (False, True):
-            duration.announce_time_on_cpu(
-                config.to_settings(config.resolve(given | {"model.freeze_backbone": frozen}, {}))
-            )
+            hardware.announce_time_on_cpu(to_settings(resolve(given | {"model.freeze_backbone": frozen}, {})))
     (said,) = re.findall(r"resnet101 for 30000 steps will take roughly (\d+) days.*model.freeze_backbone", caplog.text)
     assert int(said) == pytest.approx(days, rel=0.1)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import assert_same_run, interrupt_at, write_class_folders
 from uda_jax import InputError, configs, train_and_evaluate
 from uda_jax.config_files import load_config
-from uda_jax.training import config
+from uda_jax.training.config import flatten, resolve, to_settings
 
 SCDA = {
     "method": "scda",
@@ -46,7 +46,7 @@ DEPARTURES = {
 
 
 def resolved(name):
-    return config.resolve(config.flatten(load_config(name, {})), {})
+    return resolve(flatten(load_config(name, {})), {})
 
 
 def test_every_paper_config_has_a_recipe_here():
@@ -64,7 +64,7 @@ def test_scdas_schedules_are_the_authors_which_count_steps(name):
     values, step = resolved(name), np.arange(0, 20_000, 500)
     progress = step / values["train.steps"]
     np.testing.assert_allclose(np.tanh(values["scda.reversal_ramp"] * progress), np.tanh(step / 2000))
-    rate = config.to_settings(values).recipe.optimiser_for("any", bool).rate(progress)
+    rate = to_settings(values).recipe.optimiser_for("any", bool).rate(progress)
     np.testing.assert_allclose(rate, 0.01 * (1 + 0.001 * step) ** -0.75)
 
 
@@ -74,6 +74,7 @@ def test_a_run_from_before_a_config_was_corrected_goes_on_with_the_same_command(
         write_class_folders(tmp_path / "office" / domain, per_class=4, seed=seed)
     small = {"data.root": str(tmp_path / "office"), "model.backbone": "small_cnn", "data.image_size": "16"}
     small |= {"train.steps": "6", "train.checkpoint_every": "2", "train.report": "False", "method": "source_only"}
+    small |= {"train.log_every": "1"}
     earlier, corrected = (load_config("pfan_office31", small | it) for it in ({"train.batch_size": "32"}, {}))
     with interrupt_at(3):
         train_and_evaluate(earlier, tmp_path / "run")

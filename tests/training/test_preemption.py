@@ -9,9 +9,7 @@ import shutil
 import signal
 import time
 import types
-from unittest import mock
 
-import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
@@ -24,11 +22,11 @@ from tests.support import (
     interrupt_at,
     read_checkpoint,
     read_metrics,
+    wait_until,
     when_step_begins,
 )
 from uda_jax import InputError, Preempted, TrainingError, train_and_evaluate
-from uda_jax.training import checkpoints as checkpoints_module
-from uda_jax.training import journal, lock, recorder
+from uda_jax.training import checkpoints, lock, metrics, train
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_on
     workdir, chance, saves_cut_off = tmp_path / "run", random.Random(0), 0
 
     def saving():
-        return set(workdir.glob("checkpoints/.incomplete-*"))
+        return set(workdir.glob("checkpoints/*.orbax-checkpoint-tmp*"))
 
     for number in range(kills):
         before, goal = saving(), logged_steps(workdir) + chance.randint(1, 6)
@@ -78,16 +76,16 @@ def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_on
 @pytest.mark.full
 def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, monkeypatch):
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "plain")
-    save, later_steps = checkpoints_module.Checkpoints.save, []
+    write, later_steps = ocp.AsyncOptions, []
 
-    def save_late(*arguments):
-        deadline = time.monotonic() + 60
-        while not later_steps:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        save(*arguments)
+    def options_that_finish_late(post_finalization_callback):
+        def finish():
+            wait_until(lambda: later_steps)
+            post_finalization_callback()
 
-    monkeypatch.setattr(checkpoints_module.Checkpoints, "save", save_late)
+        return write(post_finalization_callback=finish)
+
+    monkeypatch.setattr(ocp, "AsyncOptions", options_that_finish_late)
     with when_step_begins(5, lambda: later_steps.append(5)):
         train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "run")
     assert_same_bits(read_checkpoint(tmp_path / "run", 3), read_checkpoint(tmp_path / "plain", 3))
@@ -132,13 +130,15 @@ def test_checkpoints_that_cannot_be_used_are_left_as_they_are(make_config, tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From Orbax's other, unfinished writes.
-def test_a_write_that_fails_in_the_background_stops_the_run_and_keeps_the_last_checkpoint(make_config, tmp_path):
+def test_a_write_that_fails_in_the_background_stops_the_run_and_keeps_the_last_checkpoint(
+    make_config, tmp_path, caplog
+):
+    caplog.set_level("CRITICAL", "absl")  # Orbax's tracebacks would take pytest's own files over the limit.
     config, workdir = make_config(train__steps=10_000, train__checkpoint_every=2), tmp_path / "run"
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk():
-        while not (workdir / "checkpoints" / "2").exists():
-            time.sleep(0.01)
+        wait_until((workdir / "checkpoints" / "2").exists)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
 
     try:
@@ -146,7 +146,7 @@ def test_a_write_that_fails_in_the_background_stops_the_run_and_keeps_the_last_c
             train_and_evaluate(config, workdir)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in (workdir / "checkpoints").iterdir()] == ["2"]
+    assert checkpoint_steps(workdir) == [2]
     assert read_checkpoint(workdir)["step"] == 2
 
 
@@ -154,7 +154,7 @@ def test_a_log_that_cannot_be_written_stops_the_run_with_the_path(make_config, t
     def write(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(journal.Journal, "write", write)
+    monkeypatch.setattr(metrics.MetricWriter, "_append", write)
     with pytest.raises(TrainingError, match=rf"Cannot write to {tmp_path}/run \(No space left"):
         train_and_evaluate(make_config(), tmp_path / "run")
 
@@ -203,22 +203,27 @@ def test_a_run_that_was_taken_for_dead_writes_no_more(make_config, tmp_path):
     assert lease.read_text() == "another\n0\n"
 
 
-def test_a_checkpoint_that_does_not_read_back_is_not_saved_and_costs_no_earlier_one(tmp_path, monkeypatch):
-    checkpoints, arrays = checkpoints_module.Checkpoints(tmp_path), {"weights": np.arange(3.0), "step": np.array(1)}
-    for step in (1, 2):
-        checkpoints.save(step, arrays, None)
-    # Orbax then writes no array, and reports no error.
-    monkeypatch.setattr(ocp.type_handlers.NumpyHandler, "serialize", mock.AsyncMock(return_value=[]))
-    with pytest.raises(TrainingError, match="step 3 did not read back"):
-        checkpoints.save(3, arrays, None)
-    assert checkpoints.steps() == [1, 2]
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_checkpoint_that_does_not_read_back_does_not_count(make_config, tmp_path, monkeypatch):
+    def lose_the_arrays():
+        wait_until((tmp_path / "run" / "checkpoints" / "2").exists)
+        monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", finalize_and_lose_the_arrays)
+
+    def finalize_and_lose_the_arrays(self, directory, finalize=ocp.StandardCheckpointHandler.finalize):
+        finalize(self, directory)
+        shutil.rmtree(directory / "ocdbt.process_0")
+
+    with when_step_begins(3, lose_the_arrays), pytest.raises(TrainingError, match="step 4 did not read back"):
+        train_and_evaluate(make_config(train__checkpoint_every=2), tmp_path / "run")
+    assert checkpoints.saved_steps(tmp_path / "run" / "checkpoints") == [2]
 
 
 def test_a_run_that_gets_no_warning_loses_only_minutes(make_config, tmp_path, monkeypatch):
     config = make_config(train__steps=9, train__log_every=0)
     with monkeypatch.context() as patch:
-        clock = types.SimpleNamespace(monotonic=lambda: 0)
-        patch.setattr(recorder, "time", clock, raising=False)
+        clock = types.SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter)
+        for module in (train, checkpoints):
+            patch.setattr(module, "time", clock)
         with when_step_begins(3, lambda: setattr(clock, "monotonic", lambda: 301)), interrupt_at(7):
             train_and_evaluate(config, tmp_path / "run")
     assert checkpoint_steps(tmp_path / "run") == [4]

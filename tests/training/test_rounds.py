@@ -2,31 +2,31 @@ import jax
 import numpy as np
 import pytest
 
-from uda_jax.training import config
-from uda_jax.training.feed import TrainingData
-from uda_jax.training.rounds import in_chunks, make_begin_round
-from uda_jax.training.sharding import Layout
-from uda_jax.training.trainer import Trainer
+from uda_jax.training.config import settings_of
+from uda_jax.training.data_loader import TrainingData
+from uda_jax.training.rounds import in_chunks, jit_begin_round
+from uda_jax.training.sharding import Parallelism
+from uda_jax.training.state import seed_key, sizes_of, state_initialiser
 
 
 @pytest.mark.parametrize("rows", [1, 256, 257, 700])
 def test_every_row_comes_back_once_and_in_order(rows):
-    layout, inputs = Layout(jax.devices()), np.arange(rows, dtype=np.float32)[:, None]
-    outputs = jax.jit(lambda inputs: in_chunks(lambda chunk: {"sum": chunk + 0.5}, inputs, layout.by_rows))(inputs)
+    parallelism, inputs = Parallelism(tuple(jax.devices())), np.arange(rows, dtype=np.float32)[:, None]
+    outputs = jax.jit(lambda inputs: in_chunks(lambda chunk: {"sum": chunk + 0.5}, inputs, parallelism))(inputs)
     np.testing.assert_array_equal(outputs["sum"], inputs + 0.5)
 
 
 def test_selecting_from_120_000_images_takes_little_memory_which_the_devices_share(eight_devices):
     given = {"method": "pfan", "model.backbone": "small_cnn", "data.image_size": 32, "data.crop": "none"}
-    settings = config.to_settings(config.resolve(given, {}))
+    settings = settings_of(given)
 
     def working_memory(devices):
-        layout = Layout(devices)
+        parallelism = Parallelism(tuple(devices))
         shapes = [((50_000, 32, 32, 3), np.uint8), ((50_000,), np.int32), ((120_001, 32, 32, 3), np.uint8)]
-        data = TrainingData(*(jax.ShapeDtypeStruct(*shape, sharding=layout.replicated) for shape in shapes))
-        trainer = Trainer(settings, data, 345, layout)
-        begin_round = make_begin_round(trainer.stages[1], trainer._plain_network, trainer._predict, layout)
-        compiled = begin_round.lower(trainer.initial_state({}), data, np.int32(0)).compile()
+        data = TrainingData(*(jax.ShapeDtypeStruct(*shape, sharding=parallelism.replicated) for shape in shapes))
+        initialise = state_initialiser(settings, data.target, sizes_of(settings, 345, 120_001), parallelism)
+        state = jax.eval_shape(initialise, seed_key(settings), {})
+        compiled = jit_begin_round(state.stages[1], state, data, parallelism).lower(state, data, np.int32(0)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     one, eight = working_memory(eight_devices[:1]), working_memory(eight_devices)

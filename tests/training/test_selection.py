@@ -9,14 +9,20 @@ import numpy as np
 import optax
 import pytest
 
-from tests.support import assert_same_run, checkpoint_steps, interrupt_at, read_metrics, read_predictions
+from tests.support import (
+    assert_same_run,
+    before_each_call,
+    checkpoint_steps,
+    interrupt_at,
+    read_metrics,
+    read_predictions,
+)
 from uda_jax import InputError, load, train_and_evaluate
 from uda_jax.evaluation.validation import VALIDATORS, Validator
-from uda_jax.methods import Regulariser, Term, own, register
+from uda_jax.methods import Regulariser, Term, register, registry
 from uda_jax.methods.registry import METHODS
-from uda_jax.training.dispatch import Dispatcher
-from uda_jax.training.examples import Examples
-from uda_jax.training.selection import Judge
+from uda_jax.training.evaluate import Evaluator
+from uda_jax.training.inputs import Examples
 
 full = pytest.mark.full
 
@@ -68,15 +74,19 @@ def test_only_the_chosen_validator_runs_on_a_bounded_sample(frozen, tmp_path):
 
 @full
 def test_all_validators_run_on_request_with_a_holdout_that_training_never_sees(frozen, tmp_path):
-    with mock.patch("uda_jax.training.run.Judge", wraps=Judge) as judge:
+    with (
+        mock.patch("uda_jax.training.train.Evaluator", wraps=Evaluator) as made,
+        before_each_call(calls := mock.Mock()),
+    ):
         result = train_and_evaluate(frozen(train__validator="dev", train__other_validators="All"), tmp_path / "run")
     line = read_metrics(tmp_path / "run")[-1]
     assert {name for name in line if "validator" in name} == {f"validator/{name}" for name in VALIDATORS}
     assert result["selection"]["score"] == line["validator/dev"]
-    trainer, examples = judge.call_args.args
+    examples, (batches,) = made.call_args.args[1], calls.call_args.args
     assert sorted(examples.held_out_labels) == [0, 1, 2]
     trained_on, held_out = (
-        {row.tobytes() for row in np.asarray(it)} for it in (trainer.data.source, examples.held_out[:])
+        {row.tobytes() for row in np.asarray(it)}
+        for it in (batches.replicated.resident[0][: len(examples.source)], examples.held_out[:])
     )
     assert (len(trained_on), len(held_out - trained_on)) == (18, 3)
 
@@ -102,7 +112,7 @@ def test_a_collapse_is_warned_of_and_an_earlier_checkpoint_kept(frozen, tmp_path
     with scripted(*range(10, 0, -1)):  # By default, a healthy run keeps its last step whatever the scores.
         healthy = train_and_evaluate(frozen(**recipe), tmp_path / "healthy")
     assert (healthy["warnings"], healthy["selection"]["step"]) == ([], 200)
-    with mock.patch.dict(METHODS), mock.patch.dict(own._digests):
+    with mock.patch.dict(METHODS), mock.patch.dict(registry._fingerprints):
         register("collapsing")(Collapsing)
         result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")
     assert [warning["kind"] for warning in result["warnings"]] == ["collapse", "source_accuracy"]
@@ -122,12 +132,12 @@ def test_a_neighbours_baseline_is_reused_only_if_it_is_the_same_run(frozen, fold
 
     def trains_a_baseline(name, **changes):
         train_and_evaluate(frozen(**changes), runs / name)
-        with mock.patch.object(Dispatcher, "__call__", autospec=True, side_effect=Dispatcher.__call__) as dispatch:
+        with before_each_call(calls := mock.Mock()):
             result = train_and_evaluate(frozen(train__baseline=True, **changes), runs / name)
         assert result["gain"]["accuracy"] == pytest.approx(
             result["accuracy"]["selected"] - result["baseline_accuracy"]["selected"]
         )
-        return dispatch.called
+        return calls.called
 
     assert not trains_a_baseline("scda")
     assert json.loads((runs / "scda" / "result.json").read_text())["baseline_accuracy"] == plain["accuracy"]

@@ -1,6 +1,7 @@
 """From stored pixels to the network's input, on the device."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 _CROP_TRIES = 10
 # The limits of a warp of strength 1. The first two are logarithms, and a move is a share of the side.
 _WARP_ZOOM, _WARP_ASPECT, _WARP_TURN, _WARP_SLANT, _WARP_MOVE = 0.45, 0.15, math.radians(10), 0.2, 0.06
-_LARGEST_SIDE_FOR_PRODUCTS = 128  # Their work grows as its fourth power.
+_LARGEST_SIDE_FOR_PRODUCTS = 128  # The work of the products grows as the fourth power of the side.
 
 
 def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
@@ -34,8 +35,16 @@ def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> 
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if settings.flip else image
 
 
+def changed_in_unit_range(inputs: jax.Array, change: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Applies `change` to normalised images while their values are from 0 to 1, or to features as they are."""
+    if inputs.ndim != 4:
+        return change(inputs)
+    mean, std = (jnp.array(it, ndmin=4) for it in (IMAGENET_MEAN, IMAGENET_STD))
+    return (change(inputs * std + mean) - mean) / std
+
+
 def as_pixels(view: jax.Array) -> jax.Array:
-    """What the network sees, for a person to look at."""
+    """Undoes the normalisation, so that a person can look at what the network sees."""
     pixels = 255 * (view * jnp.array(IMAGENET_STD, ndmin=view.ndim) + jnp.array(IMAGENET_MEAN, ndmin=view.ndim))
     return jnp.clip(jnp.round(pixels), 0, 255).astype(jnp.uint8)
 
@@ -85,7 +94,7 @@ def warped(image: jax.Array, matrix: jax.Array, shift: jax.Array) -> jax.Array:
 
 
 def sampled_by_products(image: jax.Array, places: jax.Array) -> jax.Array:
-    """Far more arithmetic than gathering four pixels for each of `places`, but of the kind that a TPU is built for."""
+    """Samples with matrix products. That is far more arithmetic than a gather, but it is faster on a TPU."""
     rows, columns = jnp.maximum(1 - jnp.abs(places[..., None] - jnp.arange(len(image))[None, None, None]), 0)
     return jnp.sum(jnp.einsum("yxi,ijc->yxcj", rows, image) * columns[:, :, None], axis=-1)
 

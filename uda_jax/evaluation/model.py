@@ -49,9 +49,9 @@ class Forward:
         self._precision = precision or stored.config["train.precision"]
         model = stored.section(ModelSettings, "model")
         self._backbone = BACKBONES[model.backbone].build(dtype=self._precision)
-        host = stored.classifier, stored.section(METHODS[stored.classifier].Settings, stored.classifier)
+        classifier = stored.classifier, stored.section(METHODS[stored.classifier].Settings, stored.classifier)
         sizes = Sizes(len(stored.classes), stored.num_targets, model.bottleneck, model.discriminator)
-        self._network = Network(None if stored.frozen_backbone else self._backbone, (host,), sizes, lambda rows: rows)
+        self._network = Network(None if stored.frozen_backbone else self._backbone, (classifier,), sizes)
 
     @property
     def weights(self) -> Variables:

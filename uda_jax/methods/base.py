@@ -1,12 +1,13 @@
-"""What a method is: a host, which owns the classifier and the plan of training, or a regulariser, which adds terms.
+"""The interface of a method. There are two kinds.
 
-Both are Flax modules, bound under the method's name, so their parameters, state and random keys are keyed by it. They
-always see the global batch, and know nothing of devices.
+A `Classifier` owns the layers above the backbone and the plan of training. A `Regulariser` adds terms to the loss of
+any classifier. Both are Flax modules. Each is bound under the method's name, so that name is also the key of its
+parameters, its state and its random numbers. A method always sees the whole batch, and knows nothing of devices.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -17,12 +18,12 @@ from jax.typing import ArrayLike
 from uda_jax.methods.recipe import Optimiser, Recipe
 from uda_jax.models.layers import Backbone, Bottleneck, Encoding, linear
 
-# The Flax collection for what a method carries from step to step without training it, such as prototypes.
+# The Flax collection for values that a method carries from step to step without training them, such as prototypes.
 STATE = "state"
 
 
 class Sizes(NamedTuple):
-    """What a method's layers and state depend on."""
+    """The numbers that a method's layers and state depend on."""
 
     num_classes: int
     num_targets: int
@@ -32,98 +33,149 @@ class Sizes(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One step's examples. There is no field for target labels."""
+    """The examples of one step. It has no field for target labels.
 
-    source: jax.Array  # This device's share of the images, or of a frozen backbone's features.
+    Under `pmap`, the inputs and `positions` hold one device's part of the batch. The other fields hold all of it.
+    """
+
+    source: jax.Array | None  # Images, or the features of a frozen backbone. None in a run without source data.
     target: jax.Array
-    positions: jax.Array  # Where that share lies in the global batch.
-    source_labels: jax.Array  # These two cover the global batch.
-    target_index: jax.Array  # Each target image's position in its domain.
+    positions: jax.Array  # The position of each row in the whole batch.
+    source_labels: jax.Array
+    target_index: jax.Array  # The position of each target image in its domain.
+    views: dict[str, jax.Array] | None = None  # The step adds these, under the names `<method>/<view>`.
+
+
+class View(NamedTuple):
+    """A further copy of one domain's batch, with an augmentation of its own.
+
+    Attributes:
+        augment: A pure function `(key, example) -> example`. It gets one image `[side, side, 3]` with values from 0 to
+            1, after the config's crop and flip have been drawn again. With a frozen backbone it gets one row of
+            features `[width]` instead.
+        domain: The domain whose batch is copied.
+    """
+
+    augment: Callable[[jax.Array, jax.Array], jax.Array]
+    domain: Literal["source", "target"] = "target"
 
 
 class Outputs(NamedTuple):
-    """What the network makes of one domain's images."""
+    """The network's outputs for some images.
+
+    Attributes:
+        features: `[rows, width]`, the input of the head.
+        logits: `[rows, classes]`.
+        maps: The backbone's last maps, `[rows, height, width, channels]`. A frozen backbone has none.
+        extras: Whatever else the classifier's `predict` returns, such as the logits of other heads. It may be any
+            pytree with a row for each image.
+    """
 
     features: jax.Array
     logits: jax.Array
     maps: jax.Array | None = None
-    extras: Any = None  # The host's own: any pytree with a row for each image, such as the logits of its other heads.
+    extras: Any = None
 
 
 class Record(NamedTuple):
-    """The forward pass from which the host and every regulariser compute their terms.
+    """The forward pass from which the classifier and every regulariser compute their terms.
 
     Attributes:
-        source: The source batch's `features` `[rows, width]`, `logits` `[rows, classes]`, and the backbone's last
-            `maps` `[rows, height, width, channels]`, which a frozen backbone lacks.
+        source: The `Outputs` for the source batch. They have no rows in a phase that does not use the source.
         target: The same for the target batch.
         source_labels: `[rows]`.
-        target_index: `[rows]`, each target image's position in its domain.
+        target_index: `[rows]`, the position of each target image in its domain.
         head: Maps source features to logits, with no dropout.
-        target_head: The same for target features. Most hosts have one head for both.
+        target_head: The same for target features. Most classifiers have one head for both domains.
         progress: The share of the run's steps that are done.
+        views: The `Outputs` for each of the views that the method asked for, by name.
+        variables: `variables()` returns the `params` and `batch_stats` that predictions use, without gradient.
+        predict: `predict(variables, "target")` runs the network with other such variables, as in evaluation, and
+            returns its `Outputs`. The second argument may also be "source" or the name of a view.
     """
 
     source: Outputs
-    target: Outputs  # Either has no rows in a phase that does not use its domain.
+    target: Outputs
     source_labels: jax.Array
     target_index: jax.Array
     head: Callable[[jax.Array], jax.Array]
     target_head: Callable[[jax.Array], jax.Array]
     progress: jax.Array
-    backbone: dict[str, Any]  # Its variables, or nothing if it is frozen.
-    encode_source: Callable[[dict[str, Any]], Encoding]  # The source batch through other such variables, as in scoring.
+    backbone: dict[str, Any]  # Private. The backbone's variables, which are empty if it is frozen.
+    encode_source: Callable[[dict[str, Any]], Encoding]  # Private. Runs the source batch through other such variables.
+    views: Mapping[str, Outputs] = {}
+    variables: Callable[[], dict[str, Any]] = dict
+    predict: Any = None
 
 
 class Term(NamedTuple):
-    """A part of the loss, which is the sum of `weight * value`. The logs show `value`."""
+    """One part of the loss. The loss is the sum of `weight * value` over all terms, and the log shows each `value`."""
 
     value: jax.Array
     weight: ArrayLike = 1.0
 
 
 class DomainOutputs(NamedTuple):
-    """The outputs for every image of both domains, without augmentation, at the start of a round.
+    """The network's outputs for every image of both domains, without augmentation, at the start of a round.
 
-    The rows are split over the devices, and have no maps.
+    Attributes:
+        round: The number of the round within its stage, from 0.
+        source: The `Outputs` for the whole source, without maps. None in a run without source data.
+        source_labels: A label for each row of `source`.
+        target: The `Outputs` for the whole target, in the order that `Record.target_index` refers to.
     """
 
-    round: jax.Array  # From 0.
-    source: Outputs
+    round: jax.Array
+    source: Any
     source_labels: jax.Array
     target: Outputs
-    backbone: dict[str, Any] | None = None  # Its variables, as in `Record`.
+    backbone: dict[str, Any] | None = None  # Private, as in `Record`.
 
 
 class RoundSummary(NamedTuple):
-    """A round as the host's variables describe it, so that a resumed run knows it too."""
+    """What the trainer needs to know of a round. It is read from the method's state, so it survives a resume."""
 
-    figures: dict[str, jax.Array]  # For the log.
-    pseudo_labels: jax.Array | None = None  # For scoring: one for each target image, or -1 for one that has none.
-    target_pool: jax.Array | None = None  # Marks the target images that batches come from. With none marked, all do.
+    figures: dict[str, jax.Array]  # Values for the log.
+    pseudo_labels: jax.Array | None = None  # Only scored. There is one for each target image, or -1 if it has none.
+    target_pool: jax.Array | None = None  # Marks the target images that batches are drawn from. No marks means all.
 
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """One forward pass and one update. Parameters that none of `optimisers` selects stay exactly as they are."""
+    """One forward pass and one update of the parameters.
 
-    loss: Callable[[Any, Record], dict[str, Term]]  # Called with the bound host.
+    Attributes:
+        loss: A function of the classifier and a `Record` that returns the terms, such as `cls.loss`.
+        optimisers: From `recipe.optimisers(...)`. Parameters that none of them selects stay as they are.
+        uses_source: Whether the source batch goes through the network.
+        uses_target: Whether the target batch does.
+        regularised: Whether the regularisers add their terms to this loss.
+    """
+
+    loss: Callable[[Any, Record], dict[str, Term]]
     optimisers: tuple[Optimiser, ...]
     uses_source: bool = True
     uses_target: bool = True
-    regularised: bool = True  # Whether the regularisers' terms join this loss.
+    regularised: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """A share of the run's steps, each of which runs all of `phases` in turn on one batch."""
+    """A part of the run in which every step does the same.
+
+    Attributes:
+        phases: A step runs all of these in turn, on one batch.
+        share: The stage's length, relative to the shares of the other stages.
+        rounds: The number of equal rounds into which it is cut.
+        begin_round: A function of the classifier and a `DomainOutputs`, which is called at the start of each round. It
+            may set the classifier's variables. Like a step, it must be pure and have fixed shapes.
+    """
 
     phases: tuple[Phase, ...]
     share: float = 1.0
     rounds: int = 1
-    # Both are called with the bound host. `begin_round` is pure and fixed-shape like a step, and may set any variable.
     begin_round: Callable[[Any, DomainOutputs], None] | None = None
-    describe_round: Callable[[Any], RoundSummary] | None = None
+    describe_round: Callable[[Any], RoundSummary] | None = None  # Private.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,14 +184,14 @@ class NoSettings:
 
 
 class Method(nn.Module):
-    """What hosts and regularisers have in common."""
+    """What classifiers and regularisers have in common."""
 
     settings: Any  # An instance of `Settings`.
     sizes: Sizes
 
     Settings: ClassVar[type] = NoSettings  # A frozen dataclass, which becomes this method's section of the config.
-    needs: ClassVar[frozenset[str]] = frozenset()  # Among "maps", and what hosts provide.
-    recipe: ClassVar[Recipe] = Recipe()  # A regulariser's counts only on the plain classifier.
+    needs: ClassVar[frozenset[str]] = frozenset()  # It may hold "maps", and anything in a classifier's `provides`.
+    recipe: ClassVar[Recipe] = Recipe()  # A regulariser's recipe is used only if it runs on the plain classifier.
 
     @property
     def class_prior(self) -> np.ndarray | None:
@@ -147,8 +199,13 @@ class Method(nn.Module):
         return np.array(self.sizes.class_prior, np.float32) if self.sizes.class_prior else None
 
     @classmethod
+    def views(cls, settings: Any) -> Mapping[str, View]:
+        """The further views of each batch that this method needs. Their outputs arrive in `Record.views`."""
+        return {}
+
+    @classmethod
     def assumes_balance(cls, settings: Any) -> bool:
-        """Whether a term spreads the predictions evenly without a prior, so that an uneven target gets a warning."""
+        """Whether a term spreads predictions evenly over the classes. An uneven target then gets a warning."""
         return False
 
 
@@ -193,14 +250,16 @@ class Classifier(Method):
 
 
 class Regulariser(Method):
-    """Adds terms to a host's loss. It is a Flax module, so it may have layers, which train with the host's."""
+    """A method that adds terms to a classifier's loss. It may have layers, which train with the classifier's."""
+
+    uses_source: ClassVar[bool] = True  # If it never reads `record.source`, set this to False.
 
     def __call__(self, record: Record) -> dict[str, Term]:
         raise NotImplementedError
 
 
 def pretraining_then_rounds(method: Any, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
-    """The source alone for `settings.pretraining` of the steps, and then `settings.rounds` of the method's own loss."""
+    """Two stages: training on the source alone, and then `settings.rounds` rounds of the method's own loss."""
     on_source = Phase(Classifier.loss, recipe.optimisers(), uses_target=False, regularised=False)
     return (
         Stage((on_source,), share=settings.pretraining),
@@ -215,5 +274,6 @@ def pretraining_then_rounds(method: Any, settings: Any, recipe: Recipe) -> tuple
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    """The mean over the rows that `mask` marks, or over all rows."""
     each = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return each.mean() if mask is None else (each * mask).sum() / mask.sum().clip(min=1)

@@ -1,89 +1,110 @@
-"""The backbone, the host and the regularisers as one Flax module."""
+"""The backbone, the classifier and the regularisers as one Flax module, and its forward pass in training."""
 
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import traverse_util
 
-from uda_jax.methods.base import Batch, Classifier, Outputs, Phase, Record, Sizes, Term
+from uda_jax.methods.base import STATE, Batch, Classifier, Outputs, Record, Sizes
 from uda_jax.methods.registry import METHODS
 from uda_jax.models.layers import Backbone, Encoding
 
 
 class Network(nn.Module):
-    backbone: Backbone | None  # None if it is frozen: the inputs are then its features.
-    methods: tuple[tuple[str, Any], ...]  # Each method's name and settings, the host first.
+    backbone: Backbone | None  # None if the backbone is frozen. The inputs are then its features.
+    methods: tuple[tuple[str, Any], ...]  # The name and the settings of each method. The classifier comes first.
     sizes: Sizes
-    gather: Callable[[Any], Any]  # From this device's rows to the global batch.
+    gather: Callable[[Any], Any] = lambda rows: rows  # Collects the rows of all devices into the whole batch.
 
     def setup(self) -> None:
         for name, settings in self.methods:
             setattr(self, name, METHODS[name](settings, self.sizes))
 
     def __call__(self, inputs: jax.Array) -> Outputs:
-        """Predicts, with batch norm's running statistics, as for target images."""
+        """Predicts for target images, with batch norm's running statistics."""
         is_target = jnp.ones(inputs.shape[0], bool)
-        return self._host().predict(
-            self._encode(inputs, is_target, train=False)._replace(is_target=is_target), train=False
-        )
+        encoding = _encode(self, inputs, is_target, train=False)
+        return classifier_of(self).predict(encoding._replace(is_target=is_target), train=False)
 
-    def terms(self, phase: Phase, batch: Batch, progress: jax.Array) -> dict[str, Term]:
-        """The terms of one phase's loss, named `<method>/<term>`."""
-        host_name, *regularisers = (name for name, _ in self.methods)
-        regularisers = regularisers if phase.regularised else []
-        used = [phase.uses_source or bool(regularisers), phase.uses_target or bool(regularisers)]
-        record = self._record(batch, progress, np.flatnonzero(used).tolist())
-        by_method = {host_name: phase.loss(self._host(), record)}
-        by_method |= {name: getattr(self, name)(record) for name in regularisers}
-        return {f"{method}/{name}": term for method, terms in by_method.items() for name, term in terms.items()}
 
-    def on_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self._host(), *arguments)
+def classifier_of(network: Network) -> Classifier:
+    """The classifier of a network that is bound to its variables."""
+    return getattr(network, network.methods[0][0])
 
-    def _record(self, batch: Batch, progress: jax.Array, domains: list[int]) -> Record:
-        """`domains` has 0 for the source and 1 for the target."""
 
-        def is_target(rows: jax.Array) -> jax.Array:
-            return jnp.tile(jnp.array(domains, bool), len(rows))
+def forward_pass(network: Network, batch: Batch, progress: jax.Array, used: Mapping[str, str]) -> dict[str, Record]:
+    """Runs the network in training mode, and returns a `Record` for each method.
 
-        def rows_of(domain: int) -> Outputs:
-            own = slice(domains.index(domain), None, len(domains)) if domain in domains else slice(0)
-            return jax.tree.map(lambda rows: rows[own], outputs)
+    Args:
+        network: Bound to its variables.
+        batch: Already augmented.
+        progress: The share of the run's steps that are done.
+        used: The parts of the batch to run, each with its domain. A part is "source", "target" or a view.
+    """
+    inputs: dict[str, Any] = {"source": batch.source, "target": batch.target, **(batch.views or {})}
+    outputs = dict(zip(used, _run(network, [inputs[name] for name in used], [*used.values()], train=True), strict=True))
+    no_rows = jax.tree.map(lambda rows: rows[:0], next(iter(outputs.values())))
 
-        def encode_source(variables: dict[str, Any]) -> Encoding:
-            if self.backbone is None:
-                return self.gather(Encoding(batch.source, None))
-            return self.gather(self.backbone.apply(variables, batch.source, train=False))
+    def predict(method: str, variables: dict[str, Any], name: str = "target") -> Outputs:
+        name = name if name in ("source", "target") else f"{method}/{name}"
+        variables = {STATE: network.variables.get(STATE, {}), **variables}
+        results: Any = network.apply(variables, [inputs[name]], [used.get(name, name)], train=False, method=_run)
+        return results[0]
 
-        # Both domains take one pass, so that batch norm sees both. They are interleaved, because joining them end to
-        # end would move images between devices.
-        inputs = jax.lax.collapse(jnp.stack([(batch.source, batch.target)[each] for each in domains], axis=1), 0, 2)
-        encoding = self.gather(self._encode(inputs, is_target(batch.source), train=True))
-        host = self._host()
-        outputs = host.predict(encoding._replace(is_target=is_target(batch.source_labels)), train=True)
+    def encode_source(variables: dict[str, Any]) -> Encoding:
+        if network.backbone is None:
+            return network.gather(Encoding(inputs["source"], None))
+        return network.gather(network.backbone.apply(variables, batch.source, train=False))
+
+    def record_for(method: str) -> Record:
         return Record(
-            source=rows_of(0),
-            target=rows_of(1),
+            source=outputs.get("source", no_rows),
+            target=outputs.get("target", no_rows),
             source_labels=batch.source_labels,
             target_index=batch.target_index,
-            head=host.head,
-            target_head=host.target_head,
+            head=classifier_of(network).head,
+            target_head=classifier_of(network).target_head,
             progress=progress,
-            backbone=backbone_variables(self.variables),
+            backbone=backbone_variables(network.variables),
             encode_source=encode_source,
+            views={name.partition("/")[2]: rows for name, rows in outputs.items() if name.startswith(f"{method}/")},
+            variables=functools.partial(_variables_for_predicting, network, batch.target),
+            predict=functools.partial(predict, method),
         )
 
-    def _encode(self, inputs: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
-        if self.backbone is None:
-            return Encoding(inputs, None)
-        return self._host().encode(self.backbone, inputs, is_target, train=train)
-
-    def _host(self) -> Classifier:
-        return getattr(self, self.methods[0][0])
+    return {method: record_for(method) for method, _ in network.methods}
 
 
 def backbone_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: held["backbone"] for name, held in variables.items() if "backbone" in held}
+    return {name: collection["backbone"] for name, collection in variables.items() if "backbone" in collection}
+
+
+def _run(network: Network, parts: Sequence[jax.Array], domains: Sequence[str], *, train: bool) -> list[Outputs]:
+    """Runs all parts of a batch in one pass, so that batch norm sees them all, and returns the outputs for each."""
+
+    def is_target(rows: jax.Array) -> jax.Array:
+        return jnp.tile(jnp.array([domain == "target" for domain in domains]), len(rows) // len(parts))
+
+    # The parts are interleaved, because joining them end to end would move images between devices.
+    inputs = jax.lax.collapse(jnp.stack(parts, axis=1), 0, 2)
+    encoding = network.gather(_encode(network, inputs, is_target(inputs), train=train))
+    outputs = classifier_of(network).predict(encoding._replace(is_target=is_target(encoding.pooled)), train=train)
+    return [jax.tree.map(operator.itemgetter(slice(first, None, len(parts))), outputs) for first in range(len(parts))]
+
+
+def _encode(network: Network, inputs: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
+    if network.backbone is None:
+        return Encoding(inputs, None)
+    return classifier_of(network).encode(network.backbone, inputs, is_target, train=train)
+
+
+def _variables_for_predicting(network: Network, inputs: jax.Array) -> dict[str, Any]:
+    """Layers that only a loss uses are left out. They may not exist yet when the network is being initialised."""
+    needed = traverse_util.flatten_dict(jax.eval_shape(network.init, jax.random.key(0), inputs))
+    present = traverse_util.flatten_dict(dict(network.variables))
+    return jax.lax.stop_gradient(traverse_util.unflatten_dict({it: present[it] for it in needed if it[0] != STATE}))

@@ -1,58 +1,83 @@
-"""How a host trains: its settings under `train.`, and the optimisers that they describe."""
+"""How a classifier trains: its settings under `train.`, and the optimisers that those describe."""
 
 import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from uda_jax.fields import bounded, one_of
 
+CUSTOM = "custom"  # What a workdir records as `train.optimiser` if the config holds an optax transformation.
+
 
 @dataclasses.dataclass(frozen=True)
 class Optimiser:
-    """Updates a group of parameters. Phases that use one name share its state, such as momentum."""
+    """How one group of parameters is updated. Phases that use the same name share the state, such as momentum."""
 
     name: str
-    selects: Callable[[str], bool]  # From a parameter's path, such as "source_only/classifier/kernel".
-    direction: optax.GradientTransformation  # Gradients to an update, before the rate and its minus sign.
-    rate: Callable[[jax.Array], jax.Array]  # From the share of the run that is done.
+    selects: Callable[[str], bool]  # Takes a parameter's path, such as "source_only/classifier/kernel".
+    direction: optax.GradientTransformation  # Its result is multiplied by the rate and subtracted from the parameters.
+    rate: Callable[[jax.Array], jax.Array]  # Takes the share of the run that is done.
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A method's defaults for the config's `train.` keys of the same names. These are the SCDA authors'."""
+    """A method's defaults for the `train.` keys of the same names. The values here are those of SCDA's authors."""
 
     steps: int = bounded(20_000, at_least=1, below=2**31)
     batch_size: int = bounded(32, at_least=2, at_most=2**16)  # Batch norm needs two rows.
     learning_rate: float = bounded(0.01, at_least=0)
-    backbone_rate: float = bounded(0.1, at_least=0)  # As a share of the learning rate.
-    rate_decay: float = bounded(20.0, at_least=0)  # At 20,000 steps, this is the authors' 0.001 a step.
+    backbone_rate: float = bounded(0.1, at_least=0)  # The backbone's learning rate, as a share of `learning_rate`.
+    rate_decay: float = bounded(20.0, at_least=0)  # At 20,000 steps, this is the authors' 0.001 for each step.
     momentum: float = bounded(0.9, at_least=0, below=1)
     nesterov: bool = True
     weight_decay: float = bounded(1e-3, at_least=0)
-    backbone_optimiser: str = one_of("sgd", ("sgd", "relative_adam"))
-
-    def optimiser_for(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
-        """SGD at the rate `factor · learning_rate · (1 + rate_decay · progress)^-0.75`."""
-        direction = optax.chain(
-            optax.add_decayed_weights(self.weight_decay), optax.trace(self.momentum, nesterov=self.nesterov)
-        )
-
-        def rate(progress: jax.Array) -> jax.Array:
-            return factor * self.learning_rate * (1 + self.rate_decay * progress) ** -0.75
-
-        return Optimiser(name, selects, direction, rate)
+    backbone_optimiser: str = one_of("sgd", ("sgd", "relative_adam"))  # With "sgd", the backbone follows `optimiser`.
+    optimiser: str | optax.GradientTransformation = one_of("sgd", ("sgd", "adamw", CUSTOM))  # noqa: RUF009
+    schedule: str = one_of("inverse", ("inverse", "cosine", "constant"))
+    warmup_steps: int = bounded(0, at_least=0, below=2**31)
+    clip_norm: float = bounded(0.0, at_least=0)  # 0 turns clipping off.
 
     def optimisers(self, selects: Callable[[str], bool] = lambda path: True, name: str = "") -> tuple[Optimiser, ...]:
-        """Trains what `selects`, the backbone at its lower rate. Each such group needs a `name` of its own."""
+        """The optimisers of a `Phase`. They train the backbone at its lower rate, and the other layers at the full one.
+
+        Args:
+            selects: Says whether to train the parameter at a path, such as "backbone/conv1/kernel" or
+                "<method>/classifier/bias".
+            name: Give each different `selects` of a method its own name.
+        """
         backbone = self.optimiser_for(
             f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate
         )
-        if self.backbone_optimiser == "relative_adam":  # Each array moves by a share of its own size, as in Adafactor.
+        if self.backbone_optimiser == "relative_adam" and isinstance(self.optimiser, str):
+            # Each array moves by a share of its own size, as in Adafactor.
             direction = optax.chain(optax.scale_by_adam(), optax.scale_by_param_block_rms())
             backbone = dataclasses.replace(backbone, direction=direction)
         return backbone, self.optimiser_for(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path))
+
+    def optimiser_for(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
+        """The recipe's optimiser for one group of parameters, at `factor` times the learning rate."""
+        if not isinstance(
+            self.optimiser, str
+        ):  # A user's transformation includes its learning rate and the minus sign.
+            return Optimiser(name, selects, self.optimiser, lambda progress: jnp.float32(-factor))
+        decay = optax.add_decayed_weights(self.weight_decay)
+        if self.optimiser == "adamw":
+            direction = optax.chain(optax.scale_by_adam(b1=self.momentum), decay)
+        else:
+            direction = optax.chain(decay, optax.trace(self.momentum, nesterov=self.nesterov))
+        return Optimiser(name, selects, direction, lambda progress: factor * self.learning_rate * self._decay(progress))
+
+    def sgd(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
+        """Like `optimiser_for`, but always with SGD."""
+        return dataclasses.replace(self, optimiser="sgd").optimiser_for(name, selects, factor)
+
+    def _decay(self, progress: jax.Array) -> jax.Array:
+        if self.schedule == "inverse":
+            return (1 + self.rate_decay * progress) ** -0.75
+        return (1 + jnp.cos(jnp.pi * progress)) / 2 if self.schedule == "cosine" else jnp.ones(())
 
 
 def in_backbone(path: str) -> bool:
@@ -60,5 +85,5 @@ def in_backbone(path: str) -> bool:
 
 
 def in_encoder(path: str) -> bool:
-    """The papers' G: all that lies below the features."""
+    """Whether a parameter belongs to the papers' feature extractor G, which is the backbone and the bottleneck."""
     return in_backbone(path) or path.split("/")[1] == "bottleneck"

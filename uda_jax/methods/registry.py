@@ -1,11 +1,18 @@
-"""The methods by name, and which of them compose."""
+"""The methods by name, including those that users register, and the rules for combining them."""
 
-from collections.abc import Sequence
+import dataclasses
+import re
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+import flax.linen as nn
+
+from uda_jax.code_fingerprints import code_fingerprint
 from uda_jax.errors import InputError, unknown
 from uda_jax.methods.adda import Adda
 from uda_jax.methods.att import Att
-from uda_jax.methods.base import Classifier, Method
+from uda_jax.methods.base import Classifier, Method, Regulariser
 from uda_jax.methods.bnm import Bnm
 from uda_jax.methods.bsp import Bsp
 from uda_jax.methods.cat import Cat
@@ -16,6 +23,7 @@ from uda_jax.methods.dan import Dan
 from uda_jax.methods.dann import Dann
 from uda_jax.methods.dcan import Dcan
 from uda_jax.methods.ddc import Ddc
+from uda_jax.methods.fixmatch import FixMatch
 from uda_jax.methods.gvb import Gvb
 from uda_jax.methods.jan import Jan
 from uda_jax.methods.mada import Mada
@@ -47,6 +55,7 @@ METHODS: dict[str, type[Method]] = {
     "dann": Dann,
     "dcan": Dcan,
     "ddc": Ddc,
+    "fixmatch": FixMatch,
     "gvb": Gvb,
     "jan": Jan,
     "mada": Mada,
@@ -58,18 +67,51 @@ METHODS: dict[str, type[Method]] = {
     "symnets": Symnets,
     "tada": Tada,
 }
-# The papers' tables have these too.
+# These are in the papers' tables, but are not implemented.
 LEFT_OUT = {
     "etd": "its authors' code lacks the strength of the entropic regulariser, and their settings for Office-31",
     "mimtfl": "we found neither its code nor its formulas",
 }
 
-# The host of a lone regulariser, and what "before adaptation" means.
+# The plain classifier. A regulariser that is named alone runs on it, and "before adaptation" refers to it.
 BASELINE = "source_only"
+
+_Class = TypeVar("_Class", bound=type[Method])
+# A method's name becomes a section of the config and an attribute of the `Network`, so it cannot be one of these.
+_RESERVED = {"data", "model", "train", "seed", "method", "parallel", "backbone", "methods", "sizes", "gather", BASELINE}
+_RESERVED |= {*dir(nn.Module), "name", "parent"}
+_fingerprints: dict[str, str] = {}
+
+
+def register(name: str) -> Callable[[_Class], _Class]:
+    """A decorator that makes a `Regulariser` or a `Classifier` available as `config.method = name`.
+
+    From then on, `base_config()` has the fields of its `Settings` under `name`. Your name stays yours even if a
+    later release ships a method of that name.
+
+    Args:
+        name: In lower case letters, digits and underscores.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)) or name in _RESERVED:
+        raise InputError(f'A method cannot be named {name!r}. Use another word in lower case: @register("mine").')
+
+    def decorate(method: _Class) -> _Class:
+        if not (isinstance(method, type) and issubclass(method, Classifier | Regulariser)):
+            raise InputError(f"The method {name} must be a subclass of Regulariser or Classifier.")
+        _check_settings(name, method.Settings)
+        METHODS[name], _fingerprints[name] = method, code_fingerprint(filter(_is_the_users, method.__mro__))
+        return method
+
+    return decorate
+
+
+def own_fingerprints(names: Iterable[str]) -> dict[str, str]:
+    """A hash of the code of each of these methods that a user has registered."""
+    return {f"definitions_of_{name}": _fingerprints[name] for name in names if name in _fingerprints}
 
 
 def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
-    """The names in a method such as `mdd+scda`: its one host, then its regularisers in alphabetical order."""
+    """The names in a method such as `mdd+scda`: its one classifier, then its regularisers in alphabetical order."""
     names = [name.strip().lower() for name in method.split("+")]
     for name in names:
         if name in LEFT_OUT and name not in METHODS:
@@ -78,10 +120,12 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
             raise unknown("method", name, METHODS)
         if names.count(name) > 1:
             raise InputError(f"method={method} names {name} twice. Name it once.")
-    hosts = [name for name in names if issubclass(METHODS[name], Classifier)] or [BASELINE]
-    if len(hosts) > 1:
-        raise InputError(f"method={method}: {' and '.join(hosts)} each bring their own classifier. Keep one of them.")
-    parts = (hosts[0], *sorted(set(names) - set(hosts)))
+    classifiers = [name for name in names if issubclass(METHODS[name], Classifier)] or [BASELINE]
+    if len(classifiers) > 1:
+        raise InputError(
+            f"method={method}: {' and '.join(classifiers)} each bring their own classifier. Keep one of them."
+        )
+    parts = (classifiers[0], *sorted(set(names) - set(classifiers)))
 
     for name in parts:
         needs = METHODS[name].needs
@@ -90,7 +134,7 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
                 f"{name} needs the backbone's feature maps, and cannot work on features alone. "
                 "Set model.freeze_backbone=False."
             )
-        if lacking := needs - {"maps"} - host_class(parts[0]).provides:
+        if lacking := needs - {"maps"} - classifier_class(parts[0]).provides:
             raise InputError(
                 f"method={method}: {name} needs {', '.join(sorted(lacking))}, which {parts[0]} does not provide. "
                 f"Run {name} alone, or with another method."
@@ -99,12 +143,29 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
 
 
 def recipe_of(parts: Sequence[str]) -> Recipe:
-    """The host's. On the plain classifier it is that of a regulariser, if just one of them has its own."""
+    """The classifier's recipe. On the plain classifier, a regulariser's is used if no other regulariser has one."""
     own = {METHODS[name].recipe for name in parts[1:]} - {Recipe()}
     return own.pop() if parts[0] == BASELINE and len(own) == 1 else METHODS[parts[0]].recipe
 
 
-def host_class(name: str) -> type[Classifier]:
-    host = METHODS[name]
-    assert issubclass(host, Classifier)
-    return host
+def classifier_class(name: str) -> type[Classifier]:
+    method = METHODS[name]
+    assert issubclass(method, Classifier)
+    return method
+
+
+def _check_settings(name: str, settings: type) -> None:
+    if not (dataclasses.is_dataclass(settings) and settings.__dataclass_params__.frozen):  # type: ignore[attr-defined]
+        raise InputError(f"The Settings of {name} must be a class under @dataclasses.dataclass(frozen=True).")
+    kinds = typing.get_type_hints(settings)
+    for field in dataclasses.fields(settings):
+        kind = kinds[field.name]
+        if kind not in (bool, int, float, str) or type(field.default) is not kind:
+            raise InputError(
+                f"{name}.{field.name} must be a bool, int, float or str, with a default of that very type, "
+                "as in `weight: float = 1.0`."
+            )
+
+
+def _is_the_users(ancestor: type) -> bool:
+    return issubclass(ancestor, Method) and not ancestor.__module__.startswith("uda_jax.")

@@ -1,4 +1,4 @@
-"""What a sweep covers, from its file's `get_sweep()` and from the flags, which beat it."""
+"""What a sweep covers, from its file's `get_sweep()` and from the flags, which take precedence."""
 
 import dataclasses
 import itertools
@@ -9,8 +9,11 @@ from uda_jax.config_files import load_config_and_sweep, parsed
 from uda_jax.data.datasets import domain_name, domains_of
 from uda_jax.errors import InputError, unknown
 from uda_jax.evaluation.validation import VALIDATORS
-from uda_jax.training import config as config_module
-from uda_jax.training.config import Values
+from uda_jax.training.config import (
+    Values,
+    base_config,
+    flatten,
+)
 
 _AXIS_OF = {"method": "methods", "seed": "seeds", "data.source": "tasks", "data.target": "tasks"}
 _EXAMPLES = {
@@ -30,11 +33,11 @@ class Task(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    config: str  # As given to --config.
+    config: str  # The value of --config.
     overrides: dict[str, str]
     shared: Values  # What the config and the overrides set.
     tasks: list[Task]
-    methods: dict[str, Values]  # Each row's label, and its settings.
+    methods: dict[str, Values]  # The settings of each row of the table, by the row's label.
     seeds: list[int]
     vary: dict[str, list[Any]]
     choose: str
@@ -42,11 +45,11 @@ class Sweep:
 
 
 def load_sweep(config: str, overrides: dict[str, str], flags: Mapping[str, Any]) -> Sweep:
-    """`flags` holds `tasks`, `methods`, `seeds` and `vary` as lists of words and `choose` as one, or else None."""
+    """In `flags`, `tasks`, `methods`, `seeds` and `vary` are lists of words, and `choose` is one. Any may be None."""
     overrides = {"train.report": "False", "train.baseline": "False"} | overrides
     loaded, in_file = load_config_and_sweep(config, overrides)
-    shared = config_module.flatten(loaded)
-    values = config_module.flatten(config_module.base_config()) | shared
+    shared = flatten(loaded)
+    values = flatten(base_config()) | shared
     _check_shape(in_file)
     given = in_file | {name: it for name, it in flags.items() if it is not None}
     if flags.get("vary"):

@@ -1,13 +1,11 @@
-"""Which runs are this machine's, and on which device each goes. JAX is not started, or it would hold the devices."""
+"""Which runs this machine trains, and on which devices. JAX is not started, because it would take the devices."""
 
 import glob
 import os
 from typing import NamedTuple
 
-from jax._src import hardware_utils
-
 from uda_jax.errors import InputError
-from uda_jax.training.cluster import place_in_cluster
+from uda_jax.training.cluster import num_tpu_chips, place_in_cluster
 
 Environment = dict[str, str]
 
@@ -20,7 +18,7 @@ class Share(NamedTuple):
 
 
 def share_of_runs(index: int | None, count: int | None) -> Share:
-    """The flags split the sweep, and the tasks of `srun` or the hosts of a TPU pod then split their part."""
+    """The flags split the sweep between machines. The tasks of `srun` or the hosts of a pod split that part again."""
     if (index is None) != (count is None):
         raise InputError("Give both --index and --count, or neither.")
     index, count = index or 0, 1 if count is None else count
@@ -31,12 +29,12 @@ def share_of_runs(index: int | None, count: int | None) -> Share:
 
 
 def slots(jobs: int | None) -> list[Environment]:
-    """The environment for each of the runs that go at once: by default, one to an accelerator."""
+    """Returns an environment for each of the runs that train at the same time. By default each accelerator has one."""
     if jobs is not None and not 1 <= jobs <= 256:
         raise InputError(f"--jobs is {jobs}. Set it to a number from 1 to 256.")
     alone = {name: value for name, value in os.environ.items() if name != "SLURM_STEP_NUM_TASKS"}
     on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu"
-    if not on_cpu and (chips := _tpu_chips()):
+    if not on_cpu and (chips := num_tpu_chips()):
         if (jobs or 0) > chips:
             raise InputError(f"--jobs is {jobs}, but a TPU chip takes one run, and there are {chips}. Lower it.")
         return [alone | _one_chip(chip) for chip in range(jobs or chips)]
@@ -44,10 +42,6 @@ def slots(jobs: int | None) -> list[Environment]:
         shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if (jobs or 0) > len(gpus) else {}
         return [alone | shared | {"CUDA_VISIBLE_DEVICES": gpus[job % len(gpus)]} for job in range(jobs or len(gpus))]
     return [alone] * (jobs or 1)
-
-
-def _tpu_chips() -> int:
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0]
 
 
 def _one_chip(chip: int) -> Environment:

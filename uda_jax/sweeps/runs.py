@@ -14,8 +14,13 @@ from uda_jax.evaluation.validation import metric_of
 from uda_jax.files import Location
 from uda_jax.methods.registry import METHODS, compose
 from uda_jax.sweeps.definition import Sweep, Task
-from uda_jax.training import config
-from uda_jax.training.config import Values
+from uda_jax.training.config import (
+    SETTLED_AT_START,
+    Values,
+    changes_that_forbid_resuming,
+    flatten,
+    resolve,
+)
 from uda_jax.training.workdir import Workdir
 
 MOST_RUNS = 20_000
@@ -41,14 +46,14 @@ class Run(NamedTuple):
 
     @property
     def folder(self) -> str:
-        """Within the sweep's. It does not depend on the other runs, so a sweep can grow."""
+        """The run's folder inside the sweep's. It does not depend on the other runs, so a sweep can grow."""
         row = ",".join([self.row.label, *(f"{key}={value}" for key, value in sorted(self.row.setting))])
         return f"runs/{_file_name(row)}/{_file_name(self.task.source)}-{_file_name(self.task.target)}-seed{self.seed}"
 
 
 class Result(NamedTuple):
     accuracy: dict[str, float] | None
-    score: float | None  # Of the validator that chooses settings, at the selected checkpoint.
+    score: float | None  # The selected checkpoint's score under the validator that chooses settings.
     warnings: list[str]
 
 
@@ -60,12 +65,12 @@ class Plan:
 
     @property
     def runs(self) -> list[Run]:
-        """Seed by seed, so that a whole table stands early."""
+        """All runs of one seed come before the next seed, so that a complete table exists early."""
         triples = itertools.product(self.sweep.seeds, self.rows, self.sweep.tasks)
         return [Run(row, task, seed) for seed, row, task in triples]
 
     def overrides(self, run: Run) -> Values:
-        """What sets `run` apart from the config."""
+        """The values in which `run` differs from the config."""
         sweep = self.sweep
         own = sweep.methods[run.row.label] | dict(run.row.setting)
         if run.row.setting:
@@ -74,12 +79,12 @@ class Plan:
         return own | {"data.source": run.task.source, "data.target": run.task.target, "seed": run.seed}
 
     def values(self, run: Run, stored: Values | None = None) -> Values:
-        """Its whole config, checked. What the config leaves open is as `stored`, or else as on an accelerator."""
-        chosen = {name: stored[name] for name in config.SETTLED_AT_START} if stored else {}
-        return config.resolve(chosen | config.flatten(self.sweep.shared | self.overrides(run)), {}, on_cpu=False)
+        """Returns the run's checked config. Open choices are taken from `stored`, or else made for an accelerator."""
+        chosen = {name: stored[name] for name in SETTLED_AT_START} if stored else {}
+        return resolve(chosen | flatten(self.sweep.shared | self.overrides(run)), {}, on_cpu=False)
 
     def results(self) -> dict[Run, Result]:
-        """Of the finished runs. A folder that holds another run than the planned one is refused."""
+        """Returns the results of the finished runs. A folder that holds a different run is refused."""
         with ThreadPoolExecutor(16) as pool:  # In a bucket, each takes several requests.
             found = zip(self.runs, pool.map(self.result, self.runs), strict=True)
             return {run: result for run, result in found if result}
@@ -89,7 +94,7 @@ class Plan:
         if not (stored := workdir.stored_values):
             return None
         values = workdir.as_begun(self.values(run, stored))
-        changes = config.changes_that_forbid_resuming(values, stored)
+        changes = changes_that_forbid_resuming(values, stored)
         # A single run would compare the files themselves, but a finished one is not started again.
         for key in ("model.weights", "train.start_from", "data.target_test"):
             if values[key] != stored[key]:
@@ -103,7 +108,7 @@ class Plan:
 
 
 def make_plan(sweep: Sweep, folder: Location) -> Plan:
-    """Checks every row's settings, so that no mistake waits for its turn."""
+    """Checks every row's settings, so that a mistake shows before any run starts."""
     grids = {label: _grid(sweep, own) for label, own in sweep.methods.items()}
     if unused := [key for key in sweep.vary if not any(key in grid for grid in grids.values())]:
         raise InputError(f"{unused[0]} is varied, but none of the sweep's methods has it. Add one, or leave it out.")

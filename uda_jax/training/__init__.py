@@ -1,1 +1,1 @@
-"""Private. The one trainer: settings, state, step, loop, sharding and the workdir."""
+"""Private. The trainer. Start reading at `train.py`."""

@@ -1,7 +1,7 @@
-"""Orbax checkpoints of the train state. They hold plain arrays, so one host writes them and any devices take them.
+"""Checkpoints of the train state, with Orbax's `CheckpointManager`. Every host writes and reads its own shards.
 
-Orbax works on a disk, and the finished folder is moved or uploaded. Its manifest has each file's checksum.
-A checkpoint is read back before it counts as saved, and before an older one is removed.
+Orbax does not read a checkpoint back, and does not notice if one is damaged later. So once it has written one, the
+primary host reads it, and adds `manifest.json` with a checksum of the arrays. Only then does the checkpoint count.
 """
 
 import contextlib
@@ -9,8 +9,9 @@ import functools
 import hashlib
 import json
 import logging
-import tempfile
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,149 +19,246 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
+from etils import epath
 from flax import traverse_util
 
 from uda_jax.buckets import failures_as_os_errors
 from uda_jax.errors import InputError, TrainingError
-from uda_jax.evaluation.model_file import flattened
-from uda_jax.files import Location, atomically, children, copy_folder, is_complete, remove_abandoned, remove_folder
+from uda_jax.files import Location, atomically, children, is_complete, remove_folder
+from uda_jax.training import distributed
+from uda_jax.training.sharding import Parallelism
+from uda_jax.training.state import TrainState, arrays_by_path, with_arrays
 
-FORMAT_VERSION = 1
-
-Arrays = dict[str, Any]  # Nested dictionaries of NumPy arrays.
+FORMAT_VERSION = 2
 
 _KEPT = 2
-_ITEM = "default"  # Orbax's name for a step's only item.
+_ITEM = "default"  # Orbax's name for the only item of a step.
 _MANIFEST = "manifest.json"
-_SELECTED = "selected.safetensors"
+_OUR_FOLDERS = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?|\.incomplete-.*")
+# TensorStore raises ValueError for everything. These words mean that the storage failed, and not that a file is
+# damaged.
+_STORAGE_FAILED = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+)
 
 _log = logging.getLogger(__name__)
 
 
 class Selected(NamedTuple):
-    """The best evaluation so far. Each checkpoint holds it, so that a resumed run chooses as an unbroken one does."""
+    """The variables with the best validation score so far. Each checkpoint holds them, for a resumed run."""
 
     step: int
     score: float
-    variables: Arrays
+    variables: dict[str, Any]
 
 
-class _Damaged(Exception):
-    pass
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """Orbax would ask JAX's service with a step's number, which would disturb the count in `preemption.py`."""
+        return False
+
+
+def saved_steps(folder: Location) -> list[int]:
+    """The steps that have a complete checkpoint, from the oldest."""
+    numbered = (child for child in children(folder) if child.name.isdecimal())
+    return sorted(int(child.name) for child in numbered if (child / _MANIFEST).exists() and is_complete(child))
 
 
 class Checkpoints:
-    def __init__(self, folder: Location) -> None:
-        self.folder = folder
+    """Every host makes one, and calls its functions in the same order."""
 
-    def steps(self) -> list[int]:
-        """Of the complete ones, from the oldest."""
-        return sorted(int(child.name) for child in self._numbered() if is_complete(child))
+    def __init__(self, folder: Location, parallelism: Parallelism) -> None:
+        self.folder, self._parallelism = folder, parallelism
+        self.saved_at = time.monotonic()
+        self._finish: Callable[[], None] = lambda: None
+        self._failure: Exception | None = None
 
-    def save(self, step: int, arrays: Arrays, selected: Selected | None) -> None:
+    def restore(self, shapes: TrainState) -> tuple[TrainState, Selected | None] | None:
+        """Returns the newest checkpoint that is not damaged, if one was saved. Any newer ones are removed."""
+        if not (found := distributed.from_primary(self._newest_sound)):
+            return None
+        step, manifest = found
+        selected = manifest.get("selected")
+        wanted = _as_saved(shapes, shapes.variables if selected else None)
+        try:
+            if manifest["format_version"] == 1:
+                arrays = distributed.arrays_from_primary(lambda: _read_version_1(self.folder / str(step)))
+                state, variables = map(self._parallelism.shard_state, _from_saved(shapes, arrays, bool(selected)))
+            else:
+                restored = self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
+                state, variables = _from_saved(shapes, arrays_by_path(restored), bool(selected))
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
+                "Install the versions that the workdir's config.json lists."
+            ) from error
+        return state, selected and Selected(**selected, variables=variables)
+
+    def save(self, step: int, state: TrainState, selected: Selected | None, flush_log: Callable[[], object]) -> None:
+        """Returns once the arrays have left the devices. `flush_log` runs before the checkpoint counts as saved."""
+        self.wait()
+        self._finish = functools.partial(self._add_manifest, step, selected and selected[:2], flush_log)
+        with self._explained():
+            tree = _as_saved(state, selected and selected.variables)
+            self._manager.save(step, args=ocp.args.StandardSave(tree), force=True)
+        self.saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Returns once the last checkpoint is saved, or raises what went wrong."""
+
+        def wait_here() -> None:
+            with self._explained():
+                if "_manager" in vars(self):
+                    self._manager.wait_until_finished()
+                if self._failure:
+                    raise self._failure
+
+        distributed.on_all_hosts(wait_here)
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        # After an error another host may be gone, and Orbax would wait for it.
+        if "_manager" in vars(self) and (kind is None or distributed.num_hosts() == 1):
+            with contextlib.suppress(*[Exception] * (kind is not None)):
+                self._manager.close()
+
+    @functools.cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        """It is made on first use, because it creates the folder and lists the steps in it."""
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=_KEPT,
+            save_root_metadata=False,
+            async_options=ocp.AsyncOptions(post_finalization_callback=lambda: self._finish()),
+        )
+        return _Manager(epath.Path(self.folder), options=options)
+
+    def _add_manifest(self, step: int, selected: tuple[int, float] | None, flush_log: Callable[[], object]) -> None:
+        """Orbax calls this in the background on the primary host, just before it commits the checkpoint.
+
+        An error is kept for `wait`. If it were raised here, the other hosts would wait for the commit in vain.
+        """
+        try:
+            flush_log()
+            # On a disk, the folder still has a temporary name, which starts with the step.
+            folder = next(child for child in children(self.folder) if child.name.partition(".")[0] == str(step))
+            if (checksum := _checksum(folder)) is None:
+                raise TrainingError(
+                    f"The checkpoint of step {step} did not read back as it was written, so it does not count. An "
+                    f"earlier one is kept in {self.folder}. Check the disk, and run `uda-jax check`."
+                )
+            manifest = {"format_version": FORMAT_VERSION, "sha256": checksum}
+            with atomically(folder / _MANIFEST) as scratch:
+                scratch.write_text(json.dumps(manifest | {"selected": selected and _step_and_score(*selected)}))
+        except Exception as error:
+            self._failure = error
+
+    def _newest_sound(self) -> tuple[int, dict[str, Any]] | None:
+        steps, manifest = saved_steps(self.folder), None
+        while steps and not (manifest := _verified_manifest(self.folder / str(steps[-1]))):
+            damaged = self.folder / str(steps.pop())
+            if not steps:
+                raise InputError(
+                    f"The checkpoint {damaged} is damaged, and there is no sound one. "
+                    f"Restore it from a copy, or remove {self.folder} to start again."
+                )
+            _log.warning("The checkpoint %s is damaged. Going on from the one before it.", damaged)
+        for child in children(self.folder):
+            if child.name in map(str, steps[-_KEPT:]):
+                if isinstance(child, Path):  # Version 1 lacks this file. With it, Orbax removes the step in its turn.
+                    (child / "commit_success.txt").touch()
+            elif _OUR_FOLDERS.fullmatch(child.name):
+                remove_folder(child)
+        return (steps[-1], manifest) if manifest else None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
             with failures_as_os_errors():
-                with atomically(self.folder / str(step)) as scratch, _checkpointer() as checkpointer:
-                    checkpointer.save(scratch / _ITEM, args=ocp.args.StandardSave(arrays))
-                    if not _reads_back(checkpointer, scratch / _ITEM, arrays):
-                        raise TrainingError(
-                            f"The checkpoint of step {step} did not read back as it was written, so it was not saved "
-                            f"in {self.folder}. The earlier ones are kept. Check the disk, and run `uda-jax check`."
-                        )
-                    if selected:
-                        (scratch / _SELECTED).write_bytes(safetensors.numpy.save(flattened(selected._asdict())))
-                    manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(scratch)}
-                    (scratch / _MANIFEST).write_text(json.dumps(manifest))
-                self._keep_only(self.steps()[-_KEPT:])
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA has for memory.
+                yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA uses for memory.
             raise TrainingError(
                 f"Cannot save a checkpoint in {self.folder} ({str(error)[:200]}). "
                 "The earlier ones are kept: make room there, and run the same command."
             ) from error
 
-    def resume(self, shapes: Arrays) -> tuple[Arrays, Selected | None] | None:
-        """The newest sound checkpoint, if any was saved. Newer ones, damaged or incomplete, are then removed."""
-        steps, stored = self.steps(), None
-        while steps and stored is None:
-            try:
-                stored = self._read(steps[-1], shapes)
-            except _Damaged:
-                damaged = self.folder / str(steps.pop())
-                if not steps:
-                    raise InputError(
-                        f"The checkpoint {damaged} is damaged, and there is no sound one. "
-                        f"Restore it from a copy, or remove {self.folder} to start again."
-                    ) from None
-                _log.warning("The checkpoint %s is damaged. Going on from the one before it.", damaged)
-        self._keep_only(steps)
-        return stored
 
-    def _read(self, step: int, shapes: Arrays) -> tuple[Arrays, Selected | None]:
-        with _verified(self.folder / str(step)) as folder, _checkpointer() as checkpointer:
-            try:
-                return checkpointer.restore(folder / _ITEM, args=ocp.args.StandardRestore(shapes)), _selected(folder)
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(
-                    f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
-                    "Install the versions that the workdir's config.json lists."
-                ) from error
-
-    def _keep_only(self, steps: list[int]) -> None:
-        for child in self._numbered():
-            if int(child.name) not in steps:
-                remove_folder(child)
-        if isinstance(self.folder, Path):
-            remove_abandoned(self.folder)
-
-    def _numbered(self) -> list[Location]:
-        return [child for child in children(self.folder) if child.name.isdecimal()]
+def _as_saved(state: TrainState, selected: dict[str, Any] | None) -> dict[str, Any]:
+    """Nested dictionaries of arrays, so that the checkpoint depends on no class of ours or of optax."""
+    return traverse_util.unflatten_dict(arrays_by_path(state) | arrays_by_path({"selected": selected}), sep="/")
 
 
-@contextlib.contextmanager
-def _verified(stored: Location) -> Iterator[Path]:
-    """The checkpoint on a disk. A failure of the network is not taken for damage."""
-    with tempfile.TemporaryDirectory(prefix="uda-jax-") as temporary:
-        folder = stored if isinstance(stored, Path) else Path(temporary)
-        try:
-            if folder != stored:
-                copy_folder(stored, folder)
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
-            newer = manifest["format_version"] > FORMAT_VERSION
-            sound = newer or manifest["sha256"].items() <= _checksums(folder).items()
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise _Damaged from error
-        if newer:
-            raise InputError(f"{stored} was written by a newer uda-jax. Upgrade to open it.")
-        if not sound:
-            raise _Damaged
-        yield folder
+def _from_saved(shapes: TrainState, arrays: dict[str, Any], has_selected: bool) -> tuple[TrainState, Any]:
+    selected = with_arrays({"selected": shapes.variables if has_selected else None}, arrays)["selected"]
+    return with_arrays(shapes, arrays), selected
 
 
-def _reads_back(checkpointer: ocp.Checkpointer, folder: Path, arrays: Arrays) -> bool:
+def _step_and_score(step: Any, score: Any) -> dict[str, Any]:
+    return {"step": int(step), "score": float(score)}
+
+
+def _verified_manifest(folder: Location) -> dict[str, Any] | None:
+    """The manifest, or None if the checkpoint is damaged. A failure of the network is raised, not taken for damage."""
     try:
-        stored = checkpointer.restore(folder, args=ocp.args.StandardRestore(arrays))
-    except (ValueError, KeyError, FileNotFoundError):
-        return False
-    return jax.tree.all(jax.tree.map(functools.partial(np.array_equal, equal_nan=True), stored, arrays))
-
-
-def _selected(folder: Path) -> Selected | None:
-    if not (folder / _SELECTED).exists():
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format_version"] == 1:
+            return _verified_version_1(folder, manifest)
+        if manifest["format_version"] == FORMAT_VERSION:
+            return manifest if manifest["sha256"] == _checksum(folder) else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    stored = traverse_util.unflatten_dict(safetensors.numpy.load_file(folder / _SELECTED), sep="/")
-    return Selected(int(stored["step"]), float(stored["score"]), stored["variables"])
+    raise InputError(f"{folder} was written by a newer uda-jax. Upgrade to open it.")
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    checksums = {}
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            checksums[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    return checksums
+def _checksum(folder: Location) -> str | None:
+    """A hash of the names and values of all arrays, or None if one of them cannot be read."""
+    try:
+        arrays = _read_arrays(folder)
+    except Exception as error:  # Orbax has no one type for a missing or damaged file.
+        if _STORAGE_FAILED.search(str(error)):
+            raise OSError(f"Cannot read {folder} ({str(error)[:200]})") from error
+        if (
+            not isinstance(error, ValueError | KeyError | TypeError | FileNotFoundError)
+            and type(error) is not Exception
+        ):
+            raise
+        return None
+    digest = hashlib.sha256()
+    for path, array in sorted(arrays.items()):
+        digest.update(path.encode() + np.asarray(array).tobytes())
+    return digest.hexdigest()
 
 
-def _checkpointer() -> contextlib.closing[ocp.Checkpointer]:
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    return contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone))
+def _read_arrays(folder: Location) -> dict[str, np.ndarray]:
+    """Reads a checkpoint into NumPy arrays, without the other hosts."""
+    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+    with contextlib.closing(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)) as handler:
+        item = epath.Path(folder, _ITEM)
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), handler.metadata(item).tree)
+        return arrays_by_path(handler.restore(item, args=ocp.args.PyTreeRestore(restore_args=as_numpy)))
+
+
+# Version 1 has a checksum for each file, keeps the selected variables in a file of their own, and has no optax chains.
+
+_SELECTED_IN_VERSION_1 = "selected.safetensors"
+
+
+def _verified_version_1(folder: Location, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    if any(hashlib.sha256((folder / name).read_bytes()).hexdigest() != it for name, it in manifest["sha256"].items()):
+        return None
+    selected = _selected_of_version_1(folder)
+    return {"format_version": 1, "selected": selected and _step_and_score(selected["step"], selected["score"])}
+
+
+def _selected_of_version_1(folder: Location) -> dict[str, np.ndarray]:
+    path = folder / _SELECTED_IN_VERSION_1
+    return safetensors.numpy.load(path.read_bytes()) if path.exists() else {}
+
+
+def _read_version_1(folder: Location) -> dict[str, np.ndarray]:
+    """Reads the arrays, under the names that they have in version 2."""
+    arrays = _read_arrays(folder) | _selected_of_version_1(folder)
+    arrays["step"] = np.asarray(int(folder.name), np.int32)
+    renamed = {re.sub(r"^(opt_state/[^/]+)/", r"\1/inner_state/0/", path): array for path, array in arrays.items()}
+    return {re.sub(r"^variables/", "selected/", path): np.asarray(array) for path, array in renamed.items()}

@@ -3,19 +3,22 @@
 import concurrent.futures
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import re
 import sys
 import threading
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
-from jax._src import cloud_tpu_init, clusters
 
 from uda_jax.errors import InputError, Preempted
-from uda_jax.training import hosts as hosts_module
+from uda_jax.training import distributed
 
 HEARTBEAT_SECONDS = 60  # A host that is silent for this long is taken for dead, and JAX ends the others.
 JOINING_SECONDS = 600
@@ -30,6 +33,9 @@ _ON_A_POD = (
     "Start the same command on every worker, as launch/tpu.sh does, or with `gcloud compute tpus tpu-vm ssh "
     "--worker=all`.",
 )
+# TPU chips on the PCI bus, by Google's vendor number and the device numbers that JAX looks for.
+_TPU_CHIP = re.compile(r"^PCI_ID=1AE0:00(27|56|5E|62|63|6F|76)$", re.IGNORECASE | re.MULTILINE)
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 _IN_SLURM = "the other tasks of this Slurm step", "Every task of srun must run the same command."
 
 _log = logging.getLogger(__name__)
@@ -37,7 +43,7 @@ _joining = threading.Event()
 
 
 def join(address: str | None, num_processes: int | None, process_id: int | None) -> None:
-    """Joins the cluster that the flags name, or that this process was plainly started in. Otherwise asks nobody."""
+    """Joins the cluster that the flags name, or the Slurm step or TPU pod that it is in. Otherwise it does nothing."""
     if (address, num_processes, process_id) != (None, None, None):
         _check_flags(address, num_processes, process_id)
         method = "slurm" if _in_slurm_step() else "deactivate"  # Slurm still says which GPU is this task's.
@@ -48,7 +54,6 @@ def join(address: str | None, num_processes: int | None, process_id: int | None)
         method, awaited = None, _ON_A_POD
     else:
         return
-    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     initialize = functools.partial(
         jax.distributed.initialize,
         address,
@@ -62,20 +67,37 @@ def join(address: str | None, num_processes: int | None, process_id: int | None)
 
 
 def place_in_cluster() -> tuple[int, int]:
-    """This process's number among those that were plainly started together, and their count. It joins nobody."""
+    """Returns this process's number in its Slurm step or TPU pod, and the number of processes there.
+
+    JAX would say so only after joining them all and taking the devices, which a sweep must leave to its runs.
+    """
     if _in_slurm_step():
         return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
-    for pod in (clusters.GkeTpuCluster, clusters.GceTpuCluster) if _on_tpu_that_may_be_a_pod() else ():
-        if pod.is_env_present():
-            return pod.get_process_id(), pod.get_process_count()
-    return 0, 1
+    if not _on_tpu_that_may_be_a_pod():
+        return 0, 1
+    if workers := _tpu_workers_in_environment():  # Kubernetes sets these variables. A TPU VM has a metadata server.
+        number = os.environ["TPU_WORKER_ID"]
+    elif number := _instance_attribute("agent-worker-number"):
+        workers = _instance_attribute("worker-network-endpoints").split(",")
+    else:
+        return 0, 1
+    this_slice, num_slices = (
+        int(os.environ.get("MEGASCALE_SLICE_ID", 0)),
+        int(os.environ.get("MEGASCALE_NUM_SLICES", 1)),
+    )
+    return int(number) + this_slice * len(workers), num_slices * len(workers)
+
+
+def num_tpu_chips() -> int:
+    """Counts this host's chips without starting JAX."""
+    return sum(bool(_TPU_CHIP.search(path.read_text())) for path in PCI_DEVICES.glob("*/uevent"))
 
 
 def leave(exit_code: int) -> None:
-    """Returns if every host is leaving. If not, ends the process, which JAX would keep waiting for minutes."""
-    with contextlib.suppress(TimeoutError, jax.errors.JaxRuntimeError, Preempted, KeyboardInterrupt):
+    """Returns if every host is leaving. If not, it ends the process, because JAX would wait for minutes on exit."""
+    with contextlib.suppress(TimeoutError, RuntimeError, Preempted, KeyboardInterrupt):
         if not _joining.is_set():
-            hosts_module.exchange(None, topic="leaving", seconds=_LEAVING_SECONDS)
+            distributed.all_gather(None, topic="leaving", seconds=_LEAVING_SECONDS)
             return
     sys.stdout.flush()
     sys.stderr.flush()
@@ -87,7 +109,7 @@ def lost_host_as_preemption() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if hosts_module.count() == 1 or isinstance(error, InputError) or not _LOST_PEER.search(str(error)):
+        if distributed.num_hosts() == 1 or isinstance(error, InputError) or not _LOST_PEER.search(str(error)):
             raise
         raise Preempted("Another host was lost.") from error
 
@@ -98,7 +120,8 @@ def _wait_aloud(initialize: Callable[[], None], awaited: str, remedy: str) -> No
 
     def attempt() -> None:
         try:
-            outcome.set_result(initialize())
+            initialize()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 
@@ -129,14 +152,36 @@ def _check_flags(address: str | None, num_processes: int | None, process_id: int
 
 
 def _in_slurm_step() -> bool:
-    """One of several tasks of `srun`. A batch script or a shell inside an allocation is none."""
+    """Whether this is one of several tasks of `srun`. A batch script or a shell inside an allocation is not."""
     return os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
 
 
 def _on_tpu_that_may_be_a_pod() -> bool:
-    """JAX has looked for the chips on the PCI bus. Colab and Kaggle lend one host, and turn the metadata off."""
-    if not cloud_tpu_init.running_in_cloud_tpu_vm or "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
+    """Colab and Kaggle lend a single host, and turn off the queries to the metadata server."""
+    if not (num_tpu_chips() and importlib.util.find_spec("libtpu")) or "tpu" not in (
+        os.environ.get("JAX_PLATFORMS") or "tpu"
+    ):
         return False
-    if hosts := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
-        return "," in hosts
+    if workers := _tpu_workers_in_environment():
+        return len(workers) > 1
     return "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+def _tpu_workers_in_environment() -> list[str]:
+    addresses = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    return addresses.split(",") if addresses else []
+
+
+def _instance_attribute(name: str) -> str:
+    """Asks a TPU VM's metadata server, as JAX does. The answer is empty if the server does not have the attribute."""
+    server = os.environ.get("GCE_METADATA_IP", "metadata.google.internal")
+    url = f"http://{server}/computeMetadata/v1/instance/attributes/{name}"
+    try:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, headers={"Metadata-Flavor": "Google"}), timeout=60
+        ) as reply:
+            return reply.read().decode()
+    except urllib.error.HTTPError as error:
+        if error.code != 404:
+            raise
+        return ""

@@ -1,4 +1,8 @@
-"""The edge between a `ConfigDict` and `Settings`. In between, a config is a flat dictionary with dotted keys."""
+"""From a `ConfigDict` to a run's `Settings`.
+
+`flatten` turns the config into a dictionary with dotted keys, `resolve` fills in what that leaves open, and
+`to_settings` builds the frozen dataclasses that the rest of the code reads.
+"""
 
 import dataclasses
 import functools
@@ -10,31 +14,75 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import optax
 from flax import traverse_util
 from ml_collections import ConfigDict, config_dict
 
 from uda_jax.data.feature_files import is_feature_file
 from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.errors import InputError, unknown
-from uda_jax.evaluation.validation import VALIDATORS, running
-from uda_jax.fields import check
-from uda_jax.methods.recipe import Recipe
+from uda_jax.evaluation.validation import AUTO, LAST, VALIDATORS, running
+from uda_jax.fields import bounded, check, one_of
+from uda_jax.methods.recipe import CUSTOM, Recipe
 from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of
 from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, ModelSettings, spelt_out
-from uda_jax.training.settings import RunSettings, Settings, TrainSettings
 
 Values = dict[str, Any]
 
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    seed: int = bounded(0, at_least=0, below=2**32)
+    method: str = "scda"
+    parallel: str = one_of("jit", ("jit", "pmap", "fsdp"))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    """The settings under `train.` that are not part of the method's recipe."""
+
+    precision: str = one_of("float32", ("float32", "bfloat16"))  # By default, it depends on the hardware.
+    log_every: int = bounded(100, at_least=0)  # For each of these three, 0 means only at the end.
+    eval_every: int = bounded(500, at_least=0)
+    checkpoint_every: int = bounded(1000, at_least=0)
+    checkpoint_minutes: float = bounded(5.0, at_least=0)  # Also saves if the last save is this old. 0 turns that off.
+    validator: str = one_of(AUTO, (AUTO, *VALIDATORS, LAST))
+    other_validators: str = ""
+    validation_images: int = bounded(3000, at_least=2, at_most=50_000)
+    holdout: float = bounded(0.0, at_least=0, at_most=0.5)  # By default, it depends on the validators.
+    baseline: bool = False
+    report: bool = True
+    extra_steps: int = bounded(0, at_least=0, below=2**30)
+    start_from: str = ""
+    profile: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All settings of a run, resolved and checked."""
+
+    run: RunSettings
+    data: DataSettings
+    model: ModelSettings
+    train: TrainSettings
+    recipe: Recipe
+    methods: tuple[tuple[str, Any], ...]  # The name and the settings of each method. The classifier comes first.
+
+    @property
+    def total_steps(self) -> int:
+        return self.recipe.steps + self.train.extra_steps
+
+
 _SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
 PATHS = frozenset({"data.root", "data.source", "data.target", "data.target_test", "model.weights", "train.start_from"})
-# These change nothing about the trained weights, or name files whose content is compared instead.
+# A resumed run may change these. They do not affect the trained weights, or they name files whose content is compared.
 _FREE_ON_RESUME = (
     PATHS
     | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
     | {"train.report", "train.other_validators", "train.checkpoint_minutes"}
 )
-SETTLED_AT_START = ("train.precision", "model.freeze_backbone")  # Unless they are set, a run keeps what it began with.
+SETTLED_AT_START = ("train.precision", "model.freeze_backbone")  # If the config leaves them open, a run keeps its own.
 _HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
@@ -71,6 +119,7 @@ def base_config() -> ConfigDict:
         name: config_dict.placeholder(key.kind) if name in following else key.field.default
         for name, key in _keys(METHODS).items()
     }
+    values["train.optimiser"] = config_dict.placeholder(object)  # It takes a name or an optax transformation.
     return ConfigDict(traverse_util.unflatten_dict(values, sep="."))
 
 
@@ -83,15 +132,27 @@ def kind_of(name: str) -> type:
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
-    """The values that `config` sets, each checked by itself."""
-    nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    """Returns the values that `config` sets, after checking the type and the range of each."""
     keys, values = _keys(METHODS), {}
-    for name, value in traverse_util.flatten_dict(nested, sep=".").items():
+    for name, value in _by_dotted_key(config).items():
         kind = kind_of(name)
+        if name == "train.optimiser" and isinstance(value, optax.GradientTransformation):
+            value = CUSTOM
         if value is not None:
             values[name] = _converted(name, value, kind)
             check(name, values[name], keys[name].field)
     return values
+
+
+def custom_optimiser(config: ConfigDict | Mapping[str, Any]) -> optax.GradientTransformation | None:
+    """The optax transformation in `train.optimiser`, if there is one. `flatten` cannot hold it, as JSON could not."""
+    optimiser = _by_dotted_key(config).get("train.optimiser")
+    return optimiser if isinstance(optimiser, optax.GradientTransformation) else None
+
+
+def settings_of(config: ConfigDict | Mapping[str, Any], *, on_cpu: bool | None = None) -> Settings:
+    """The settings of a new run."""
+    return to_settings(resolve(flatten(config), {}, on_cpu=on_cpu), custom_optimiser(config))
 
 
 def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Values:
@@ -107,6 +168,8 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
     following = _following_defaults(parts, values["model.backbone"], on_cpu, _HOLDOUT if holding_out else 0.0)
+    if (following | stored | given)["train.optimiser"] == "adamw":
+        following["train.learning_rate"] /= 10  # The recipes' rates are for SGD.
     following["model.freeze_backbone"] = _may_freeze(values | following | stored | given, parts)
     values |= following | stored | given
     if holding_out and not values["train.holdout"]:
@@ -122,8 +185,13 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
     return {name: values[name] for name in _keys(parts)}
 
 
+def with_later_keys(stored: Values) -> Values:
+    """Adds the keys that are newer than a stored run. Their defaults give the behaviour that the run had."""
+    return stored and {name: key.field.default for name, key in _keys(()).items()} | stored
+
+
 def without_later_corrections(given: Values, stored: Values, num_corrections: int) -> Values:
-    """`given`, as it was when the stored run began, so that the command which began that run also resumes it."""
+    """Undoes the corrections made since the stored run began, so that the command which began it also resumes it."""
     for config, key, old, new in CORRECTIONS[num_corrections:]:
         if (config | {key: old}).items() <= stored.items() and given.get(key) == new:
             given = given | {key: old}
@@ -141,7 +209,16 @@ def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:
     return changes
 
 
-def to_settings(values: Values) -> Settings:
+def to_settings(values: Values, optimiser: optax.GradientTransformation | None = None) -> Settings:
+    """`optimiser` is the config's `custom_optimiser`."""
+    if values["train.optimiser"] == CUSTOM:
+        if optimiser is None:
+            raise InputError(
+                "train.optimiser is custom, which stands for an optax transformation. Set train.optimiser to that "
+                "transformation in a config file, or start a new run with sgd or adamw."
+            )
+        values = values | {"train.optimiser": optimiser}
+
     def build(section: type, prefix: str) -> Any:
         return section(**{field.name: values[prefix + field.name] for field in dataclasses.fields(section)})
 
@@ -151,6 +228,10 @@ def to_settings(values: Values) -> Settings:
     return Settings(run=run, data=data, model=model, train=train, recipe=recipe, methods=methods)
 
 
+def _by_dotted_key(config: ConfigDict | Mapping[str, Any]) -> Values:
+    return traverse_util.flatten_dict(config.to_dict() if isinstance(config, ConfigDict) else dict(config), sep=".")
+
+
 def _keys(methods: Iterable[str]) -> dict[str, _Key]:
     sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{name}.") for name in methods)]
     return {prefix + key.field.name: key for section, prefix in sections for key in _keys_of(section)}
@@ -158,11 +239,13 @@ def _keys(methods: Iterable[str]) -> dict[str, _Key]:
 
 @functools.cache
 def _keys_of(section: type) -> list[_Key]:
-    return [_Key(field, typing.get_type_hints(section)[field.name]) for field in dataclasses.fields(section)]
+    # Of a union of types, the first is the one that a flag gives.
+    kinds = {name: (*typing.get_args(hint), hint)[0] for name, hint in typing.get_type_hints(section).items()}
+    return [_Key(field, kinds[field.name]) for field in dataclasses.fields(section)]
 
 
 def _implied_by_data(values: Values) -> Values:
-    """Features that were computed elsewhere leave nothing for a backbone to do."""
+    """The values that follow from the data. A run on features that were computed elsewhere has no backbone."""
     in_files = values["data.dataset"] == "custom" and any(
         map(is_feature_file, (values["data.source"], values["data.target"]))
     )
@@ -181,7 +264,8 @@ def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
 
 
 def _following_defaults(parts: Sequence[str], backbone: str, on_cpu: bool, holdout: float) -> Values:
-    recipe = dataclasses.asdict(recipe_of(parts)) | dict(BACKBONES[backbone].recipe)
+    """The defaults that depend on the method, the backbone, the hardware or the validators."""
+    recipe = vars(recipe_of(parts)) | dict(BACKBONES[backbone].recipe)
     return {f"train.{name}": value for name, value in recipe.items()} | {
         "model.weights": BACKBONES[backbone].weights,
         "train.precision": "float32" if on_cpu else "bfloat16",

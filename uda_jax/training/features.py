@@ -16,8 +16,8 @@ from uda_jax.data.rows import ROWS_FILE, StoredRows, rows_in, shards_of
 from uda_jax.evaluation.inference import RowMapper
 from uda_jax.models.backbones import BACKBONES
 from uda_jax.progress import progress_bar
-from uda_jax.training.settings import Settings
-from uda_jax.training.sharding import local_layout
+from uda_jax.training.config import Settings
+from uda_jax.training.sharding import local_parallelism
 
 
 def weights_fingerprint(variables: dict[str, Any]) -> str:
@@ -29,15 +29,17 @@ def weights_fingerprint(variables: dict[str, Any]) -> str:
 
 
 def feature_extractor(variables: dict[str, Any], settings: Settings) -> Callable[..., np.ndarray]:
-    """From stored pixels to the backbone's pooled output on their evaluation view, with this host's devices."""
-    layout = local_layout()
-    backbone = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision, on_one_cpu=layout.is_one_cpu)
+    """Returns a function from stored pixels to the backbone's pooled output. It uses only this host's devices."""
+    parallelism = local_parallelism()
+    backbone = BACKBONES[settings.model.backbone].build(
+        dtype=settings.train.precision, on_one_cpu=parallelism.is_one_cpu
+    )
 
     def encode(variables: dict[str, Any], pixels: jax.Array) -> Any:
         encoding: Any = backbone.apply(variables, evaluation_view(pixels, settings.data), train=False)
         return encoding.pooled
 
-    return functools.partial(RowMapper(encode, layout.by_rows), layout.replicate(variables))
+    return functools.partial(RowMapper(encode, parallelism.by_rows), parallelism.replicate(variables))
 
 
 class FrozenFeatures:

@@ -1,19 +1,33 @@
-"""Setting JAX up, and telling the user when the hardware is not what the run needs."""
+"""Setting JAX up for this machine, and telling the user when the hardware is not what the run needs."""
 
 import contextlib
+import functools
 import glob
+import itertools
 import logging
 import os
 import subprocess
-from collections.abc import Iterator
+import tempfile
+import timeit
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from uda_jax.buckets import bucket_path, failures_as_os_errors, is_in_bucket
 from uda_jax.data.cache import cache_folder, shared_folder
 from uda_jax.errors import InputError, TrainingError
-from uda_jax.models.backbones import BACKBONES
-from uda_jax.training.settings import Settings
+from uda_jax.files import Location, atomically
+from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS
+from uda_jax.training.config import Settings
+
+_PASSES_PER_STEP = 3  # The gradients for the inputs and for the weights each cost as much as the forward pass.
+# A step's speed divided by that of the timed convolution, as measured with ResNet-18 and ResNet-50 on 2 cores of an
+# EPYC.
+_EFFICIENCY = 1.2
+_PROFILED_CALLS = range(2, 5)  # The first two calls still wait for their data.
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +44,7 @@ def check_backend() -> None:
 
 
 def keep_compiled_programs() -> None:
-    """Gives JAX's compilation cache a place, unless it has one, so that later runs need not compile again."""
+    """Gives JAX's compilation cache a folder, unless it has one, so that later runs need not compile again."""
     on_cpu = _backend() == "cpu"
     if (folder := jax.config.values["jax_compilation_cache_dir"]) is None:
         # Code for a CPU may use instructions that another machine's lacks.
@@ -71,6 +85,73 @@ def computing(settings: Settings) -> Iterator[None]:
         if settings.train.precision == "float32" and jax.default_backend() != "cpu":
             remedies.append("set train.precision=bfloat16")
         raise TrainingError(f"The device ran out of memory. To use less: {'; '.join(remedies)}.") from error
+
+
+@contextlib.contextmanager
+def profiling(workdir: Location, enabled: bool) -> Iterator[Callable[[Any], None]]:
+    """Yields a function to call with the state before each call of the step. It leaves a trace of a few calls."""
+    calls = itertools.count()
+
+    def copy_to_workdir(traces: Path) -> None:
+        for path in filter(Path.is_file, traces.rglob("*")):
+            with atomically(workdir / path.relative_to(traces).as_posix()) as scratch:
+                scratch.write_bytes(path.read_bytes())
+
+    def before_call(state: Any) -> None:
+        if enabled and (number := next(calls)) in (_PROFILED_CALLS.start, _PROFILED_CALLS.stop):
+            jax.block_until_ready(state)
+            tracing.close()
+            if number == _PROFILED_CALLS.start:
+                traces = Path(tracing.enter_context(tempfile.TemporaryDirectory(prefix="uda-jax-")))
+                tracing.callback(copy_to_workdir, traces)
+                tracing.enter_context(jax.profiler.trace(traces))
+
+    with contextlib.ExitStack() as tracing:
+        yield before_call
+
+
+def announce_time_on_cpu(settings: Settings) -> None:
+    """Tells the user, before any long work, how long fine-tuning would take on a CPU."""
+    model = settings.model
+    meant_for_cpu = BACKBONES[model.backbone].weights == NO_WEIGHTS
+    if jax.default_backend() == "cpu" and not (model.freeze_backbone or meant_for_cpu):
+        _log.info(
+            "There is no accelerator. On this CPU, fine-tuning %s for %d steps will take roughly %s. "
+            "With --config.model.freeze_backbone=True, each image passes through it only once.",
+            *(model.backbone, settings.recipe.steps, _in_words(settings.recipe.steps * seconds_per_step(settings))),
+        )
+
+
+def seconds_per_step(settings: Settings) -> float:
+    """An estimate from the backbone's operations and one timed convolution. Compiling the step would take a minute."""
+    backbone, side = BACKBONES[settings.model.backbone].build(), settings.data.image_size
+    image = jax.ShapeDtypeStruct((1, side, side, 3), jnp.float32)
+    variables = jax.eval_shape(functools.partial(backbone.init, train=False), jax.random.key(0), image)
+    forward = _operations(jax.jit(functools.partial(backbone.apply, train=False)).lower(variables, image))
+    return _PASSES_PER_STEP * forward * 2 * settings.recipe.batch_size / (_EFFICIENCY * _operations_per_second())
+
+
+def _operations_per_second() -> float:
+    def loss(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+        layout = "NHWC", "HWIO", "NHWC"
+        return jnp.sum(jax.lax.conv_general_dilated(inputs, kernel, (1, 1), "SAME", dimension_numbers=layout) ** 2)
+
+    arguments = jnp.ones((16, 28, 28, 128)), jnp.ones((3, 3, 128, 128))
+    lowered = jax.jit(jax.grad(loss, (0, 1))).lower(*arguments)
+    program = lowered.compile()
+    seconds = min(timeit.repeat(lambda: jax.block_until_ready(program(*arguments)), number=1, repeat=3))
+    return _operations(lowered) / seconds
+
+
+def _operations(lowered: Any) -> float:
+    return lowered.cost_analysis()["flops"]
+
+
+def _in_words(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return "a minute"
 
 
 def _backend() -> str:

@@ -1,29 +1,95 @@
-"""What a run starts from: its images and its backbone's weights, fetched and prepared."""
+"""What a run starts from: its images and the weights of its backbone, fetched and prepared."""
 
 import dataclasses
 import functools
-from typing import Any
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from uda_jax.data.cache import digest
-from uda_jax.data.datasets import downloads_when_located, locate_domains
+from uda_jax.data.cache import digest, entry_name, entry_named, require_space, synchronise
+from uda_jax.data.datasets import downloads_when_located, locate_domains, warn_of_skipped_images
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.prior import class_prior
 from uda_jax.data.rows import StoredRows
-from uda_jax.errors import InputError
+from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
-from uda_jax.methods.own import own_fingerprints
+from uda_jax.methods.registry import own_fingerprints
 from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS, check_backbone, initial_variables
-from uda_jax.training.duration import announce_time_on_cpu
-from uda_jax.training.examples import Examples
+from uda_jax.training import distributed
+from uda_jax.training.config import Settings
 from uda_jax.training.features import FrozenFeatures, weights_fingerprint
-from uda_jax.training.settings import Settings
+from uda_jax.training.hardware import announce_time_on_cpu
+from uda_jax.training.state import needs_source
 from uda_jax.training.warm_start import WarmStart, load_warm_start
+
+_log = logging.getLogger(__name__)
+
+
+class Examples(NamedTuple):
+    """All that a host needs to know of the data. It holds no target label and none of the user's paths.
+
+    The rows are pixels, or the features of a frozen backbone.
+    """
+
+    source: StoredRows
+    source_labels: np.ndarray
+    target: StoredRows
+    test: StoredRows | None
+    num_classes: int
+    held_out: StoredRows | None = None  # Source images that only the validators see.
+    held_out_labels: np.ndarray = np.zeros(0, np.int32)
+    class_prior: np.ndarray = np.zeros(0)  # The shares of the target's classes, if the user gives them.
+
+    def holding_out(self, share: float, seed: int) -> "Examples":
+        """Moves that share of each class out of the source. A class keeps at least one image."""
+        if not share:
+            return self
+        order, held = np.random.default_rng(seed).permutation(len(self.source)), np.zeros(len(self.source), bool)
+        for label in range(self.num_classes):
+            members = order[self.source_labels[order] == label]
+            held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
+        if not held.any():
+            raise InputError("train.holdout: no class has an image to spare. Choose a validator that needs none.")
+        return self._replace(
+            source=self.source.selection(~held),
+            source_labels=self.source_labels[~held],
+            held_out=self.source.selection(held),
+            held_out_labels=self.source_labels[held],
+        )
+
+    def described(self) -> dict[str, Any]:
+        """Returns plain values, with which another host can find the same rows in its own copy of the cache."""
+        return {name: _described(it) if isinstance(it, StoredRows) else it for name, it in self._asdict().items()}
+
+    @classmethod
+    def on_this_host(cls, described: dict[str, Any]) -> "Examples":
+        """Copies from the shared cache the shards that this host lacks."""
+        fields: dict[str, Any] = {name: _rows(it) if isinstance(it, dict) else it for name, it in described.items()}
+        parts = [rows for rows in fields.values() if isinstance(rows, StoredRows)]
+        missing = [sum(not entry.exists() for entry in rows.entries) / max(len(rows.entries), 1) for rows in parts]
+        require_space(sum(round(share * rows.nbytes) for share, rows in zip(missing, parts, strict=True)))
+        synchronise(entry for rows in parts for entry in rows.entries)
+        return cls(**fields)
+
+
+def _described(rows: StoredRows) -> dict[str, Any]:
+    entries = [entry_name(entry) for entry in rows.entries]
+    return {"entries": entries, "places": rows.places, "row_shape": list(rows.row_shape), "dtype": rows.dtype.name}
+
+
+def _rows(described: dict[str, Any]) -> StoredRows:
+    entries = tuple(map(entry_named, described["entries"]))
+    return StoredRows(entries, described["places"], tuple(described["row_shape"]), np.dtype(described["dtype"]))
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
+    """What the primary host has loaded. `domains` holds the target's labels, so training gets only `examples`."""
+
     domains: Domains
     backbone: dict[str, Any]
     fingerprints: dict[str, str]
@@ -38,7 +104,7 @@ class Inputs:
         features = FrozenFeatures(self.backbone, fingerprint, settings) if extracts else None
 
         def rows(role: str, domain: Domain) -> StoredRows:
-            return features(role, domain) if features else domain.pixels
+            return features(role, domain) if features and len(domain.paths) else domain.pixels
 
         labels = positions(domains.source.labels, domains.classes)
         source, target = rows("source", domains.source), rows("target", domains.target)
@@ -48,10 +114,10 @@ class Inputs:
 
 
 def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
-    """The quickest come first, so that no mistake waits for a download, or for hours of decoding."""
+    """The quick checks come first, so that the user hears of a mistake before a download or hours of decoding."""
     warm_start = load_warm_start(settings) if settings.train.start_from else None
     trained = warm_start.backbone if warm_start else None
-    # A backbone that the other run trained leaves nothing for `model.weights` to say.
+    # If the earlier run trained its backbone, that replaces `model.weights`.
     model = dataclasses.replace(settings.model, weights=NO_WEIGHTS) if trained else settings.model
     check_backbone(model, settings.data.image_size)
     own_code = BACKBONES[model.backbone].own_code
@@ -62,11 +128,13 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     )
     if downloads_when_located(settings.data):
         load_backbone()
-    prepare_domains = locate_domains(settings.data, settings.run.seed)
+    prepare_domains = locate_domains(settings.data, settings.run.seed, _classes_without_a_source(settings, warm_start))
     if will_train:
         announce_time_on_cpu(settings)
     backbone = load_backbone()
-    drawn_from_seed = model.weights == NO_WEIGHTS and not trained  # Their last bits depend on the hardware.
+    drawn_from_seed = (
+        model.weights == NO_WEIGHTS and not trained
+    )  # The last bits of such weights depend on the hardware.
     fingerprints = {
         "backbone_weights": f"seed {settings.run.seed}"
         if drawn_from_seed and backbone
@@ -84,3 +152,43 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
         images, classes = (domain.fingerprint, digest(domain.labels)) if domain else ("none", "none")
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
     return Inputs(domains, backbone, fingerprints, warm_start, prior)
+
+
+def describe_run(settings: Settings, domains: Domains) -> None:
+    """Tells the user what is about to be trained, on what data and on what devices."""
+    warn_of_skipped_images(domains)
+    classes, model = domains.classes, settings.model
+    names = first_few(classes, limit=4)
+    _log.info("Source: %d images in %d classes (%s).", len(domains.source.paths), len(classes), names)
+    labelled = sum(map(set(classes).__contains__, domains.scored.labels))
+    test_set = f", and a test set of {len(domains.test.paths)}" if domains.test else ""
+    _log.info(
+        "Target: %d images%s, %d of them with a label to score against.", len(domains.target.paths), test_set, labelled
+    )
+    extent = "frozen" if model.freeze_backbone else "part of" if model.frozen_blocks else "all of"
+    network = f"{extent} {model.backbone} (weights: {settings.train.start_from or model.weights})"
+    _log.info(
+        "Training %s on %s in %s, on %d × %s%s.",
+        *(settings.run.method, network if settings.data.has_images else "the features", settings.train.precision),
+        *(jax.device_count(), jax.devices()[0].device_kind),
+        f" in {distributed.num_hosts()} hosts" if distributed.num_hosts() > 1 else "",
+    )
+
+
+def _classes_without_a_source(settings: Settings, warm_start: WarmStart | None) -> Sequence[str]:
+    """A method that uses no source data may leave `data.source` unset. The classes are then those of an earlier run."""
+    if settings.data.source or needs_source(settings):
+        return ()
+    if warm_start is None:
+        raise InputError(
+            f"{settings.run.method} uses no source data, so it needs a trained classifier to adapt. "
+            "Set train.start_from to the workdir of a finished run."
+        )
+    if settings.train.baseline:
+        raise InputError("train.baseline trains on the source, but data.source is not set. Set it, or turn that off.")
+    if settings.train.holdout:
+        raise InputError(
+            "train.holdout, and the validators dev and source_accuracy, need source images, but data.source is not "
+            "set. Choose other validators."
+        )
+    return warm_start.classes

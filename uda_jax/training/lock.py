@@ -1,7 +1,8 @@
-"""One run at a time in a workdir.
+"""Allows one run at a time in a workdir. Orbax has no lock, and two runs would delete each other's checkpoints.
 
-The holder keeps rewriting a lease. A lease that stands still is a dead run's, which needs no clocks that agree. On a
-disk there is also a file lock, which the system frees with its process, so that a restart need not wait.
+The run that holds the workdir keeps rewriting a small file, its lease. If the lease stops changing, that run is dead.
+This works in a bucket, and needs no clocks that agree. On a disk there is also a file lock, which the system frees when
+the process ends, so that a restart need not wait.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Lease:
-    """Its file holds a line that names the owner, and a line that changes."""
+    """The file has one line that names the owner, and one that changes with each renewal."""
 
     def __init__(self, folder: Location) -> None:
         self._folder, self._path = folder, folder / ".lease"
@@ -62,7 +63,10 @@ class _Lease:
 
     def keep(self, released: threading.Event) -> None:
         while not released.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(OSError), failures_as_os_errors():  # If it lasts, the run's own writes report it.
+            with (
+                contextlib.suppress(OSError),
+                failures_as_os_errors(),
+            ):  # The run's own writes report a lasting failure.
                 if self._is_lost():
                     return
                 self.write()
@@ -84,7 +88,7 @@ class _Lease:
 
 @contextlib.contextmanager
 def locked(folder: Location) -> Iterator[Callable[[], None]]:
-    """Yields a check, to call before a write, which raises if this run stood still for so long that it was replaced."""
+    """Yields a function to call before each write. It raises if this run paused for so long that another took over."""
     lease, released = _Lease(folder), threading.Event()
     with contextlib.ExitStack() as stack:
         try:
@@ -105,13 +109,13 @@ def locked(folder: Location) -> Iterator[Callable[[], None]]:
         finally:
             released.set()
             keeper.join()
-            with contextlib.suppress(OSError), failures_as_os_errors():  # It will expire.
+            with contextlib.suppress(OSError), failures_as_os_errors():  # The lease will then expire by itself.
                 lease.remove()
 
 
 @contextlib.contextmanager
 def _created(folder: Path) -> Iterator[None]:
-    """A run that is refused leaves no empty folders."""
+    """Creates the folder, and removes it again if it stays empty, as it does when a run is refused."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,9 +1,16 @@
-"""How a batch is spread over the devices. This is all that `jit` and `pmap` differ in.
+"""How the batch and the state are spread over the devices. This is all that the values of `parallel` differ in.
 
-The backbone runs on each device's share of the batch. Its output is then gathered, and every device computes the same
-loss on the global batch. The state is replicated, and has no device axis.
+The backbone runs on each device's part of the batch. Its output is then gathered, and every device computes the same
+loss on the whole batch.
+
+- With `jit`, the step is written for the whole batch, and the compiler splits it over a mesh.
+- With `fsdp`, the parameters and the optimiser's state are sharded over that mesh too.
+- With `pmap`, the step is written for one device, with explicit collectives.
 """
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,86 +22,114 @@ from uda_jax.errors import InputError
 from uda_jax.evaluation.inference import to_devices
 
 _AXIS = "batch"
+_SMALLEST_SHARDED = 1024  # Sharding an array with fewer entries would cost more time than it saves memory.
 
 
-class Layout:
-    """`parallel=jit`: the program is written for the global batch, and the compiler splits it over a mesh."""
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    devices: tuple[Any, ...]  # If there are none, the arrays stay wherever the caller has put them.
+    mode: str = "jit"
+    abstract: bool = False  # Whether to place only shapes. The devices then need not exist, as when only compiling.
 
-    axis_name: str | None = None
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return Mesh(np.array(self.devices), (_AXIS,))
 
-    def __init__(self, devices: Sequence[Any], *, shapes_only: bool = False) -> None:
-        """With `shapes_only`, nothing is read or sent, so the devices need not exist: programs can only be compiled."""
-        self.devices, self._shapes_only = list(devices), shapes_only
-        mesh = Mesh(np.array(self.devices), (_AXIS,))
-        self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.by_rows = NamedSharding(mesh, PartitionSpec(_AXIS))
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def by_rows(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(_AXIS))
+
+    @property
+    def axis_name(self) -> str | None:
+        return _AXIS if self.mode == "pmap" else None
 
     @property
     def is_one_cpu(self) -> bool:
-        return [device.platform for device in self.devices] == ["cpu"]
-
-    def replicate(self, tree: Any) -> Any:
-        return self._put(tree, self.replicated)
-
-    def by_device(self, tree: Any) -> Any:
-        """Gives each device its share of the first axis."""
-        return self._put(tree, self.by_rows)
-
-    def apply(self, function: Callable[[Any], Any], tree: Any) -> Any:
-        """Runs `function` on replicated arrays."""
-        jitted = jax.jit(function, out_shardings=self.replicated)
-        return self.replicate(jitted.eval_shape(tree)) if self._shapes_only else jitted(tree)
-
-    def arranged(self, rows: np.ndarray) -> np.ndarray:
-        """The rows of a global batch, as `by_device` must get them for a function that `parallelise` made."""
-        return rows
+        return [device.platform for device in self.devices or jax.devices()] == ["cpu"]
 
     def memory_limit(self) -> int | None:
-        """Of an accelerator, in bytes."""
-        own = next(device for device in self.devices if device.process_index == jax.process_index())
-        return (own.memory_stats() or {}).get("bytes_limit")
+        """The memory of one accelerator in bytes, or None on a CPU."""
+        local = next(device for device in self.devices if device.process_index == jax.process_index())
+        return (local.memory_stats() or {}).get("bytes_limit")
 
-    def gather(self, tree: Any) -> Any:
-        """From each device's rows to all rows on every device."""
-        # The first constraint is for the backward pass, which it splits again before it enters the backbone.
+    # The next functions put arrays on the devices.
+
+    def replicate(self, tree: Any) -> Any:
+        return jax.tree.map(lambda array: self._put(array, self.replicated), tree)
+
+    def shard_rows(self, tree: Any) -> Any:
+        """Gives each device its part of the first axis."""
+        return jax.tree.map(lambda array: self._put(array, self.by_rows), tree)
+
+    def shard_state(self, state: Any) -> Any:
+        return jax.tree.map(self._put, state, self.state_shardings(state))
+
+    def state_shardings(self, state: Any) -> Any:
+        """The sharding of each array of a `TrainState`, or of its variables."""
+
+        def sharding(path: Any, array: Any) -> NamedSharding:
+            is_trained = jax.tree_util.keystr(path[:1], simple=True) in ("params", "opt_state")
+            axes = [axis for axis, length in enumerate(array.shape) if length % len(self.devices) == 0]
+            if self.mode != "fsdp" or not is_trained or not axes or math.prod(array.shape) < _SMALLEST_SHARDED:
+                return self.replicated
+            longest = max(axes, key=lambda axis: array.shape[axis])
+            return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, _AXIS))
+
+        return jax.tree.map_with_path(sharding, state)
+
+    def unshard(self, variables: Any) -> Any:
+        """Gives every device all of the variables, so that any host can read them."""
+        if self.mode != "fsdp":
+            return variables
+        return self.replicate(variables) if self.abstract else jax.device_put(variables, self.replicated)
+
+    def with_device_axis(self, rows: np.ndarray) -> np.ndarray:
+        """Under `pmap`, the rows of a batch need a first axis with one entry for each device."""
+        return rows.reshape(len(self.devices), -1, *rows.shape[1:]) if self.mode == "pmap" else rows
+
+    # The next functions are used inside a step.
+
+    def gather_rows(self, tree: Any) -> Any:
+        """Collects the rows of all devices on every device."""
+        if self.mode == "pmap":
+            return jax.lax.all_gather(tree, _AXIS, tiled=True)
+        if not self.devices:
+            return tree
+        # The first constraint is for the backward pass. It splits the gradient again before that enters the backbone.
         return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(tree, self.by_rows), self.replicated)
 
-    def average(self, gradients: Any) -> Any:
-        """From what each device computed to the gradient of the global loss."""
-        return gradients
+    def gather_params(self, params: Any) -> Any:
+        """Without this, the compiler might move the images to the shards of the parameters, and not the reverse."""
+        return jax.lax.with_sharding_constraint(params, self.replicated) if self.mode == "fsdp" else params
 
-    def parallelise(self, function: Callable[[Any, Any, Any], Any]) -> Any:
-        """Transforms `function(state, share, common)`, whose arguments are donated, split and replicated."""
-        return jax.jit(function, donate_argnums=0, out_shardings=self.replicated)
+    def mean_gradients(self, gradients: Any) -> Any:
+        """Under `pmap` each device differentiates its own copy of the whole loss, so a sum would be too large."""
+        return jax.lax.pmean(gradients, _AXIS) if self.mode == "pmap" else gradients
 
-    def _put(self, tree: Any, sharding: NamedSharding) -> Any:
-        if self._shapes_only:
-            return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=sharding), tree)
-        return jax.tree.map(lambda rows: to_devices(rows, sharding), tree)
+    def parallelise(self, function: Callable[[Any, Any, Any], Any], state: Any) -> Any:
+        """Applies `jit` or `pmap` to `function(state, sharded, replicated) -> (state, metrics)`. State is donated."""
+        if self.mode == "pmap":
+            options: Any = {"in_axes": (None, 0, None), "out_axes": None, "devices": self.devices}
+            return jax.pmap(function, _AXIS, donate_argnums=0, **options)
+        return jax.jit(function, donate_argnums=0, out_shardings=(self.state_shardings(state), self.replicated))
 
-
-class PmapLayout(Layout):
-    """`parallel=pmap`: the program is written for one device, with explicit collectives."""
-
-    axis_name = _AXIS
-
-    def arranged(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(self.devices), -1, *rows.shape[1:])
-
-    def gather(self, tree: Any) -> Any:
-        return jax.lax.all_gather(tree, _AXIS, tiled=True)
-
-    def average(self, gradients: Any) -> Any:
-        # Every device differentiates its own copy of the global loss, so a sum would count it once for each device.
-        return jax.lax.pmean(gradients, _AXIS)
-
-    def parallelise(self, function: Callable[[Any, Any, Any], Any]) -> Any:
-        return jax.pmap(function, _AXIS, in_axes=(None, 0, None), out_axes=None, donate_argnums=0, devices=self.devices)
+    def _put(self, array: Any, sharding: NamedSharding) -> Any:
+        if self.abstract or isinstance(array, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        if isinstance(
+            array, np.ndarray | np.generic
+        ):  # Unlike `device_put`, this needs no communication with the other hosts.
+            return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
+        return to_devices(array, sharding)
 
 
-def make_layout(parallel: str, batch_size: int, imagined: Sequence[Any] | None = None) -> Layout:
-    """The layout over all devices of all hosts, or for compiling alone, over `imagined` ones."""
-    devices = imagined or _all_devices()
+def make_parallelism(mode: str, batch_size: int, absent_devices: Sequence[Any] | None = None) -> Parallelism:
+    """Uses all devices of all hosts. With `absent_devices`, programs can be compiled for those but not run."""
+    devices = absent_devices or _all_devices()
     count = len(devices)
     if batch_size % count:
         below = batch_size // count * count
@@ -103,12 +138,12 @@ def make_layout(parallel: str, batch_size: int, imagined: Sequence[Any] | None =
             f"train.batch_size is {batch_size}, which the {count} devices do not divide. "
             f"Set it to a multiple of {count}, such as {nearest}."
         )
-    return {"jit": Layout, "pmap": PmapLayout}[parallel](devices, shapes_only=imagined is not None)
+    return Parallelism(tuple(devices), mode, abstract=absent_devices is not None)
 
 
-def local_layout() -> Layout:
-    """The layout over this host's devices, for work that it does alone."""
-    return Layout([device for device in _all_devices() if device.process_index == jax.process_index()])
+def local_parallelism() -> Parallelism:
+    """Uses this host's devices, for work that it does alone."""
+    return Parallelism(tuple(device for device in _all_devices() if device.process_index == jax.process_index()))
 
 
 def _all_devices() -> list[Any]:

@@ -1,97 +1,161 @@
-"""Everything that changes during training, and so everything that a checkpoint holds."""
+"""The train state. It holds everything that changes during training, and so everything that a checkpoint needs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import flax.serialization
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
+import optax
 from flax.training import train_state
 
-from uda_jax.methods.base import STATE, Batch, Stage
+from uda_jax.data.augment import evaluation_view
+from uda_jax.methods.base import STATE, Batch, Outputs, Phase, Sizes, Stage
 from uda_jax.methods.network import Network
-from uda_jax.methods.recipe import Optimiser
-
-_Result = TypeVar("_Result")
+from uda_jax.methods.recipe import Optimiser, in_backbone
+from uda_jax.methods.registry import classifier_class
+from uda_jax.models.backbones import BACKBONES, frozen_layers, jit_for_one_call
+from uda_jax.training.config import Settings
+from uda_jax.training.optimisers import make_optimiser, path_of
+from uda_jax.training.sharding import Parallelism
+from uda_jax.training.step import augment, loss_terms, parts_used
 
 
 class TrainState(train_state.TrainState):
-    """A method may have several optimisers, so `tx` is None and `opt_state` is keyed by their names."""
+    """Flax's train state, with the other things that a method carries from step to step."""
 
     batch_stats: dict[str, Any]
-    method_state: dict[str, Any]  # Keyed by method: prototypes, pseudo-labels and the like.
-    key: jax.Array  # Constant. Each step folds in its number.
+    method_state: dict[str, Any]  # By the method's name: prototypes, pseudo-labels, a teacher and the like.
+    key: jax.Array  # It never changes. Each step folds its number into it.
+    settings: Settings = flax.struct.field(pytree_node=False)
+    stages: tuple[Stage, ...] = flax.struct.field(pytree_node=False)
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The Flax collections."""
+        """The Flax collections, as `apply_fn` takes them."""
         return {"params": self.params, "batch_stats": self.batch_stats, STATE: self.method_state}
 
-    def with_variables(self, variables: dict[str, Any]) -> "TrainState":
+    def with_variables(self, variables: Mapping[str, Any]) -> "TrainState":
         """Replaces the collections that `variables` has."""
-        merged = self.variables | variables
+        merged = {**self.variables, **variables}
         return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
 
+    def predict(self, inputs: jax.Array) -> Outputs:
+        """The `features` and `logits` for target inputs, without augmentation."""
+        inputs = evaluation_view(inputs, self.settings.data) if inputs.dtype == jnp.uint8 else inputs
+        return self.apply_fn(self.variables, inputs)._replace(maps=None)
 
-def as_arrays(state: TrainState | dict[str, Any]) -> dict[str, Any]:
-    """Nested dictionaries of NumPy arrays. They are copies: on a CPU, a fetched array shares the device's buffer."""
-    return jax.tree.map(np.array, jax.device_get(flax.serialization.to_state_dict(state)))
+    def apply_phase(self, phase: Phase, grads: Any) -> "TrainState":
+        """Updates the parameters with the optimisers of `phase`. It does not count a step."""
+        groups = {optimiser.name for optimiser in phase.optimisers}
+        updates, opt_state = self.tx.update(grads, self.opt_state, self.params, step=self.step, groups=groups)
+        return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state)
 
-
-def restored(state: TrainState, step: int, variables: dict[str, Any]) -> TrainState:
-    """`state` with the variables of another step, from a file, which holds no empty dictionary. It cannot train on."""
-    shape = traverse_util.flatten_dict(flax.serialization.to_state_dict(state.variables), keep_empty_nodes=True)
-    whole = traverse_util.unflatten_dict(shape | traverse_util.flatten_dict(variables))
-    return state.with_variables(flax.serialization.from_state_dict(state.variables, whole)).replace(step=step)
-
-
-def once_per_step(function: Callable[[TrainState], _Result]) -> Callable[[TrainState], _Result]:
-    """Keeps the latest result, since the last evaluation's is wanted again for the run's files."""
-    latest: dict[int, _Result] = {}
-
-    def remembering(state: TrainState) -> _Result:
-        if (step := int(state.step)) not in latest:
-            latest.clear()
-            latest[step] = function(state)
-        return latest[step]
-
-    return remembering
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":
+        """As in Flax. If the method has several phases, this uses the optimisers of the first."""
+        return self.apply_phase(self.stages[0].phases[0], grads).replace(step=self.step + 1, **kwargs)
 
 
-def selected_params(params: Mapping[str, Any], optimisers: Sequence[Optimiser]) -> dict[str, jax.Array]:
-    """The parameters that any of `optimisers` updates, by path."""
-    by_path = traverse_util.flatten_dict(dict(params), sep="/")
-    return {path: value for path, value in by_path.items() if any(each.selects(path) for each in optimisers)}
+def state_initialiser(
+    settings: Settings, inputs: Any, sizes: Sizes, parallelism: Parallelism
+) -> Callable[[jax.Array, dict[str, Any]], TrainState]:
+    """Returns a jitted function from a key and the backbone's starting variables to the state at step 0.
 
-
-def initial_state(
-    network: Network, stages: Sequence[Stage], key: jax.Array, batch: Batch, backbone: dict[str, Any]
-) -> TrainState:
-    """The state at step 0. `backbone` holds its variables, or nothing if it is frozen. Only `batch`'s shapes matter."""
-    phases = [phase for stage in stages for phase in stage.phases]
-
-    def visit_every_layer(network: Network) -> None:
-        for phase in phases:
-            network.terms(phase, batch, jnp.zeros(()))
-
-    init_key, train_key = jax.random.split(key)
-    created = network.init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
-    variables: dict[str, Any] = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
-    for name, collection in backbone.items():
-        variables[name]["backbone"] = collection
-    return TrainState(
-        step=jnp.zeros((), jnp.int32),
-        apply_fn=network.apply,
-        params=variables["params"],
-        tx=None,
-        opt_state={
-            optimiser.name: optimiser.direction.init(selected_params(variables["params"], [optimiser]))
-            for phase in phases
-            for optimiser in phase.optimisers
-        },
-        batch_stats=variables["batch_stats"],
-        method_state=variables[STATE],
-        key=train_key,
+    Of `inputs`, only the shape of a row and the dtype matter. An empty dictionary gives the backbone random weights.
+    """
+    stages = stages_of(settings)
+    tx = make_optimiser(stages, settings.recipe)
+    build_backbone = functools.partial(
+        BACKBONES[settings.model.backbone].build,
+        dtype=settings.train.precision,
+        gradient_checkpointing=settings.model.gradient_checkpointing,
+        on_one_cpu=parallelism.is_one_cpu,
     )
+
+    def build_network(axis_name: str | None, *gather: Any) -> Network:
+        backbone = None if settings.model.freeze_backbone else build_backbone(axis_name=axis_name)
+        return Network(backbone, settings.methods, sizes, *gather)
+
+    apply_fn = build_network(parallelism.axis_name, parallelism.gather_rows).apply
+
+    def initialise(key: jax.Array, backbone: dict[str, Any]) -> TrainState:
+        init_key, train_key = jax.random.split(key)
+        rows = jnp.zeros((settings.recipe.batch_size, *inputs.shape[1:]), inputs.dtype)
+        integers = jnp.zeros(len(rows), jnp.int32)
+        batch = augment(Batch(rows, rows, integers, integers, integers), key, settings)
+
+        def visit_every_layer(network: Network) -> None:
+            for phase in (phase for stage in stages for phase in stage.phases):
+                loss_terms(network, phase, batch, jnp.zeros(()))
+
+        # Initialising happens on one device, so this network has no collectives. It has the same variables.
+        created = build_network(None).init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
+        variables: Any = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
+        for name, collection in ({} if settings.model.freeze_backbone else backbone).items():
+            variables[name]["backbone"] = collection
+        return TrainState(
+            step=jnp.zeros((), jnp.int32),
+            apply_fn=apply_fn,
+            params=variables["params"],
+            tx=tx,
+            opt_state=tx.init(variables["params"]),
+            batch_stats=variables["batch_stats"],
+            method_state=variables[STATE],
+            key=train_key,
+            settings=settings,
+            stages=stages,
+        )
+
+    return jit_for_one_call(initialise)
+
+
+def sizes_of(settings: Settings, num_classes: int, num_targets: int, class_prior: Any = ()) -> Sizes:
+    widths = settings.model.bottleneck, settings.model.discriminator
+    return Sizes(num_classes, num_targets, *widths, tuple(map(float, class_prior)))
+
+
+def seed_key(settings: Settings) -> jax.Array:
+    """The run's key, as plain integers, which any checkpoint format can hold."""
+    return jax.random.PRNGKey(settings.run.seed)
+
+
+def stages_of(settings: Settings) -> tuple[Stage, ...]:
+    """The classifier's stages. Their optimisers leave out the layers that `model.frozen_blocks` freezes."""
+    frozen = frozen_layers(settings.model)
+
+    def without_frozen_layers(optimiser: Optimiser) -> Optimiser:
+        def selects(path: str) -> bool:
+            return optimiser.selects(path) and not (in_backbone(path) and path.split("/")[1] in frozen)
+
+        return dataclasses.replace(optimiser, selects=selects)
+
+    def changed(phase: Phase) -> Phase:
+        return dataclasses.replace(phase, optimisers=tuple(map(without_frozen_layers, phase.optimisers)))
+
+    name, its_settings = settings.methods[0]
+    stages = classifier_class(name).stages(its_settings, settings.recipe)
+    return tuple(dataclasses.replace(stage, phases=tuple(map(changed, stage.phases))) for stage in stages)
+
+
+def needs_source(settings: Settings) -> bool:
+    """Whether any phase of the method reads source data."""
+    phases = (phase for stage in stages_of(settings) for phase in stage.phases)
+    return any("source" in parts_used(settings.methods, phase).values() for phase in phases)
+
+
+def arrays_by_path(tree: Any) -> dict[str, Any]:
+    """The leaves of any pytree, under names such as "params/backbone/conv1/kernel"."""
+    return {path_of(keys): array for keys, array in jax.tree.leaves_with_path(tree)}
+
+
+def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
+    """The inverse of `arrays_by_path`: a pytree with the structure of `tree`, and the leaves in `arrays`."""
+    return jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], tree)
+
+
+def as_numpy(tree: Any) -> Any:
+    """Copies of the arrays. On a CPU, an array that is only fetched would share the device's buffer."""
+    return jax.tree.map(np.array, jax.device_get(tree))

@@ -13,8 +13,7 @@ from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.model_file import read_model
 from uda_jax.methods.network import backbone_variables
 from uda_jax.models.backbones import variable_shapes
-from uda_jax.training.checkpoints import Arrays
-from uda_jax.training.settings import Settings
+from uda_jax.training.config import Settings
 from uda_jax.training.workdir import Workdir
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -24,17 +23,17 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
-    variables: dict[str, Any]  # The other run's, with its host's under this run's host's name.
+    variables: dict[str, Any]  # The earlier run's. Those of its classifier are under the name of this run's classifier.
     classes: Sequence[str]
-    backbone_fingerprint: str  # Of the weights that the other run started from.
+    backbone_fingerprint: str  # The fingerprint of the weights that the earlier run started from.
 
     @property
     def backbone(self) -> dict[str, Any] | None:
-        """Its variables, unless it was frozen."""
+        """The backbone's variables, unless it was frozen in the earlier run."""
         return backbone_variables(self.variables) or None
 
     def require_fitting_backbone(self, settings: Settings, fingerprint: str) -> None:
-        """`fingerprint` is of the backbone's weights in this run."""
+        """`fingerprint` is that of the backbone's weights in this run."""
         if self.backbone is None and fingerprint != self.backbone_fingerprint:
             raise InputError(
                 "train.start_from: that run's layers were trained on a frozen backbone with other weights. "
@@ -44,25 +43,25 @@ class WarmStart:
         if self.backbone and jax.tree.map(np.shape, self.backbone) != jax.tree.map(lambda it: it.shape, expected):
             raise InputError("train.start_from: that run's backbone takes another data.image_size. Set it as it did.")
 
-    def applied_to(self, state: Arrays, classes: Sequence[str]) -> Arrays:
-        """`state` with each layer that the other run has in the same form. The backbone is in it already."""
+    def applied_to(self, variables: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+        """Replaces each layer that the earlier run has with the same shape. The backbone has been replaced already."""
         if list(classes) != list(self.classes):
             _log.warning("train.start_from: the classes differ, so only the backbone's weights are taken.")
-            return state
-        own = traverse_util.flatten_dict({name: state[name] for name in _COLLECTIONS}, keep_empty_nodes=True)
+            return variables
+        own = traverse_util.flatten_dict({name: variables[name] for name in _COLLECTIONS}, keep_empty_nodes=True)
         theirs = traverse_util.flatten_dict(self.variables)
 
         def forms(flat: dict[tuple[str, ...], Any], layer: tuple[str, ...]) -> dict[tuple[str, ...], Any]:
             return {path: array.shape for path, array in flat.items() if path[1:3] == layer}
 
         layers = {path[1:3] for path in own if len(path) > 2 and path[1] != "backbone"}
-        # What the classifier has learnt holds only for the features that it learnt it on.
+        # If a shared layer has another shape, the features change, and no layer above them can be kept.
         differing = {layer for layer in layers if forms(own, layer) != forms(theirs, layer)}
         fresh = layers if any(forms(theirs, layer) for layer in differing) else differing
         if fresh:
             _log.info("train.start_from: starting %s afresh.", first_few(sorted(map("/".join, fresh))))
         own |= {path: theirs[path] for path in own if path[1:3] in layers - fresh}
-        return state | traverse_util.unflatten_dict(own)
+        return variables | traverse_util.unflatten_dict(own)
 
 
 def load_warm_start(settings: Settings) -> WarmStart:
@@ -76,8 +75,8 @@ def load_warm_start(settings: Settings) -> WarmStart:
         model = read_model(origin.folder)
     except InputError as error:
         raise InputError(f"train.start_from: {error}") from error
-    hosts, theirs = {model.classifier: settings.methods[0][0]}, model.variables
+    renamed, theirs = {model.classifier: settings.methods[0][0]}, model.variables
     variables = {
-        name: {hosts.get(part, part): it for part, it in theirs.get(name, {}).items()} for name in _COLLECTIONS
+        name: {renamed.get(part, part): it for part, it in theirs.get(name, {}).items()} for name in _COLLECTIONS
     }
     return WarmStart(variables, model.classes, origin.fingerprints["backbone_weights"])

@@ -19,8 +19,17 @@ import uda_jax
 from uda_jax.errors import InputError
 from uda_jax.files import atomically, located
 from uda_jax.training import lock
-from uda_jax.training.checkpoints import Checkpoints
-from uda_jax.training.config import CORRECTIONS, Values, base_config, flatten, without_later_corrections
+from uda_jax.training.checkpoints import saved_steps
+from uda_jax.training.config import (
+    CORRECTIONS,
+    Values,
+    base_config,
+    changes_that_forbid_resuming,
+    flatten,
+    resolve,
+    with_later_keys,
+    without_later_corrections,
+)
 
 FORMAT_VERSION = 1
 
@@ -42,11 +51,10 @@ def default_workdir(config_name: str, config: ConfigDict) -> Path:
 
 
 class Workdir:
-    """Opening one only reads. A run that left neither a checkpoint nor a result counts as never started."""
+    """Making one writes nothing. A run that left neither a checkpoint nor a result counts as never started."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = located("The workdir", folder)
-        self.checkpoints = self.folder / "checkpoints"
         self.report = self.folder / "report.html"
         self.check_lock: Callable[[], None] = lambda: None
         self.result: dict[str, Any] | None = None
@@ -55,17 +63,30 @@ class Workdir:
         self._load()
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with lock.locked(self.folder) as self.check_lock:
-            self._load()  # Another run may have written until now.
-            yield
+    def opened_for(self, given: Values) -> Iterator[tuple[Values, bool]]:
+        """Yields the resolved config, and whether the run is finished. It refuses the workdir of a different run.
+
+        An unfinished run is locked meanwhile. A finished run is only read, so its disk may be read-only.
+        """
+        with contextlib.ExitStack() as stack:
+            if not self.is_finished((self.stored_values | given).get("train.extra_steps", 0)):
+                self.check_lock = stack.enter_context(lock.locked(self.folder))
+                self._load()  # Another run may have been writing until now.
+            as_begun = self.as_begun(given)
+            for key in (key for key in given if as_begun[key] != given[key]):
+                _log.warning(
+                    "Keeping the workdir's %s=%s, though the config now has %s.", key, as_begun[key], given[key]
+                )
+            values = resolve(as_begun, self.stored_values)
+            self.refuse(changes_that_forbid_resuming(values, self.stored_values))
+            yield values, self.is_finished(values["train.extra_steps"])
 
     def is_finished(self, extra_steps: int) -> bool:
-        """A run that is being extended still has its earlier result."""
+        """A result is not enough, because a run that is being extended still has its earlier one."""
         return self.result is not None and self.result["steps"] >= self.stored_values["train.steps"] + extra_steps
 
     def as_begun(self, given: Values) -> Values:
-        """`given`, but for values that a shipped config has gained since the run in this folder began."""
+        """Undoes in `given` the corrections that a shipped config has had since the run in this folder began."""
         return without_later_corrections(given, self.stored_values, self._num_corrections)
 
     def changed_inputs(self, fingerprints: dict[str, str]) -> list[str]:
@@ -74,6 +95,9 @@ class Workdir:
             for name, fingerprint in fingerprints.items()
             if self.fingerprints.get(name, fingerprint) != fingerprint
         ]
+
+    def require_inputs(self, fingerprints: dict[str, str]) -> None:
+        self.refuse(self.changed_inputs(fingerprints))
 
     def refuse(self, changes: list[str]) -> None:
         if changes:
@@ -116,8 +140,8 @@ class Workdir:
         if record is not None and not {"config", "fingerprints"} <= set(record):
             raise self._foreign("config.json")
         self.result = self._read("result.json")
-        record = record if record and (self.result or Checkpoints(self.checkpoints).steps()) else {}
-        self.stored_values: Values = traverse_util.flatten_dict(record.get("config", {}), sep=".")
+        record = record if record and (self.result or saved_steps(self.folder / "checkpoints")) else {}
+        self.stored_values: Values = with_later_keys(traverse_util.flatten_dict(record.get("config", {}), sep="."))
         self.fingerprints: dict[str, str] = record.get("fingerprints", {})
         self._record = record
         self._num_corrections: int = record.get("config_corrections", 0) if record else len(CORRECTIONS)

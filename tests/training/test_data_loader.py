@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import (
     assert_same_bits,
+    before_each_call,
     read_checkpoint,
     read_metrics,
     read_predictions,
@@ -16,23 +17,17 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import train_and_evaluate
-from uda_jax.data import rows, streaming
-from uda_jax.training import dispatch as dispatch_module
-from uda_jax.training import feed
+from uda_jax.data import rows
+from uda_jax.training import data_loader
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Those that runs have dispatched. Shards and Grain's windows are small, so that there are several."""
+    """Those that runs have started. Shards and Grain's windows are small, so that there are several."""
     monkeypatch.setattr(rows, "_SHARD_ROWS", 8)
-    monkeypatch.setattr(streaming, "_KEYS_AT_ONCE", 2)
-    made, dispatch = [], dispatch_module.Dispatcher.__call__
-    monkeypatch.setattr(
-        dispatch_module.Dispatcher,
-        "__call__",
-        lambda self, state, call: made.append(call) or dispatch(self, state, call),
-    )
-    return made
+    monkeypatch.setattr(data_loader, "_KEYS_AT_ONCE", 2)
+    with before_each_call((made := []).append):
+        yield made
 
 
 @pytest.mark.parametrize(
@@ -48,13 +43,13 @@ def calls(monkeypatch):
 def test_a_streamed_run_equals_a_resident_one_and_either_resumes_as_the_other(make_config, tmp_path, calls, changes):
     changes = changes | {"train__steps": 9, "train__log_every": 2, "train__checkpoint_every": 4}
     expected = train_and_evaluate(make_config(**changes), tmp_path / "resident")
-    assert all(call.common.resident for call in calls)
+    assert all(call.replicated.resident for call in calls)
     shutil.copytree(tmp_path / "resident", tmp_path / "resumed", ignore=shutil.ignore_patterns("9", "result.json"))
     for name in ("streamed", "resumed"):
         calls.clear()
         assert train_and_evaluate(make_config(data__stream=True, **changes), tmp_path / name) == expected
         assert calls[0].steps.start == {"streamed": 0, "resumed": 8}[name]
-        assert not any(call.common.resident for call in calls)
+        assert not any(call.replicated.resident for call in calls)
         assert_same_bits(read_checkpoint(tmp_path / name), read_checkpoint(tmp_path / "resident"))
         assert read_metrics(tmp_path / name) == read_metrics(tmp_path / "resident")
         assert read_predictions(tmp_path / name) == read_predictions(tmp_path / "resident")
@@ -69,13 +64,13 @@ def test_data_that_does_not_fit_streams_and_each_device_gets_only_its_rows(
     train_and_evaluate(config, tmp_path / "one")
     calls.clear()
     use_eight_devices()
-    monkeypatch.setattr(feed, "_steps_per_call", lambda settings, layout: 20)
-    monkeypatch.setattr(feed, "_BYTES_ON_CPU", 60 * 18 * 18 * 3 - 1)
-    monkeypatch.setattr(feed, "_SHARE_OF_DEVICE", 0)
-    monkeypatch.setattr(feed, "_BYTES_PER_CALL", 2 * 16 * 18 * 18 * 3)
+    monkeypatch.setattr(data_loader, "_steps_per_call", lambda settings, layout: 20)
+    monkeypatch.setattr(data_loader, "_BYTES_ON_CPU", 60 * 18 * 18 * 3 - 1)
+    monkeypatch.setattr(data_loader, "_SHARE_OF_DEVICE", 0)
+    monkeypatch.setattr(data_loader, "_BYTES_PER_CALL", 2 * 16 * 18 * 18 * 3)
     train_and_evaluate(config, tmp_path / "eight")
     assert max(len(call.steps) for call in calls) == 2
-    assert {shard.data.size for shard in calls[0].share.streamed[0].addressable_shards} == {2 * 18 * 18 * 3}
+    assert {shard.data.size for shard in calls[0].sharded.streamed[0].addressable_shards} == {2 * 18 * 18 * 3}
     expected = read_checkpoint(tmp_path / "one")
     for path, array in read_checkpoint(tmp_path / "eight").items():
         np.testing.assert_allclose(array, expected[path], rtol=1e-3, atol=1e-4, err_msg=path)
@@ -91,7 +86,7 @@ def test_reading_ahead_keeps_the_order_stays_close_and_passes_errors_on():
         second_is_done.set()
         return 1 / (3 - key)
 
-    stream = streaming.read_ahead(load, iter(range(10**12)))
+    stream = data_loader.read_ahead(load, iter(range(10**12)))
     assert [next(stream) for _ in range(3)] == [1 / 3, 1 / 2, 1]
     with pytest.raises(ZeroDivisionError):
         next(stream)
@@ -104,7 +99,9 @@ def test_balanced_sampling_evens_out_the_sources_classes(make_config, folders, t
     for image in list(folders[0].glob("red/*"))[1:]:
         image.unlink()
     train_and_evaluate(make_config(data__balanced=balanced), tmp_path / "run")
-    labels = np.concatenate([np.asarray(call.common.source_labels)[call.common.indices[0, 0]] for call in calls])
+    labels = np.concatenate(
+        [np.asarray(call.replicated.source_labels)[call.replicated.indices[0, 0]] for call in calls]
+    )
     assert np.bincount(labels[:45]).tolist() == [3 * count for count in expected]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -10,27 +11,27 @@ from uda_jax.buckets import failures_as_os_errors
 from uda_jax.data.listing import unreadable
 from uda_jax.evaluation.contact_sheet import write_contact_sheet
 from uda_jax.evaluation.data_report import write_data_report
-from uda_jax.training import config as config_module
-from uda_jax.training import hardware, hosts
+from uda_jax.training import distributed, hardware
+from uda_jax.training.config import Values, custom_optimiser, flatten, resolve, to_settings
 from uda_jax.training.inputs import load_inputs
-from uda_jax.training.sharding import make_layout
+from uda_jax.training.sharding import make_parallelism
 from uda_jax.training.workdir import Workdir
 
 
 def prepare_and_check(config: ConfigDict, workdir: str | os.PathLike[str], show: Callable[[str], object]) -> None:
-    """Raises, after the report, the error that unreadable images would give the run."""
-    given = config_module.flatten(config)
+    """If there are unreadable images, it raises the error that the run would, but only after writing the report."""
+    given = flatten(config)
     hardware.check_backend()
     with failures_as_os_errors():
-        hosts.from_leader(lambda: _prepare_and_check(given, workdir, show))
+        distributed.on_primary(lambda: _prepare_and_check(given, custom_optimiser(config), workdir, show))
 
 
 def _prepare_and_check(
-    given: config_module.Values, workdir: str | os.PathLike[str], show: Callable[[str], object]
+    given: Values, optimiser: Any, workdir: str | os.PathLike[str], show: Callable[[str], object]
 ) -> None:
     folder = Workdir(workdir)
-    settings = config_module.to_settings(config_module.resolve(folder.as_begun(given), folder.stored_values))
-    make_layout(settings.run.parallel, settings.recipe.batch_size)  # For its check of the batch size.
+    settings = to_settings(resolve(folder.as_begun(given), folder.stored_values), optimiser)
+    make_parallelism(settings.run.parallel, settings.recipe.batch_size)  # This checks the batch size.
     lenient = dataclasses.replace(settings, data=dataclasses.replace(settings.data, skip_unreadable=True))
     with hardware.computing(settings):
         inputs = load_inputs(lenient, will_train=False)

@@ -8,9 +8,11 @@ import pytest
 from tests.processes import NUMBERED_BACKWARDS
 from tests.support import contents
 from uda_jax import losses
+from uda_jax.commands import check as self_check
 from uda_jax.main import main
-from uda_jax.training import checkpoints, self_check, sharding
+from uda_jax.training import checkpoints, sharding
 
+SMALL_BACKBONE = "from uda_jax.commands import check; check._TIMED_BACKBONE = 'small_cnn'"
 CHECKS = "_losses_match", "_a_run_adapts", "_jit_and_pmap_agree", "_a_checkpoint_resumes", "_speed"
 
 
@@ -33,13 +35,20 @@ def test_two_hosts_pass_and_leave_the_workdir_as_it_was(launch, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "config.json").write_text("A run of the user's.")
     before = contents(tmp_path / "run")
-    quickly = "from uda_jax.training import self_check; self_check._TIMED_BACKBONE = 'small_cnn'"
-    options = {"devices": 2, "before": NUMBERED_BACKWARDS + quickly, "XLA_FLAGS": None}
+    # Two processes on one CPU take minutes over the quickstart, so the next test checks the gain.
+    shorter = "check._LEAST_GAIN, whole = -1, check._quickstart; "
+    shorter += "check._quickstart = lambda it: whole({'train.steps': 4} | it)"
+    options = {"devices": 2, "before": f"{NUMBERED_BACKWARDS}{SMALL_BACKBONE}; {shorter}"}
     quiet, table = (host.ends_with(0) for host in launch.two_hosts(None, tmp_path / "run", "check", **options))
     assert "4 × cpu in 2 hosts" in table
     assert re.findall(r"\| (passed|measured) \|", table) == ["passed"] * 5 + ["measured"]
     assert "passed" not in quiet
     assert (contents(tmp_path / "run"), len(list((tmp_path / "run").iterdir()))) == (before, 1)
+
+
+@pytest.mark.full
+def test_one_host_passes_without_a_workdir(launch):
+    assert launch.one(None, "", "check", before=SMALL_BACKBONE, XLA_FLAGS=None).ends_with(0).count("| passed |") == 5
 
 
 @pytest.mark.parametrize(
@@ -64,7 +73,7 @@ def test_a_run_that_does_not_adapt_fails(check_only, monkeypatch):
 @pytest.mark.full
 def test_gradients_that_pmap_sums_in_place_of_averaging_fail(check_only, monkeypatch, use_eight_devices):
     use_eight_devices()
-    monkeypatch.setattr(sharding.PmapLayout, "average", lambda self, it: jax.lax.psum(it, self.axis_name))
+    monkeypatch.setattr(sharding.Parallelism, "mean_gradients", lambda self, it: jax.lax.psum(it, self.axis_name or ()))
     assert check_only("_jit_and_pmap_agree", "_a_checkpoint_resumes") == (1, ["**FAILED", "passed"])
 
 
@@ -72,8 +81,8 @@ def test_gradients_that_pmap_sums_in_place_of_averaging_fail(check_only, monkeyp
 def test_a_checkpoint_that_loses_the_momentum_fails(check_only, monkeypatch):
     save = checkpoints.Checkpoints.save
 
-    def forgetfully(self, step, arrays, selected):
-        save(self, step, arrays | {"opt_state": jax.tree.map(lambda it: 0 * it, arrays["opt_state"])}, selected)
+    def forgetfully(self, step, state, *others):
+        save(self, step, state.replace(opt_state=jax.tree.map(lambda it: 0 * it, state.opt_state)), *others)
 
     monkeypatch.setattr(checkpoints.Checkpoints, "save", forgetfully)
     assert check_only("_a_checkpoint_resumes") == (1, ["**FAILED"])

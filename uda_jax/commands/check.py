@@ -17,16 +17,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from uda_jax.buckets import failures_as_os_errors
+from uda_jax.commands import timing
 from uda_jax.config_files import load_config
 from uda_jax.errors import InputError, TrainingError
 from uda_jax.evaluation.model_file import read_model
 from uda_jax.files import located, output_folder, remove_folder
 from uda_jax.losses.reference import reference_cases, value_and_gradients
-from uda_jax.training import config as config_module
-from uda_jax.training import hardware, timing
-from uda_jax.training import hosts as hosts_module
-from uda_jax.training.run import train_and_evaluate
-from uda_jax.training.sharding import make_layout
+from uda_jax.training import distributed, hardware
+from uda_jax.training.config import Values, settings_of
+from uda_jax.training.sharding import make_parallelism
+from uda_jax.training.train import train_and_evaluate
 from uda_jax.training.workdir import surroundings
 
 # Each difference is a share of the largest value in what is compared. bfloat16 keeps 8 bits of each input.
@@ -45,11 +45,11 @@ class _Finding(NamedTuple):
 
 
 def check_and_report(workdir: str | None, show: Callable[[str], object]) -> None:
-    """Every host calls it, and the leader shows the table. Raises a `TrainingError` if a check fails."""
+    """Every host calls it, and the primary host shows the table. Raises a `TrainingError` if a check fails."""
     hardware.check_backend()
     findings: dict[str, _Finding] = {}
     with failures_as_os_errors(), _scratch_folder(workdir) as folder:
-        checks = {
+        checks: dict[str, Callable[[], _Finding]] = {
             **{f"Losses in {dtype}": functools.partial(_losses_match, dtype) for dtype in _LOSS_TOLERANCES},
             "A short run adapts": functools.partial(_a_run_adapts, folder),
             "`jit` and `pmap` agree": functools.partial(_jit_and_pmap_agree, folder),
@@ -61,7 +61,7 @@ def check_and_report(workdir: str | None, show: Callable[[str], object]) -> None
                 _log.info("Check %d of %d: %s", number, len(checks), name)
                 findings[name] = _attempted(check)
         finally:
-            if findings and hosts_module.is_leader():
+            if findings and distributed.is_primary_host():
                 show(_table(findings))
     if failed := [name for name, finding in findings.items() if finding.holds is False]:
         raise TrainingError(f"These checks failed: {'; '.join(failed)}. Please put the table above in a bug report.")
@@ -73,7 +73,7 @@ def _losses_match(dtype: str) -> _Finding:
         value, gradients = value_and_gradients(case, dtype)
         pairs = [(value, case["value"]), *zip(gradients, case["grads"].values(), strict=True)]
         differences += [(_difference([ours], [np.array(theirs)]), case["function"]) for ours, theirs in pairs]
-    worst, name = max(map(tuple, hosts_module.exchange(max(differences))))
+    worst, name = max(map(tuple, distributed.all_gather(max(differences))))
     limit = _LOSS_TOLERANCES[dtype]
     return _Finding(
         worst <= limit,
@@ -91,26 +91,26 @@ def _a_run_adapts(folder: str) -> _Finding:
 
 
 def _jit_and_pmap_agree(folder: str) -> _Finding:
-    weights = (_short_run(folder, parallel, {"parallel": parallel}) for parallel in ("jit", "pmap"))
-    return _same_weights(*weights, f"After {2 * _SHORT_STEPS} steps in float32")
+    with_jit, with_pmap = (_short_run(folder, parallel, {"parallel": parallel}) for parallel in ("jit", "pmap"))
+    return _same_weights(with_jit, with_pmap, f"After {2 * _SHORT_STEPS} steps in float32")
 
 
 def _a_checkpoint_resumes(folder: str) -> _Finding:
     _short_run(folder, "resumed", {"train.extra_steps": 0})  # A finished run is extended only from its checkpoint.
-    weights = (_short_run(folder, name, {}) for name in ("resumed", "jit"))
-    return _same_weights(*weights, f"Resumed from step {_SHORT_STEPS}, beside an unbroken run")
+    resumed, unbroken = (_short_run(folder, name, {}) for name in ("resumed", "jit"))
+    return _same_weights(resumed, unbroken, f"Resumed from step {_SHORT_STEPS}, beside an unbroken run")
 
 
 def _speed() -> _Finding:
     side, per_device, steps = (96, 4, 2) if jax.default_backend() == "cpu" else (224, 16, 40)
     changes = {"model.backbone": _TIMED_BACKBONE, "model.weights": "none", "data.image_size": side}
     config = _changed("scda_office31", changes | {"train.batch_size": per_device * jax.device_count()})
-    settings = config_module.to_settings(config_module.resolve(config_module.flatten(config), {}))
-    layout, stored = make_layout("jit", settings.recipe.batch_size), settings.data.stored_side
+    settings = settings_of(config)
+    parallelism, stored = make_parallelism("jit", settings.recipe.batch_size), settings.data.stored_side
     pixels = np.random.default_rng(0).integers(0, 256, (512, stored, stored, 3), np.uint8)
 
     def images_per_second(make: Callable[[], timing.Steps]) -> float:
-        run, rates = hosts_module.together(make), []
+        run, rates = distributed.on_all_hosts(make), []
         for _ in range(4):  # The first also warms up.
             started = time.perf_counter()
             run()
@@ -118,8 +118,8 @@ def _speed() -> _Finding:
         return float(np.median(rates[1:]))
 
     with hardware.computing(settings):
-        step = images_per_second(lambda: timing.training_steps(settings, layout, pixels, steps))
-        bare = images_per_second(lambda: timing.bare_backbone_steps(settings, layout, steps))
+        step = images_per_second(lambda: timing.training_steps(settings, parallelism, pixels, steps))
+        bare = images_per_second(lambda: timing.bare_backbone_steps(settings, parallelism, steps))
     return _Finding(
         None,
         f"SCDA on {_TIMED_BACKBONE} trains on {step:.0f} images a second, and the bare backbone on {bare:.0f} "
@@ -127,7 +127,7 @@ def _speed() -> _Finding:
     )
 
 
-def _short_run(folder: str, name: str, changes: config_module.Values) -> str:
+def _short_run(folder: str, name: str, changes: Values) -> str:
     short = {"train.steps": _SHORT_STEPS, "train.extra_steps": _SHORT_STEPS, "train.precision": "float32"}
     train_and_evaluate(_quickstart(short | {"train.baseline": False} | changes), workdir := os.path.join(folder, name))
     return workdir
@@ -138,7 +138,7 @@ def _same_weights(first: str, second: str, when: str) -> _Finding:
         models = (read_model(located("--workdir", workdir), "last") for workdir in (first, second))
         return _difference(*(jax.tree.leaves(model.variables["params"]) for model in models))
 
-    found = hosts_module.from_leader(difference)
+    found = distributed.from_primary(difference)
     return _Finding(found <= _WEIGHT_TOLERANCE, f"{when}, weights differ by {found:.1e} (limit {_WEIGHT_TOLERANCE:g})")
 
 
@@ -149,12 +149,12 @@ def _difference(arrays: list[Any], expected: list[Any]) -> float:
     return found if math.isfinite(found) else math.inf
 
 
-def _quickstart(changes: config_module.Values) -> ConfigDict:
+def _quickstart(changes: Values) -> ConfigDict:
     batch_size = math.ceil(32 / jax.device_count()) * jax.device_count()
     return _changed("quickstart", {"train.batch_size": batch_size, "train.report": False} | changes)
 
 
-def _changed(name: str, changes: config_module.Values) -> ConfigDict:
+def _changed(name: str, changes: Values) -> ConfigDict:
     return load_config(name, {key: str(value) for key, value in changes.items()})
 
 
@@ -167,7 +167,7 @@ def _attempted(check: Callable[[], _Finding]) -> _Finding:
         return check()
     except Exception as error:
         # Hosts share a `TrainingError`. After any other error they may no longer be in step.
-        if isinstance(error, InputError) or (hosts_module.count() > 1 and not isinstance(error, TrainingError)):
+        if isinstance(error, InputError) or (distributed.num_hosts() > 1 and not isinstance(error, TrainingError)):
             raise
         return _Finding(False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
     finally:
@@ -177,15 +177,15 @@ def _attempted(check: Callable[[], _Finding]) -> _Finding:
 @contextlib.contextmanager
 def _scratch_folder(workdir: str | None) -> Iterator[str]:
     """A new folder in the workdir, which is removed afterwards. A run that lies there is left alone."""
-    if not workdir and hosts_module.count() > 1:
+    if not workdir and distributed.num_hosts() > 1:
         raise InputError("With several hosts, check needs --workdir: a gs:// path, or a folder that they all share.")
-    parent = hosts_module.together(lambda: output_folder("--workdir", workdir or tempfile.gettempdir()))
-    folder, is_new = parent / hosts_module.exchange(f"self-check-{uuid.uuid4().hex[:8]}")[0], not parent.exists()
+    parent = distributed.on_all_hosts(lambda: output_folder("--workdir", workdir or tempfile.gettempdir()))
+    folder, is_new = parent / distributed.all_gather(f"self-check-{uuid.uuid4().hex[:8]}")[0], not parent.exists()
     try:
         yield str(folder)
     finally:
         with contextlib.suppress(OSError), failures_as_os_errors():
-            if hosts_module.is_leader():
+            if distributed.is_primary_host():
                 remove_folder(folder)
                 if is_new and isinstance(parent, Path):
                     parent.rmdir()

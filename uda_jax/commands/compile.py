@@ -19,21 +19,21 @@ from ml_collections import ConfigDict
 from uda_jax.data.datasets import nominal_sizes
 from uda_jax.data.rows import StoredRows
 from uda_jax.errors import InputError, unknown
-from uda_jax.methods.base import Stage
+from uda_jax.evaluation.inference import ROWS_PER_DEVICE
+from uda_jax.methods.base import DomainOutputs, Stage
 from uda_jax.models.backbones import NO_WEIGHTS, check_backbone, pooled_width
 from uda_jax.progress import in_words
-from uda_jax.training import config as config_module
 from uda_jax.training import hardware
-from uda_jax.training.dispatch import make_program
-from uda_jax.training.examples import Examples
-from uda_jax.training.feed import fits_on_devices, place
-from uda_jax.training.settings import Settings
-from uda_jax.training.sharding import make_layout
-from uda_jax.training.step import make_step
-from uda_jax.training.trainer import Trainer
+from uda_jax.training.config import Settings, settings_of
+from uda_jax.training.data_loader import DataLoader, fits_on_devices, place_data
+from uda_jax.training.evaluate import features_and_logits
+from uda_jax.training.rounds import jit_begin_round, predict_with
+from uda_jax.training.sharding import Parallelism, make_parallelism
+from uda_jax.training.state import TrainState, seed_key, sizes_of, state_initialiser
+from uda_jax.training.step import make_steps
 
 _GRIDS = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-# By gcloud's name: the compiler's name, and a chip's memory. Simulated CPU devices stand in for v5e chips.
+# For each of gcloud's names: the compiler's name and a chip's memory. Simulated CPU devices stand in for v5e chips.
 _KINDS = {"v5litepod": ("v5e", 16 * 2**30), "v6e": ("v6e", 32 * 2**30), "cpu": ("", 16 * 2**30)}
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-done)?\(")
 
@@ -42,30 +42,44 @@ class Transfer(NamedTuple):
     """A collective in a compiled program."""
 
     kind: str
-    shapes: list[tuple[int, ...]]  # Of its results, on each device.
+    shapes: list[tuple[int, ...]]  # The shapes of its results on each device.
     size: int  # In bytes.
+
+
+class AbstractRun(NamedTuple):
+    """A run whose arrays are only shapes, so that it can be compiled but not run."""
+
+    state: TrainState
+    loader: DataLoader
+    parallelism: Parallelism
+
+    def steps(self, stage: Stage) -> tuple[Any, tuple[Any, ...]]:
+        """The program that runs the steps of `stage`, and its arguments."""
+        (batches,) = self.loader.load(range(1))
+        program = make_steps(stage, self.state, self.loader.max_steps, self.parallelism)
+        return program, (self.state, batches.sharded, batches.replicated)
 
 
 def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[str], object]) -> None:
     """Reads no image and no weight. Raises a `TrainingError` if a program does not fit the chips."""
-    given = config_module.flatten(config)
-    devices, memory = imagined_devices(devices_name)
-    settings = config_module.to_settings(config_module.resolve(given, {}, on_cpu=False))
+    devices, memory = absent_devices(devices_name)
+    settings = settings_of(config, on_cpu=False)
     with hardware.computing(settings):
-        trainer = imagined_trainer(settings, devices, memory)
-        source, target = trainer.data.source.shape[0], trainer.data.target.shape[0]
+        run = abstract_run(settings, devices, memory)
+        data = run.loader.data
         show(
             f"{settings.run.method} on {settings.model.backbone}, in {settings.train.precision}, for {devices_name}, "
-            f"with a batch of {settings.recipe.batch_size} for each domain. The data is taken to be {source} source "
-            f"and {target} target images, {'streamed' if trainer.data.streamed else 'kept on the devices'}."
+            f"with a batch of {settings.recipe.batch_size} for each domain. The data is taken to be "
+            f"{data.source.shape[0]} source and {data.target.shape[0]} target images, "
+            f"{'streamed' if data.streamed else 'kept on the devices'}."
         )
         if devices[0].platform == "cpu":
             show("The CPU's compiler splits the work as a TPU's does, but its memory is only a rough guide to a TPU's.")
-        for name, compiled in trainer.programs():
+        for name, compiled in programs(run):
             show(f"\n{name}, on each device:\n{_costs(compiled)}")
             if devices[0].platform != "cpu" and _memory(compiled) > memory:
                 raise MemoryError
-        if lengths := loops_in_steps(trainer):
+        if lengths := loops_in_steps(run):
             show(f"\nOn an accelerator, a step runs {len(lengths)} loops, with {sum(lengths)} iterations in all.")
         else:
             show("\nOn an accelerator, a step runs no loop of a fixed length.")
@@ -73,35 +87,54 @@ def compile_and_report(config: ConfigDict, devices_name: str, show: Callable[[st
             show(f"\nEvery program fits a chip's {in_words(memory)}.")
 
 
-def imagined_trainer(settings: Settings, devices: Sequence[Any], memory: int) -> Trainer:
-    """One that can only compile."""
+def abstract_run(settings: Settings, devices: Sequence[Any], memory: int) -> AbstractRun:
     model, data = settings.model, settings.data
     if not data.has_images:
-        raise InputError("compile sizes a backbone's work, and a run on features has none. Simply start the run.")
+        raise InputError("compile measures a backbone's work, and a run on features has none. Simply start the run.")
     check_backbone(dataclasses.replace(model, weights=NO_WEIGHTS), data.image_size)
-    layout = make_layout(settings.run.parallel, settings.recipe.batch_size, devices)
+    parallelism = make_parallelism(settings.run.parallel, settings.recipe.batch_size, devices)
     row: tuple[tuple[int, ...], np.dtype] = (data.stored_side, data.stored_side, 3), np.dtype(np.uint8)
     if model.freeze_backbone:
         row = (pooled_width(model, data.image_size),), np.dtype(np.float32)
     *counts, num_classes = nominal_sizes(data)
     source, target = (StoredRows((), np.zeros((count, 2), np.int64), *row) for count in counts)
-    examples = Examples(source, np.zeros(len(source), np.int32), target, None, num_classes)
-    placed = place(examples, layout, stream=data.stream or not fits_on_devices(examples, memory))
-    unbalanced = dataclasses.replace(settings, data=dataclasses.replace(data, balanced=False))  # That needs the labels.
-    return Trainer(unbalanced, placed, num_classes, layout)
+    stream = data.stream or not fits_on_devices(source, target, memory)
+    placed = place_data(source, np.zeros(len(source), np.int32), target, parallelism, stream=stream)
+    initialise = state_initialiser(settings, target, sizes_of(settings, num_classes, len(target)), parallelism)
+    state = parallelism.shard_state(jax.eval_shape(initialise, seed_key(settings), {}))
+    return AbstractRun(state, DataLoader(placed, settings, parallelism), parallelism)
 
 
-def loops_in_steps(trainer: Trainer) -> list[int]:
-    """The length of each loop in the stage that has the most iterations. A compiler counts a loop's operations once."""
-    state, (call,) = trainer.layout.replicate(trainer.state_shapes()), trainer.feed.calls(iter([range(1)]), None)
+def programs(run: AbstractRun) -> Iterator[tuple[str, Any]]:
+    """Compiles each program of the run, and yields it with a title."""
+    state, data, parallelism = run.state, run.loader.data, run.parallelism
+    chunk, variables = ROWS_PER_DEVICE * len(parallelism.devices), parallelism.unshard(state.variables)
 
-    def of_stage(stage: Stage) -> list[int]:
-        program = make_program(
-            make_step(stage, trainer.settings, trainer.layout), trainer.feed.max_steps, trainer.layout
-        )
-        return list(loop_lengths(jax.make_jaxpr(program)(state, call.share, call.common).jaxpr))
+    def rows(count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *data.target.shape[1:]), data.target.dtype, sharding=parallelism.by_rows)
 
-    return max(map(of_stage, trainer.stages), key=sum)
+    def start_of_a_round(stage: Stage) -> Any:
+        program, number = jit_begin_round(stage, state, data, parallelism), parallelism.replicate(np.array(0, np.int32))
+        if not data.streamed:
+            return program.lower(state, data, number)
+        padded = (rows(-(-len(domain) // chunk) * chunk) for domain in (data.source, data.target))
+        source, target = (parallelism.shard_rows(jax.eval_shape(predict_with(state), variables, it)) for it in padded)
+        return program.lower(state, DomainOutputs(number, source, data.source_labels, target))
+
+    for number, stage in enumerate(state.stages, start=1):
+        of_stage = f" of stage {number}" if len(state.stages) > 1 else ""
+        program, arguments = run.steps(stage)
+        yield f"A step{of_stage}", program.lower(*arguments).compile()
+        if stage.begin_round:
+            yield f"The start of a round{of_stage}", start_of_a_round(stage).compile()
+    predict = features_and_logits(state, parallelism).on_rows
+    yield f"Predicting {chunk} images", predict.lower(variables, rows(chunk)).compile()
+
+
+def loops_in_steps(run: AbstractRun) -> list[int]:
+    """The length of each loop in the stage with the most iterations. A compiler counts a loop's work only once."""
+    traced = (jax.make_jaxpr(program)(*arguments) for program, arguments in map(run.steps, run.state.stages))
+    return max((list(loop_lengths(each.jaxpr)) for each in traced), key=sum)
 
 
 def loop_lengths(jaxpr: Jaxpr) -> Iterator[int]:
@@ -144,8 +177,8 @@ def _memory(compiled: Any) -> int:
     return held + use.temp_size_in_bytes + use.generated_code_size_in_bytes
 
 
-def imagined_devices(name: str) -> tuple[Sequence[Any], int]:
-    """Also returns the memory of each."""
+def absent_devices(name: str) -> tuple[Sequence[Any], int]:
+    """Returns devices that programs can be compiled for, and the memory of each."""
     known = {f"{kind}-{count}": (kind, count) for kind in _KINDS for count in _GRIDS}
     if (spelt := name.lower().replace("v5e-", "v5litepod-")) not in known:
         raise unknown("--devices", name, known)

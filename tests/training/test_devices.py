@@ -5,28 +5,28 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import read_checkpoint, read_metrics
+from tests.support import (
+    assert_same_run_but_for_rounding,
+    before_each_call,
+    interrupt_at,
+    read_checkpoint,
+    read_metrics,
+)
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.training import dispatch as dispatch_module
-from uda_jax.training import feed
+from uda_jax.training import data_loader
 
 
 @pytest.fixture
-def dispatchers(monkeypatch):
-    """Those that runs have made."""
-    made, initialise = [], dispatch_module.Dispatcher.__init__
-
-    def record(self, *arguments):
-        initialise(self, *arguments)
-        made.append(self)
-
-    monkeypatch.setattr(dispatch_module.Dispatcher, "__init__", record)
+def programs(monkeypatch):
+    """The training steps that runs have compiled."""
+    made, compile_it = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: made.append(compile_it(self)) or made[-1])
     return made
 
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    return lambda: monkeypatch.setattr(feed, "_steps_per_call", lambda settings, layout: 4)
+    return lambda: monkeypatch.setattr(data_loader, "_steps_per_call", lambda settings, layout: 4)
 
 
 @pytest.mark.parametrize(
@@ -34,41 +34,40 @@ def as_on_an_accelerator(monkeypatch):
     [
         ("scda", "jit"),
         ("pfan", "pmap"),
-        *(pytest.param(*rest, marks=pytest.mark.full) for rest in [("scda", "pmap"), ("pfan", "jit")]),
+        *(
+            pytest.param(*rest, marks=pytest.mark.full)
+            for rest in [("scda", "pmap"), ("pfan", "jit"), ("pfan", "fsdp")]
+        ),
     ],
 )
 @pytest.mark.full
 def test_nothing_compiles_once_each_kind_of_work_has_run(
-    make_config, tmp_path, monkeypatch, dispatchers, use_eight_devices, as_on_an_accelerator, method, parallel
+    make_config, tmp_path, programs, use_eight_devices, as_on_an_accelerator, method, parallel
 ):
     use_eight_devices()
     as_on_an_accelerator()
-    events, dispatch = [], dispatch_module.Dispatcher.__call__
-
-    def record(self, state, call):
-        events.append(call.steps)
-        return dispatch(self, state, call)
+    events = []
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):
             events.append(details["fun_name"])
 
-    monkeypatch.setattr(dispatch_module.Dispatcher, "__call__", record)
     jax.monitoring.register_event_duration_secs_listener(listen)
     periods = {"train__log_every": 7, "train__eval_every": 5, "train__checkpoint_every": 11}
     rounds = {"pfan__pretraining": 0.1, "pfan__rounds": 4, "pfan__literal": True}  # Whose batches follow the selection.
     try:
         config = make_config(method=method, parallel=parallel, train__steps=40, **periods, **rounds)
-        train_and_evaluate(config, tmp_path / "run")
+        with before_each_call(lambda batches: events.append(batches.steps)):
+            train_and_evaluate(config, tmp_path / "run")
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
 
     calls = [event for event in events if isinstance(event, range)]
     assert {len(call) for call in calls} == {1, 2, 3, 4}
     assert [step for call in calls for step in call] == list(range(40))
-    assert len(dispatchers) == {"scda": 1, "pfan": 2}[method]  # One for each stage.
+    assert len(programs) == {"scda": 1, "pfan": 2}[method]  # One for each stage.
     assert any(isinstance(event, str) for event in events[: events.index(calls[0])])
-    assert events.count("jit(begin_round)") == {"scda": 0, "pfan": 1}[method]
+    assert events.count("jit(begin_round_on_devices)") == {"scda": 0, "pfan": 1}[method]
     # By step 14 the last stage has evaluated, saved, and logged the mean over several calls.
     warmed_up = events.index(next(call for call in calls if call.start == 14))
     assert not [event for event in events[warmed_up : events.index(calls[-1])] if isinstance(event, str)]
@@ -95,13 +94,13 @@ def test_many_steps_a_call_equal_one_at_a_time(
 @pytest.mark.full
 @pytest.mark.parametrize("parallel", ["jit", "pmap"])
 def test_devices_share_the_backbones_work_and_exchange_no_images(
-    make_config, tmp_path, dispatchers, use_eight_devices, parallel
+    make_config, tmp_path, programs, use_eight_devices, parallel
 ):
     sizes = {"train__steps": 1, "train__batch_size": 32, "model__bottleneck": 0}
     train_and_evaluate(make_config(**sizes), tmp_path / "one")
     use_eight_devices()
     train_and_evaluate(make_config(parallel=parallel, **sizes), tmp_path / "eight")
-    one, eight = (dispatcher.program for dispatcher in dispatchers)
+    one, eight = programs
     assert eight.cost_analysis()["flops"] < one.cost_analysis()["flops"] / 6
     moved = re.findall(r"= (.*?) (?:all-gather|all-to-all|collective-permute)\(", eight.as_text())
     assert moved
@@ -136,3 +135,21 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused(make_config, tmp_path
     with pytest.raises(InputError, match=r"train.batch_size is 12.* 8 devices.* 8 or 16"):
         train_and_evaluate(make_config(train__batch_size=12), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stream", [False, True])
+def test_fsdp_gives_each_device_a_part_of_the_state_and_resumes_on_other_devices(
+    make_config, tmp_path, programs, use_eight_devices, stream
+):
+    wide = {"method": "pfan", "model__bottleneck": 512, "train__checkpoint_every": 2, "data__stream": stream}
+    with interrupt_at(3):
+        train_and_evaluate(make_config(**wide), tmp_path / "run")
+    train_and_evaluate(make_config(**wide), tmp_path / "one")
+    whole = programs[-1].memory_analysis().output_size_in_bytes
+    use_eight_devices()
+    with interrupt_at(5):
+        train_and_evaluate(make_config(parallel="fsdp", **wide), tmp_path / "run")
+    assert programs[-1].memory_analysis().output_size_in_bytes < whole / 3
+    train_and_evaluate(make_config(parallel="pmap", **wide), tmp_path / "run")
+    assert_same_run_but_for_rounding(tmp_path / "run", tmp_path / "one")

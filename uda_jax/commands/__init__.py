@@ -1,0 +1,1 @@
+"""Private. The commands that examine a run or a machine without training it: `data`, `compile` and `check`."""

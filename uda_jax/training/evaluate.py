@@ -1,0 +1,114 @@
+"""Evaluating during training. The `Evaluator` has no target labels, and only its score chooses a checkpoint.
+
+The two functions at the end are the only place where training meets the target's labels. Their results are only logged.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from uda_jax.data.domain import Domains
+from uda_jax.data.rows import StoredRows
+from uda_jax.evaluation.health import vital_signs
+from uda_jax.evaluation.inference import RowMapper
+from uda_jax.evaluation.scores import accuracy, positions
+from uda_jax.evaluation.validation import LAST, VALIDATORS, Rows, Sample, metric_of, running
+from uda_jax.methods.base import RoundSummary
+from uda_jax.training import distributed
+from uda_jax.training.inputs import Examples
+from uda_jax.training.rounds import predict_with
+from uda_jax.training.sharding import Parallelism
+from uda_jax.training.state import TrainState
+
+TARGET_ACCURACY = "target_accuracy"
+
+_SOURCE_IMAGES = 1000
+_ROWS_PER_PART = 2**15
+
+
+class Evaluator:
+    """Runs the network on one seeded sample of each domain, and on the images that are scored. All hosts take part."""
+
+    def __init__(self, state: TrainState, examples: Examples, parallelism: Parallelism) -> None:
+        self._examples, self._parallelism, self._settings = examples, parallelism, state.settings
+        self.num_classes = examples.num_classes
+        self._predict = features_and_logits(state, parallelism)
+        random, limit = np.random.default_rng(state.settings.run.seed), state.settings.train.validation_images
+        self.target_indices = random.permutation(len(examples.target))[:limit]
+        self._source_indices = random.permutation(len(examples.source))[: min(limit, _SOURCE_IMAGES)]
+        self._held_out_indices = random.permutation(len(examples.held_out_labels))[:limit]
+        self.sample, self.logits = _once_per_step(self._sample), _once_per_step(self._logits)
+
+    def validate(self, state: TrainState) -> tuple[float, dict[str, float]]:
+        """Returns the score by which checkpoints are ranked, and figures for the log."""
+        sample, chosen = self.sample(state), self._settings.train.validator
+
+        def figures() -> dict[str, float]:
+            names = running(chosen, self._settings.train.other_validators)
+            scores = {metric_of(name): VALIDATORS[name].score(sample) for name in names}
+            return vital_signs(sample) | {name: score for name, score in scores.items() if math.isfinite(score)}
+
+        values = distributed.from_primary(figures)
+        return 0.0 if chosen == LAST else values.get(metric_of(chosen), -math.inf), values
+
+    def _sample(self, state: TrainState) -> Sample:
+        examples, variables = self._examples, self._parallelism.unshard(state.variables)
+        target = Rows(*self._predict(variables, examples.target.selection(self.target_indices)))
+
+        def outputs(rows: StoredRows | None, indices: np.ndarray) -> Rows:
+            if rows is None or not len(indices):
+                return Rows(target.features[:0], target.logits[:0])
+            return Rows(*self._predict(variables, rows.selection(indices)))
+
+        return Sample(
+            source=outputs(examples.source, self._source_indices),
+            source_labels=examples.source_labels[self._source_indices],
+            target=target,
+            held_out=outputs(examples.held_out, self._held_out_indices),
+            held_out_labels=examples.held_out_labels[self._held_out_indices],
+            seed=self._settings.run.seed,
+        )
+
+    def _logits(self, state: TrainState) -> np.ndarray:
+        """The logits of all scored images. They are computed in parts, since the features may not fit in memory."""
+        rows = self._examples.target if self._examples.test is None else self._examples.test
+        variables = self._parallelism.unshard(state.variables)
+        parts = np.array_split(np.arange(len(rows)), -(-len(rows) // _ROWS_PER_PART))
+        return np.concatenate([self._predict(variables, rows.selection(part))[1] for part in parts])
+
+
+def features_and_logits(state: TrainState, parallelism: Parallelism) -> RowMapper:
+    predict = predict_with(state)
+    return RowMapper(lambda variables, inputs: predict(variables, inputs)[:2], parallelism.by_rows)
+
+
+def _once_per_step(function: Callable[[TrainState], Any]) -> Callable[[TrainState], Any]:
+    """Keeps the latest result, because the files that end a run need the last evaluation again."""
+    latest: dict[int, Any] = {}
+
+    def remembering(state: TrainState) -> Any:
+        if (step := int(state.step)) not in latest:
+            latest.clear()
+            latest[step] = function(state)
+        return latest[step]
+
+    return remembering
+
+
+def target_accuracy(evaluator: Evaluator, state: TrainState, domains: Domains | None) -> dict[str, float]:
+    """The entry for the log, if the scored images have labels. Only the primary host has `domains`."""
+    if not distributed.from_primary(lambda: domains is not None and any(domains.scored.labels)):
+        return {}
+    predicted = evaluator.logits(state).argmax(axis=-1)
+    found = None if domains is None else accuracy(predicted, positions(domains.scored.labels, domains.classes))
+    return {} if found is None else {TARGET_ACCURACY: found}
+
+
+def pseudo_label_accuracy(summary: RoundSummary, domains: Domains | None) -> dict[str, float]:
+    """The entry for the log, if the round has pseudo-labels and the target has labels."""
+    if summary.pseudo_labels is None or domains is None:
+        return {}
+    found = accuracy(np.asarray(summary.pseudo_labels), positions(domains.target.labels, domains.classes))
+    return {} if found is None else {"pseudo_label_accuracy": found}
