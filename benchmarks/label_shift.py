@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 from all_methods import mean_and_spread
+from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate
-from uda_jax.configs import custom
 from uda_jax.training.config import resolve, to_settings
 from uda_jax.training.inputs import load_inputs
 

@@ -4,7 +4,6 @@ uda-jax --config=custom --config.data.source=photos/studio --config.data.target=
 """
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import base_config
 
 

@@ -1,7 +1,6 @@
 """PFAN between MNIST, USPS and SVHN, scored on the target's test split. It takes a few minutes on a laptop."""
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import base_config
 
 

@@ -4,7 +4,6 @@ AlexNet has no default weights. Set model.weights to a file of its weights, or s
 """
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import pfan_office31
 
 

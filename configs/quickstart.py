@@ -4,7 +4,6 @@ It downloads nothing, and takes about a minute on a laptop.
 """
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import base_config
 
 

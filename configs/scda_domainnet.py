@@ -1,7 +1,6 @@
 """SCDA on DomainNet, with the recipe of the authors' code. It downloads the two domains that it needs."""
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import base_config
 
 

@@ -1,7 +1,6 @@
 """SCDA on Office-Home, with the recipe of the authors' code, which is the default one."""
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import base_config
 
 

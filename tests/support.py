@@ -19,9 +19,9 @@ from etils import epath
 from flax import traverse_util
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
+from uda_jax.configs import custom
 
 import uda_jax
-from uda_jax.configs import custom
 from uda_jax.data.datasets import locate_domains
 from uda_jax.data.settings import DataSettings
 from uda_jax.spreadsheets import from_cell

@@ -1,11 +1,18 @@
 import re
+from unittest import mock
 
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
 import pytest
 from flax import traverse_util
+from uda_jax.configs import base_config
 
 from tests.support import REPOSITORY
+from uda_jax import create_train_state, make_train_step
 from uda_jax.config_files import load_config
-from uda_jax.configs import base_config
+from uda_jax.methods import registry
 from uda_jax.methods.registry import METHODS
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.runs import make_plan
@@ -23,6 +30,28 @@ def test_the_python_examples_run(number, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(examples("python.md")[number], {})
     assert capsys.readouterr().out
+
+
+def test_the_readmes_loss_has_a_gradient():
+    names = {"model": nn.Dense(3), "optax": optax}
+    exec(examples("README.md")[0], names)
+    batch = {"source": np.eye(4), "target": np.ones((4, 4)), "labels": np.arange(4) % 3}
+    gradients = jax.grad(names["loss_fn"])(names["model"].init(jax.random.key(0), batch["source"]), batch)
+    assert np.abs(gradients["params"]["kernel"]).sum() > 0
+
+
+def test_the_further_examples_of_own_methods_take_a_step():
+    batch = {"target": np.random.default_rng(0).normal(size=(8, 4))}
+    with mock.patch.dict(METHODS), mock.patch.dict(registry._fingerprints):
+        for example in examples("own-methods.md")[2:]:
+            exec(example, {"__name__": __name__})
+        for method, source in {
+            "target_only": {},
+            "noise_consistency": {"source": batch["target"], "source_labels": np.zeros(8, int)},
+        }.items():
+            state = create_train_state({"method": method}, batch["target"], 3)
+            _, metrics = jax.eval_shape(make_train_step(state), state, batch | source)
+            assert any(name.startswith(method) for name in metrics)
 
 
 def test_the_example_config_file_loads(tmp_path):

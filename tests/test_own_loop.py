@@ -5,11 +5,11 @@ import numpy as np
 import optax
 import pytest
 from flax import traverse_util
+from uda_jax.configs import base_config
 
 import uda_jax
 from tests.support import before_each_call, read_checkpoint, read_metrics, train_in_own_loop
 from uda_jax import InputError
-from uda_jax.configs import base_config
 
 LABELS = np.arange(48) % 3
 SOURCE, TARGET = (3 * np.eye(5)[LABELS] + np.random.default_rng(0).normal(size=(2, 48, 5)) / 2).astype(np.float32)

@@ -1,7 +1,6 @@
 """Compares the default method and settings of the `custom` config with `source_only`, on the six Office-31 tasks."""
 
 from ml_collections import ConfigDict
-
 from uda_jax.configs import custom
 from uda_jax.configs.sweeps import scda_table3
 

@@ -11,6 +11,7 @@ import pytest
 import scipy.io
 import tensorflow_datasets as tfds
 from PIL import Image
+from uda_jax.configs import pfan_digits
 
 from tests.support import (
     SHARED_DATA,
@@ -24,7 +25,6 @@ from tests.support import (
     upload,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.configs import pfan_digits
 from uda_jax.data.benchmarks.digits import DATASETS, split_files
 from uda_jax.data.benchmarks.load import SAMPLE_SIZES, load_digits
 from uda_jax.datasets import Digits

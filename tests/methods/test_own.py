@@ -13,7 +13,7 @@ from uda_jax.main import main
 from uda_jax.methods import Regulariser, register, registry
 from uda_jax.methods.registry import METHODS
 
-METHOD, CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
+METHOD, CONFIG, *_ = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_it_composes_takes_overrides_and_is_not_resumed_after_an_edit(run, tmp_p
 
 
 @pytest.mark.full
-def test_a_host_may_be_defined_in_the_config_file_itself(run, tmp_path, capsys):
+def test_a_classifier_may_be_defined_in_the_config_file_itself(run, tmp_path, capsys):
     text = METHOD + CONFIG.replace("import my_methods", "")
     for version, exit_code in [(text, 0), (text.replace("= 0.2", "= 2 / 10"), 0), (text.replace("(5 *", "(6 *"), 2)]:
         (tmp_path / "my_config.py").write_text(version)

@@ -1,9 +1,9 @@
 import jax
 import pytest
+from uda_jax.configs import base_config
 
 from uda_jax import InputError
 from uda_jax.config_files import load_config
-from uda_jax.configs import base_config
 from uda_jax.training.config import flatten, resolve
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from uda_jax.configs import scda_domainnet
 
 from tests.support import (
     OFFICE31,
@@ -15,7 +16,6 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.configs import scda_domainnet
 from uda_jax.training import hardware
 from uda_jax.training.config import flatten, resolve, to_settings
 
