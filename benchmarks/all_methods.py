@@ -1,9 +1,9 @@
-"""Every method on Office-31 and on MNIST→USPS, at the last step, beside the published figures, as Markdown tables.
+"""Trains every method on Office-31 and MNIST→USPS, and prints the final and published accuracies as a Markdown table.
 
     python benchmarks/all_methods.py --workdir=runs/all --data=data
 
-`--data` holds a copy of Office-31 in `office31`, and the digits. Flags that it does not know go to every run. Finished
-runs are not repeated, and a run that fails leaves its cell empty.
+The `--data` folder holds the digits, and a copy of Office-31 in `office31`. Flags that this script does not know are
+passed to every run. Finished runs are not repeated, and a run that fails leaves its cell empty.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 OFFICE31 = ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:amazon", "webcam:amazon"]
-# Means over Office-31's six tasks, fine-tuned: with ResNet-50 from Table 3 of the SCDA paper, and with AlexNet from
-# Table 1 of the PFAN paper. Then MNIST→USPS, from the PFAN paper's Table 3.
+# The first two figures are means over Office-31's six tasks, with a fine-tuned ResNet-50 (Table 3 of the SCDA paper)
+# and a fine-tuned AlexNet (Table 1 of the PFAN paper). The third is for MNIST→USPS (Table 3 of the PFAN paper).
 PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
     "source_only": (76.1, 69.3, 75.2),
     "scda": (90.0, None, None),
@@ -86,7 +86,7 @@ def last_accuracy(workdir: Path) -> float | None:
 
 
 def train(run: Run, workdir: Path, data: str, flags: list[str]) -> None:
-    """In the worker's own process, since starting JAX takes as long as some runs do."""
+    """Trains one run inside the worker's process, because starting JAX again would take as long as some runs do."""
     from uda_jax.main import main as uda_jax
 
     source, target = run.task.split(":")
@@ -101,7 +101,7 @@ def train(run: Run, workdir: Path, data: str, flags: list[str]) -> None:
 
 def train_missing(root: Path, runs: list[Run], data: str, flags: list[str], jobs: int) -> None:
     missing = [run for run in runs if last_accuracy(workdir_of(root, run)) is None]
-    # JAX keeps every program that it has compiled, so a worker is replaced now and then.
+    # JAX keeps every program that it has compiled, so workers are replaced regularly to free that memory.
     with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=12) as pool:
         pool.starmap(train, [(run, workdir_of(root, run), data, flags) for run in missing], chunksize=1)
         pool.close()
@@ -113,7 +113,7 @@ def mean_and_spread(by_seed: list[float]) -> str:
 
 
 def cell(root: Path, benchmark: str, tasks: list[str], method: str, seeds: list[int]) -> str:
-    """The mean over `tasks`, for those of the seeds that have them all."""
+    """Formats the mean accuracy over `tasks`. Only seeds that have a result for every task are included."""
     by_seed = [
         [last_accuracy(workdir_of(root, Run(benchmark, task, method, seed))) for task in tasks] for seed in seeds
     ]

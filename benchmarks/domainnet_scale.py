@@ -1,8 +1,8 @@
-"""Time and peak memory on a generated stand-in for DomainNet's two largest domains, and on a tenth of it.
+"""Measures time and peak memory on generated data as large as DomainNet's two largest domains, and on a tenth of it.
 
     python benchmarks/domainnet_scale.py --scratch=/large/disk [--config.KEY=VALUE ...]
 
-The stand-in has the official archives' layout and lists' format, and 345 classes of small JPEG images.
+The generated data has 345 classes of small JPEG images. Its archives and lists have the official layout and format.
 """
 
 import argparse
@@ -21,11 +21,11 @@ from PIL import Image
 
 _DOMAINS = ("real", "quickdraw")
 _NUM_CLASSES = 345
-_TEST_SHARE = 3 / 7  # Of the train split's size, as in DomainNet.
+_TEST_SHARE = 3 / 7  # The size of the test split relative to the train split, as in DomainNet.
 
 
 def write_stand_in(root: Path, train_size: int) -> None:
-    """Each class is a pattern of colours under noise. The second domain is paler."""
+    """Writes the generated data. Each class is a pattern of colours with added noise. The second domain is paler."""
     random = np.random.default_rng(0)
     patterns = random.uniform(0, 255, (_NUM_CLASSES, 2, 2, 3)).repeat(16, axis=1).repeat(16, axis=2)
     for domain, contrast in zip(_DOMAINS, (1.0, 0.7), strict=True):
@@ -42,7 +42,7 @@ def write_stand_in(root: Path, train_size: int) -> None:
 
 
 def measured(arguments: list[str], cache: Path) -> str:
-    """The seconds and the peak resident memory of one command."""
+    """Runs one command, and returns its time in seconds and its peak resident memory."""
     started, environment = time.perf_counter(), os.environ | {"UDA_JAX_CACHE": str(cache)}
     process = subprocess.Popen([sys.executable, "-m", "uda_jax.main", *arguments], env=environment, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)

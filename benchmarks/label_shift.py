@@ -1,8 +1,9 @@
-"""Balanced accuracy on Office-31 when classes are uneven or absent, or nothing shifts, as a Markdown table.
+"""Prints the balanced accuracy on Office-31 when target classes are uneven or absent, or when there is no shift.
 
     python benchmarks/label_shift.py --workdir=runs/label-shift --data=data --backbone=dinov2_small
 
-Labels make each case's target, and score it. The seed draws the case and seeds the run. Finished runs are not repeated.
+Target labels are used only to build each case's target and to score it. The seed decides which images and classes
+are kept, and is also the seed of the run. Finished runs are not repeated. The output is a Markdown table.
 """
 
 import argparse
@@ -19,10 +20,10 @@ from uda_jax.training.inputs import load_inputs
 
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels.
 
-TASKS = ("amazon:dslr", "webcam:amazon", "dslr:webcam")  # None of them was tuned on.
+TASKS = ("amazon:dslr", "webcam:amazon", "dslr:webcam")  # No setting was tuned on these tasks.
 CASES = [(case, task) for case in ("10 to 1", "a third absent") for task in TASKS]
 CASES += [("no shift", "amazon:amazon"), ("no shift", "webcam:webcam")]
-WITH_PRIOR = ":oracle_prior"  # After a method's name, gives it the target's true class counts.
+WITH_PRIOR = ":oracle_prior"  # Add this to a method's name to give the method the target's true class counts.
 
 
 def features(data: str, backbone: str, domain: str) -> Rows:
@@ -44,7 +45,7 @@ def drawn(case: str, source: Rows, target: Rows, seed: int) -> tuple[Rows, Rows]
         return rows([each[::2] for each in members]), rows([each[1::2] for each in members])
     if case == "a third absent":
         return source, rows(members[len(members) // 3 :])
-    # The first class keeps its images, and the limit falls geometrically to a tenth of their number.
+    # The first class keeps all its images. The limit for the other classes falls geometrically to a tenth of that.
     limits = np.round(len(members[0]) * np.geomspace(1, 0.1, len(members))).astype(int)
     return source, rows([each[: max(1, limit)] for each, limit in zip(members, limits, strict=True)])
 

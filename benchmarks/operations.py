@@ -1,4 +1,4 @@
-"""What SCDA's whole step adds to the operations of its bare backbone, by the compiler's own count. Nothing is run.
+"""Prints how many more operations SCDA's whole step has than its backbone. The compiler counts them, and nothing runs.
 
 python benchmarks/operations.py --devices=v5litepod-4    # Needs the `tpu` extra. Without it: cpu-4
 """
@@ -17,7 +17,7 @@ from uda_jax.training.config import settings_of
 
 
 def bare_backbone(run: AbstractRun) -> Any:
-    """Its forward and backward pass, compiled for the same devices and batch."""
+    """Compiles only the backbone's forward and backward pass, for the same devices and batch as `run`."""
     settings, parallelism, side = run.state.settings, run.parallelism, run.state.settings.data.image_size
     network = BACKBONES[settings.model.backbone].build(dtype=settings.train.precision)
     variables = parallelism.replicate(variable_shapes(settings.model, side))

@@ -1,4 +1,4 @@
-"""Our contenders in `speed.py`. Weights and inputs are random, since their values do not change the work."""
+"""The uda-jax workloads that `speed.py` times. Weights and inputs are random, since their values do not affect time."""
 
 import atexit
 import functools
@@ -70,7 +70,7 @@ def extraction(images: int) -> Stretch:
 
 
 def pdd(batch: int, steps: int) -> Stretch:
-    """As late in training: nearly every target row is confident."""
+    """Computes PDD and its gradient on logits as they are late in training: nearly every target row is confident."""
     labels = _random.integers(0, NUM_CLASSES, (2, batch))
     source, target = jnp.asarray(_random.standard_normal((2, batch, NUM_CLASSES)) + 8 * np.eye(NUM_CLASSES)[labels])
     gradients = jax.value_and_grad(lambda *inputs: sum(losses.prediction_distribution_discrepancy(*inputs)), (0, 2))
@@ -78,7 +78,7 @@ def pdd(batch: int, steps: int) -> Stretch:
 
 
 def streaming(steps: int) -> Stretch:
-    """From the cache's files to the device, by the processor time of all threads."""
+    """Streams batches from the cache's files to the device. The time is the processor time of all threads together."""
     parallelism, rows = one_device(), pixels_on_disk(2048)
     data = TrainingData(rows, parallelism.replicate(np.zeros(len(rows), np.int32)), rows)
     loader = DataLoader(data, settings_with({}), parallelism)

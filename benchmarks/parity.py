@@ -1,4 +1,4 @@
-"""Compares the backbones' features with timm's, torchvision's or transformers', on two photos and a folder.
+"""Compares our backbones' features with those of timm, torchvision or transformers, on two photos and a folder.
 
 python benchmarks/parity.py --peer-python=peer/bin/python --images=data/office31
 """
@@ -45,7 +45,7 @@ _ALEXNET_SHAPES = {
 
 
 def write_random_alexnet(path: str) -> None:
-    """Weights in torchvision's layout that are the same everywhere, and keep the activations near 1."""
+    """Writes random weights in torchvision's layout. They are the same on every machine and keep activations near 1."""
     random, weights = np.random.RandomState(0), {}
     for name, shape in _ALEXNET_SHAPES.items():
         limit = (6 / np.prod(shape[1:])) ** 0.5
@@ -83,7 +83,7 @@ def main() -> None:
                 encode = jax.jit(BACKBONES[backbone].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
                 difference = np.abs(encode(variables, images, train=False).pooled - theirs).max()
                 print(f"{backbone}, {weights=}, {on_one_cpu=}: off by {difference:.1e}, in up to {theirs.max():.1f}")
-        if weights != "none" or backbone == "alexnet":  # The numbers that the tests in tests/models hold.
+        if weights != "none" or backbone == "alexnet":  # Prints the reference values for tests/models.
             for features in theirs[:2]:
                 strongest = {int(index): round(float(features[index]), 4) for index in np.argsort(-features)[:6]}
                 print(f"    their mean {features.mean():.5f} and strongest features {strongest}")

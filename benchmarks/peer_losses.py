@@ -1,4 +1,4 @@
-"""The methods that do not beat `source_only`, trained in PyTorch with a peer's losses on our cached features.
+"""Trains the methods that do not beat `source_only` in PyTorch, with another library's losses, to check our results.
 
     python benchmarks/peer_losses.py --peer-python=peer/bin/python --data=data
 

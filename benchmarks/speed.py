@@ -3,7 +3,8 @@
     python -m venv peer && peer/bin/pip install -r benchmarks/peers/requirements.txt
     python benchmarks/speed.py --peer-python=peer/bin/python --data=data
 
-`--data` holds `office31/<domain>/images`, `mnist` and `usps/usps.h5`. docs/performance.md describes each work.
+The `--data` folder holds `office31/<domain>/images`, `mnist` and `usps/usps.h5`. docs/performance.md describes each
+workload and each peer (a PyTorch implementation of the same work).
 """
 
 import argparse
@@ -22,7 +23,7 @@ OURS = "uda-jax"
 
 
 class Contender:
-    """`turn` does the work once. `speeds` then has one more figure, which is higher for a faster contender."""
+    """One implementation to time. `turn` does the work once, and appends its speed to `speeds` (higher is faster)."""
 
     def __init__(self, command: list[str]) -> None:
         self.command, self.peak_bytes = command, 0
@@ -32,7 +33,7 @@ class Contender:
         raise NotImplementedError
 
     def finish(self) -> list[str]:
-        """Its cells in the table: the median, and the time until it is warm or its accuracy."""
+        """Returns two table cells: the median speed or time (with the accuracy, if any), and the start-up time."""
         raise NotImplementedError
 
     def start(self, *flags: str, cache: str = "") -> subprocess.Popen[str]:
@@ -53,7 +54,7 @@ class Contender:
 
 
 class Steady(Contender):
-    """A process that warms up once, and then waits for its turns. See `stopwatch.py`."""
+    """A process that warms up once, and then does the work each time it is asked. See `stopwatch.py`."""
 
     process: Any = None
 
@@ -76,7 +77,7 @@ class Steady(Contender):
 
 
 class Whole(Contender):
-    """A command, from its start to its end. A peer's prints its accuracy."""
+    """A command that is timed from its start to its end. A peer's training command prints its accuracy."""
 
     accuracy = ""
 
@@ -95,7 +96,7 @@ class Whole(Contender):
 
 
 class OurRun(Whole):
-    """Starts from an empty cache, unless it follows another run, whose prepared data and programs it then finds."""
+    """A uda-jax run. It starts with an empty cache, or reuses the data and compiled programs of the run it follows."""
 
     def __init__(self, flags: list[str], follows: "OurRun | None" = None) -> None:
         quiet = "--config.train.report=False --config.train.eval_every=0 --config.train.checkpoint_every=0"
@@ -112,7 +113,7 @@ class OurRun(Whole):
 
 
 def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, dict[str, Contender]]:
-    """The contenders of each work, ours first. `steps` is the length of a run from the files."""
+    """Returns the implementations of each workload, ours first. `steps` is the length of the whole training runs."""
 
     def ours(make: str, **options: Any) -> Contender:
         return Steady([sys.executable, str(HERE / "our_steps.py"), json.dumps({"make": make, **options})])
@@ -184,7 +185,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3000, help="of a run from the files")
     arguments = parser.parse_args()
 
-    # In a process of its own, which lets go of the device.
+    # A separate process finds out the backend, so that this process does not hold the device.
     gpu = subprocess.check_output([sys.executable, "-c", "import jax; print(jax.default_backend())"]).strip() == b"gpu"
     chosen = works(arguments.peer_python, arguments.data, gpu=gpu, steps=arguments.steps)
     print("| Work | Contender | Median | Our speed over theirs | Start-up | Peak memory |\n" + "|---" * 6 + "|")

@@ -1,4 +1,4 @@
-"""A contender's side of `speed.py`. It needs only the standard library, so that both environments can use it."""
+"""Times a workload for `speed.py`. It needs only the standard library, so the peers' environment can run it too."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Stretch(NamedTuple):
-    """Some work to time again and again."""
+    """A piece of work that is timed repeatedly."""
 
     run: Callable[[], object]  # Returns once the device has finished.
     images: int
@@ -16,9 +16,10 @@ class Stretch(NamedTuple):
 
 
 def serve(makers: dict[str, Callable[..., Stretch]], device_peak: Callable[[], int]) -> None:
-    """Makes the stretch that the command line describes, and times it for each line of standard input.
+    """Builds the work that the command line describes, and times it once for each line of standard input.
 
-    The first run is not counted. What it takes beyond a later one, with the making, is the time to compile and warm up.
+    The first run is not counted in the speed. The start-up time is the time to build the work and run it once, minus
+    the time of a later run.
     """
     options = json.loads(sys.argv[1])
     started = time.perf_counter()
@@ -26,7 +27,7 @@ def serve(makers: dict[str, Callable[..., Stretch]], device_peak: Callable[[], i
     stretch.run()
     print(json.dumps({"until_warm": time.perf_counter() - started}), flush=True)
     for _ in sys.stdin:
-        stretch.run()  # Untimed. After a wait, a virtual machine is slow to hand back the memory that it took.
+        stretch.run()  # Not timed, because after a pause a virtual machine is slow to give the process its memory back.
         started, on_its_clock = time.perf_counter(), stretch.clock()
         stretch.run()
         rate, seconds = stretch.images / (stretch.clock() - on_its_clock), time.perf_counter() - started

@@ -2,9 +2,10 @@
 
     python benchmarks/trajectory.py --peer-python=peer/bin/python --data=data
 
-Training amplifies rounding, so two controls give the scale. PyTorch with other kernels shows what rounding does, and
-our step without PDD shows what a mistake does. The limit is three times the first control's distance. The script
-exits with 1 unless our losses, weights and batch means are within that limit, and the second control is not.
+Training amplifies rounding errors, so the two never match exactly. Two control runs show how large a difference is
+acceptable. The first is PyTorch with other kernels, which differs only by rounding. The second is our step without PDD,
+which shows the effect of a real mistake. The limit is three times the first control's distance from PyTorch. The script
+exits with 1 unless our losses, weights and batch means are within that limit, and the second control is outside it.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def as_in_pytorch(state: TrainState) -> Arrays:
 
 
 def ours(config: ConfigDict, inputs: Inputs, batches: Arrays) -> tuple[Arrays, Arrays]:
-    """The arrays before and after the trainer's own steps. The latter hold each step's `losses` and `pdd_inter` too."""
+    """Trains with our step. Returns the arrays before and after, the latter with each step's loss and `pdd_inter`."""
     state = create_train_state(config, batches["source"][0], len(inputs.domains.classes))
     step = jax.jit(make_train_step(state))
     start, logged = as_in_pytorch(state), []
@@ -78,7 +79,7 @@ def ours(config: ConfigDict, inputs: Inputs, batches: Arrays) -> tuple[Arrays, A
 
 
 def distances(run: Arrays, reference: Arrays, start: Arrays) -> dict[str, float]:
-    """For the arrays, the distance from the reference as a share of how far training moved that."""
+    """Returns how far `run` is from `reference`. Arrays' distances are relative to how far the reference moved."""
 
     def apart(*endings: str) -> float:
         names = [name for name in start if name.endswith(endings)]

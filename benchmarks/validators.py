@@ -1,9 +1,9 @@
-"""How many points each validator's checkpoint falls short of the oracle's, as a Markdown table.
+"""Prints how many points of accuracy each validator's checkpoint loses against the best one, as a Markdown table.
 
     python benchmarks/validators.py --workdir=runs/validators --data=data
 
 The runs are those of `all_methods.py`, evaluated six times. With `--holdout` they hold out a tenth of the source, so
-that `dev` and `source_accuracy` take part. Flags that it does not know go to every run.
+that `dev` and `source_accuracy` can be computed. Flags that this script does not know are passed to every run.
 """
 
 import argparse
@@ -21,7 +21,7 @@ EVAL_EVERY = {"frozen": 500, "digits": 250}
 
 
 def gap(workdir: Path, validator: str) -> float:
-    """By the trainer's rule: the highest score, and of equal ones the latest."""
+    """Returns the points `validator` loses. As in training, the highest score wins, and the later step in a tie."""
     records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     evaluations = [record for record in records if "target_accuracy" in record]
     result = json.loads((workdir / "result.json").read_text())

@@ -1,4 +1,7 @@
-"""The peer's side of `peer_losses.py`: `METHOD FEATURES.npz...`. It prints each task's accuracy at the last step."""
+"""The PyTorch side of `peer_losses.py`. It prints each task's accuracy at the last step.
+
+Arguments: `METHOD FEATURES.npz...`
+"""
 
 import copy
 import itertools
@@ -15,8 +18,8 @@ from torch_scda import DEVICE, Model
 
 STEPS, BATCH = 3000, 32
 PENALTIES: dict[str, Callable[[torch.Tensor, torch.Tensor], Any]] = {
-    "both_domains": lambda source, target: 0,  # The target reaches batch norm alone.
-    "ddc": lambda source, target: 0.25 * (source.mean(0) - target.mean(0)).square().sum(),  # pytorch-adapt has none.
+    "both_domains": lambda source, target: 0,  # The target affects only batch norm's statistics.
+    "ddc": lambda source, target: 0.25 * (source.mean(0) - target.mean(0)).square().sum(),  # Not in pytorch-adapt.
     "coral": lambda source, target: 10 * CORALLoss()(source, target),
     "bsp": lambda source, target: 2e-4 * sum(map(BatchSpectralLoss(), (source, target))),
 }
@@ -44,7 +47,7 @@ def train_adda(model: Model, batches: Iterator[tuple[torch.Tensor, ...]]) -> Non
     train(model, "source_only", itertools.islice(batches, STEPS // 2))
     models = {"G": copy.deepcopy(model.bottleneck), "T": model.bottleneck, "D": Discriminator(256, 1024).to(DEVICE)}
     of_d, of_t = ([torch.optim.Adam(models[name].parameters(), 2e-4, (0.5, 0.999), fused=True)] for name in "DT")
-    hook = ADDAHook(d_opts=of_d, g_opts=of_t, threshold=-1)  # As in the paper, the encoder steps every time.
+    hook = ADDAHook(d_opts=of_d, g_opts=of_t, threshold=-1)  # As in the paper, every step updates the encoder.
     domains = {"src_domain": torch.zeros(BATCH, device=DEVICE), "target_domain": torch.ones(BATCH, device=DEVICE)}
     for source, _, target in batches:
         hook(models | domains | {"src_imgs": source, "target_imgs": target})

@@ -1,4 +1,7 @@
-"""`pfan_digits` on mnist→usps as a plain PyTorch loop, from the files to the accuracy: `DATA STEPS scda|pfan`."""
+"""Runs `pfan_digits` on mnist→usps as a plain PyTorch loop, from reading the files to printing the accuracy.
+
+Arguments: `DATA STEPS scda|pfan`
+"""
 
 import gzip
 import math
@@ -74,7 +77,7 @@ class Prototypes:
 
 
 class Round:
-    """PFAN's easy-to-hard selection, and the prototypes that follow from it."""
+    """One round of PFAN: its easy-to-hard selection of target images, and the prototypes computed from them."""
 
     def __init__(self, number: int, source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor) -> None:
         self.number, self.source = number, Prototypes(source, labels)

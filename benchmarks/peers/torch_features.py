@@ -1,4 +1,4 @@
-"""Writes a peer's features of some images, and its weights. Runs in an environment with PyTorch."""
+"""Writes a PyTorch model's weights and its features of some images. It needs an environment with PyTorch."""
 
 import sys
 from pathlib import Path

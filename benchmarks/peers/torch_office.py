@@ -1,4 +1,6 @@
-"""SCDA with ResNet-50 on amazon→webcam in PyTorch, from the files to the accuracy: `DATA STEPS BATCH plain|tuned`."""
+"""Runs SCDA with ResNet-50 on amazon→webcam in PyTorch, from reading the files to printing the accuracy.
+
+Arguments: `DATA STEPS BATCH plain|tuned`"""
 
 import sys
 

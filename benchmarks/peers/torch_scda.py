@@ -29,7 +29,7 @@ def pdd(source: torch.Tensor, labels: torch.Tensor, target: torch.Tensor, per_pa
     log_source, log_target = (source / 10).log_softmax(1), (target / 10).log_softmax(1)
 
     def mean_js(partners: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-        if per_pair:  # The kindest such loop: it visits only the pairs that count.
+        if per_pair:  # To be fair to PyTorch, the loop visits only the pairs that contribute to the loss.
             total = sum(js(log_source[i], partners[j]) for i, j in pairs.nonzero().tolist())
         else:
             total = (js(log_source[:, None], partners[None]) * pairs).sum()
@@ -49,7 +49,10 @@ def scda_loss(features: torch.Tensor, head: nn.Module, labels: torch.Tensor, pro
 
 
 class Model(nn.Module):
-    """`tuned` adds a vectorised PDD, channels-last and a fused optimiser; on a GPU also bfloat16 and compilation."""
+    """SCDA's network and its training step.
+
+    `tuned` adds a vectorised PDD, channels-last and a fused optimiser. On a GPU it also adds bfloat16 and compilation.
+    """
 
     def __init__(self, backbone: nn.Module, width: int, steps: int, *, tuned: bool, per_pair: bool) -> None:
         super().__init__()
@@ -83,7 +86,7 @@ class Model(nn.Module):
 
 
 def batches(images: Any, batch_size: int, count: int | None = 10**6) -> Iterator[list[torch.Tensor]]:
-    """One long shuffled pass, so that the workers never start again. With no `count`, each image once."""
+    """Loads batches in one long shuffled pass, so that workers never restart. `count=None` gives each image once."""
     sampler = torch.utils.data.RandomSampler(images, num_samples=count * batch_size) if count else None
     workers = max(1, (os.cpu_count() or 1) // 2 - 1)  # There are two loaders.
     loader = torch.utils.data.DataLoader(

@@ -1,4 +1,4 @@
-"""PyTorch's contenders in `speed.py`, each doing the work of the function of its name in `our_steps.py`."""
+"""The PyTorch workloads that `speed.py` times. Each matches the function of the same name in `our_steps.py`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +48,7 @@ def fine_tuning(backbone: str, batch: int, steps: int, data: str, tuned: bool) -
 
 
 def extraction(images: int, tuned: bool) -> Stretch:
-    """Its inputs are ready on the device."""
+    """Extracts features from images that are already on the device."""
     import timm
 
     model = Model(timm.create_model("resnet50", num_classes=0), 2048, 1, tuned=tuned, per_pair=False).eval()

@@ -1,4 +1,4 @@
-"""The PyTorch side of `trajectory.py`. It reads the weights and the batches from a folder, and adds its result."""
+"""The PyTorch side of `trajectory.py`. It reads weights and batches from a folder, and writes its result there."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ def main(folder: Path, name: str, channels_last: bool) -> None:
     start = {key: torch.from_numpy(array) for key, array in np.load(folder / "start.npz").items()}
     counters = {key: value for key, value in model.state_dict().items() if key.endswith("num_batches_tracked")}
     model.load_state_dict(start | counters)
-    if channels_last:  # The same arithmetic, through other kernels.
+    if channels_last:  # This does the same arithmetic with other kernels, so only the rounding differs.
         model.layout = torch.channels_last
         model.to(memory_format=model.layout)
 
