@@ -12,7 +12,7 @@ from uda_jax.configs import base_config
 from tests.support import REPOSITORY
 from uda_jax import create_train_state, make_train_step
 from uda_jax.config_files import load_config
-from uda_jax.methods import registry
+from uda_jax.methods import own
 from uda_jax.methods.registry import METHODS
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.runs import make_plan
@@ -42,7 +42,7 @@ def test_the_readmes_loss_has_a_gradient():
 
 def test_the_further_examples_of_own_methods_take_a_step():
     batch = {"target": np.random.default_rng(0).normal(size=(8, 4))}
-    with mock.patch.dict(METHODS), mock.patch.dict(registry._fingerprints):
+    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
         for example in examples("own-methods.md")[2:]:
             exec(example, {"__name__": __name__})
         for method, source in {

@@ -10,15 +10,14 @@ import pytest
 from tests.support import REPOSITORY, read_metrics
 from uda_jax import InputError
 from uda_jax.main import main
-from uda_jax.methods import Regulariser, register, registry
-from uda_jax.methods.registry import METHODS
+from uda_jax.methods import Regulariser, own, register
 
 METHOD, CONFIG, *_ = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
 def _forget_them_afterwards():
-    with mock.patch.dict(METHODS), mock.patch.dict(registry._fingerprints):
+    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
         yield
 
 
@@ -73,7 +72,7 @@ def test_a_mistake_in_the_file_or_in_a_setting_is_named(run, tmp_path, capsys):
     assert re.search(r"my_methods.py, line \d+.*mine.weight must be .*float = 1.0", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("name", ["Mine", "a+b", "a.b", "train", "backbone", "terms", "source_only", Regulariser])
+@pytest.mark.parametrize("name", ["Mine", "a+b", "a.b", "train", "backbone", "setup", "source_only", Regulariser])
 def test_a_name_that_would_not_work_is_refused(name):
     with pytest.raises(InputError, match="cannot be named"):
         register(name)

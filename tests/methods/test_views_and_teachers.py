@@ -13,7 +13,7 @@ import pytest
 import uda_jax
 from tests.support import REPOSITORY, read_checkpoint
 from uda_jax import InputError, losses
-from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, View, register, registry
+from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, View, own, register
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 6, 8, 8, 3), np.uint8)
 BATCH = {"source": IMAGES[0], "source_labels": np.arange(6) % 3, "target": IMAGES[1]}
@@ -22,7 +22,7 @@ CONFIG = {"model.backbone": "small_cnn", "data.image_size": 8, "data.crop": "non
 
 @pytest.fixture(autouse=True)
 def _forget_registered_methods():
-    with mock.patch.dict(registry.METHODS), mock.patch.dict(registry._fingerprints):
+    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
         yield
 
 

@@ -41,7 +41,7 @@ def choices(*, quick):
     )
 
 
-@choices(quick=[("scda", False), ("consensus", False)])
+@choices(quick=[("scda", False)])
 def test_it_learns(make_config, tmp_path, method, frozen):
     # In bfloat16, as on an accelerator. The next test trains in float32.
     recipe = {"train__steps": 60, "train__learning_rate": 0.02, "train__precision": "bfloat16", "train__log_every": 0}

@@ -16,8 +16,7 @@ from tests.support import (
     small_cnn_weights,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.evaluation import scores as scores_module
-from uda_jax.training import features
+from uda_jax.training import evaluate, features
 
 
 def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
@@ -60,7 +59,7 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
 
 def test_the_oracle_is_the_best_score_and_decides_nothing(make_config, tmp_path, monkeypatch):
     scores = iter([0.5, 0.9, 0.6])
-    monkeypatch.setattr(scores_module, "accuracy", lambda *arguments: next(scores))
+    monkeypatch.setattr(evaluate, "accuracy", lambda *arguments: next(scores))
     result = train_and_evaluate(make_config(train__eval_every=2), tmp_path / "run")
     assert (result["accuracy"]["last"], result["accuracy"]["oracle"]) == (0.6, 0.9)
     assert result["selection"]["step"] == 6

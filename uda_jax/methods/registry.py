@@ -1,18 +1,12 @@
 """The methods by name, including those that users register, and the rules for combining them."""
 
-import dataclasses
-import re
-import typing
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+import collections
+from collections.abc import Sequence
 
-import flax.linen as nn
-
-from uda_jax.code_fingerprints import code_fingerprint
 from uda_jax.errors import InputError, unknown
 from uda_jax.methods.adda import Adda
 from uda_jax.methods.att import Att
-from uda_jax.methods.base import Classifier, Method, Regulariser
+from uda_jax.methods.base import Classifier, Method
 from uda_jax.methods.bnm import Bnm
 from uda_jax.methods.bsp import Bsp
 from uda_jax.methods.cat import Cat
@@ -31,6 +25,7 @@ from uda_jax.methods.mcc import Mcc
 from uda_jax.methods.mcd import Mcd
 from uda_jax.methods.mdd import Mdd
 from uda_jax.methods.mstn import Mstn
+from uda_jax.methods.own import OWN_METHODS
 from uda_jax.methods.pfan import Pfan
 from uda_jax.methods.recipe import Recipe
 from uda_jax.methods.rtn import Rtn
@@ -39,7 +34,7 @@ from uda_jax.methods.source_only import SourceOnly
 from uda_jax.methods.symnets import Symnets
 from uda_jax.methods.tada import Tada
 
-METHODS: dict[str, type[Method]] = {
+_SHIPPED: dict[str, type[Method]] = {
     "source_only": SourceOnly,
     "scda": Scda,
     "pfan": Pfan,
@@ -67,6 +62,7 @@ METHODS: dict[str, type[Method]] = {
     "symnets": Symnets,
     "tada": Tada,
 }
+METHODS = collections.ChainMap(OWN_METHODS, _SHIPPED)  # A user's method hides a shipped one of the same name.
 # These are in the papers' tables, but are not implemented.
 LEFT_OUT = {
     "etd": "its authors' code lacks the strength of the entropic regulariser, and their settings for Office-31",
@@ -75,39 +71,6 @@ LEFT_OUT = {
 
 # The plain classifier. A regulariser that is named alone runs on it, and "before adaptation" refers to it.
 BASELINE = "source_only"
-
-_Class = TypeVar("_Class", bound=type[Method])
-# A method's name becomes a section of the config and an attribute of the `Network`, so it cannot be one of these.
-_RESERVED = {"data", "model", "train", "seed", "method", "parallel", "backbone", "methods", "sizes", "gather", BASELINE}
-_RESERVED |= {*dir(nn.Module), "name", "parent"}
-_fingerprints: dict[str, str] = {}
-
-
-def register(name: str) -> Callable[[_Class], _Class]:
-    """A decorator that makes a `Regulariser` or a `Classifier` available as `config.method = name`.
-
-    From then on, `base_config()` has the fields of its `Settings` under `name`. Your name stays yours even if a
-    later release ships a method of that name.
-
-    Args:
-        name: In lower case letters, digits and underscores.
-    """
-    if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)) or name in _RESERVED:
-        raise InputError(f'A method cannot be named {name!r}. Use another word in lower case: @register("mine").')
-
-    def decorate(method: _Class) -> _Class:
-        if not (isinstance(method, type) and issubclass(method, Classifier | Regulariser)):
-            raise InputError(f"The method {name} must be a subclass of Regulariser or Classifier.")
-        _check_settings(name, method.Settings)
-        METHODS[name], _fingerprints[name] = method, code_fingerprint(filter(_is_the_users, method.__mro__))
-        return method
-
-    return decorate
-
-
-def own_fingerprints(names: Iterable[str]) -> dict[str, str]:
-    """A hash of the code of each of these methods that a user has registered."""
-    return {f"definitions_of_{name}": _fingerprints[name] for name in names if name in _fingerprints}
 
 
 def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
@@ -152,20 +115,3 @@ def classifier_class(name: str) -> type[Classifier]:
     method = METHODS[name]
     assert issubclass(method, Classifier)
     return method
-
-
-def _check_settings(name: str, settings: type) -> None:
-    if not (dataclasses.is_dataclass(settings) and settings.__dataclass_params__.frozen):  # type: ignore[attr-defined]
-        raise InputError(f"The Settings of {name} must be a class under @dataclasses.dataclass(frozen=True).")
-    kinds = typing.get_type_hints(settings)
-    for field in dataclasses.fields(settings):
-        kind = kinds[field.name]
-        if kind not in (bool, int, float, str) or type(field.default) is not kind:
-            raise InputError(
-                f"{name}.{field.name} must be a bool, int, float or str, with a default of that very type, "
-                "as in `weight: float = 1.0`."
-            )
-
-
-def _is_the_users(ancestor: type) -> bool:
-    return issubclass(ancestor, Method) and not ancestor.__module__.startswith("uda_jax.")

@@ -17,7 +17,7 @@ from uda_jax.data.prior import class_prior
 from uda_jax.data.rows import StoredRows
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
-from uda_jax.methods.registry import own_fingerprints
+from uda_jax.methods.own import own_fingerprints
 from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS, check_backbone, initial_variables
 from uda_jax.training import distributed
 from uda_jax.training.config import Settings

@@ -120,9 +120,8 @@ class Parallelism:
     def _put(self, array: Any, sharding: NamedSharding) -> Any:
         if self.abstract or isinstance(array, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-        if isinstance(
-            array, np.ndarray | np.generic
-        ):  # Unlike `device_put`, this needs no communication with the other hosts.
+        if isinstance(array, np.ndarray | np.generic):
+            # Unlike `device_put`, this needs no communication with the other hosts.
             return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
         return to_devices(array, sharding)
 

@@ -106,11 +106,12 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         loader = _make_loader(settings, examples, parallelism)
 
         # The state.
-        checkpoints = stack.enter_context(Checkpoints(located("The workdir", folder) / "checkpoints", parallelism))
+        checkpoints = Checkpoints(located("The workdir", folder) / "checkpoints", parallelism)
         state, selected = _restore_or_create_state(settings, examples, parallelism, checkpoints, inputs, workdir)
         distributed.on_primary(lambda: workdir.write_config(values, inputs.fingerprints))
         writer: Any = distributed.on_primary(lambda: MetricWriter(workdir.folder, int(state.step), workdir.check_lock))
         stack.callback(lambda: writer and writer.close())
+        stack.enter_context(checkpoints)  # It closes before the writer, since a save that is under way flushes the log.
 
         # Training, and the result.
         evaluator = Evaluator(state, examples, parallelism)
