@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -115,12 +115,10 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     from uda_jax.commands.data import prepare_and_check
     from uda_jax.config_files import load_config
     from uda_jax.evaluation.summary import lines_of, task_in_words
-    from uda_jax.training import cluster, distributed
+    from uda_jax.training import distributed
     from uda_jax.training.workdir import default_workdir
 
-    cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
-    config = distributed.on_all_hosts(lambda: load_config(arguments.config, overrides))
-    _start_backend()
+    config = _start_on_all_hosts(arguments, lambda: load_config(arguments.config, overrides))
     workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
     if arguments.command == "data":
         prepare_and_check(config, workdir, _show)
@@ -136,20 +134,26 @@ def _check(arguments: argparse.Namespace) -> None:
     from uda_jax.commands.check import check_and_report
     from uda_jax.training import cluster
 
-    cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
-    _start_backend()
+    _start_on_all_hosts(arguments, lambda: None)
     with cluster.lost_host_as_preemption():
         check_and_report((arguments.workdir or [None])[0], _show)
 
 
-def _start_backend() -> None:
-    """Only the backend knows which host is the primary one. From then on, the other hosts log only errors."""
-    from uda_jax.training import distributed, hardware, preemption
+def _start_on_all_hosts(arguments: argparse.Namespace, read_config: Callable[[], Any]) -> Any:
+    """Joins the other hosts, reads the config, starts JAX, and returns the config. Only the primary host then logs."""
+    from uda_jax.training import cluster, distributed, hardware, preemption
 
-    distributed.on_all_hosts(hardware.keep_compiled_programs)
+    def start() -> Any:
+        config = read_config()  # This comes first, because a config file may set JAX's options.
+        hardware.keep_compiled_programs()
+        return config
+
+    cluster.join(arguments.coordinator_address, arguments.num_processes, arguments.process_id)
+    config = distributed.on_all_hosts(start)
     preemption.pass_sigterm_on_to_python()
     if not distributed.is_primary_host():
         logging.getLogger("uda_jax").setLevel(logging.ERROR)
+    return config
 
 
 def _predict(arguments: argparse.Namespace) -> None:

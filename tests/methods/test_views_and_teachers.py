@@ -1,6 +1,7 @@
 """Named views, a teacher, stages and training without a source, through public names."""
 
 import ast
+import dataclasses
 import importlib
 import json
 from unittest import mock
@@ -117,3 +118,29 @@ def test_a_method_may_do_without_source_data(make_config, tmp_path, changes):
         ).all() == is_kept
     assert after["method_state/source_free/seen"] == 2 * 39
     assert (tmp_path / "free" / "report.html").exists() == changes.get("train__report", False)
+
+
+@pytest.mark.parametrize(
+    "second_selects", [lambda path: "/classifier/" in path, lambda path: True], ids=["same", "other"]
+)
+def test_each_stage_has_its_own_rate_and_changes_only_what_it_selects(second_selects):
+    @register("two_stages")
+    class TwoStages(Classifier):
+        @classmethod
+        def stages(cls, settings, recipe):
+            first = recipe.optimisers(lambda path: "/classifier/" in path)
+            second = dataclasses.replace(recipe, learning_rate=0.0).optimisers(second_selects)
+            return Stage((Phase(cls.loss, first),)), Stage((Phase(cls.loss, second),))
+
+    config, features = {"method": "two_stages", "train.nesterov": False, "train.weight_decay": 0.0}, np.ones((2, 4))
+    if second_selects("anything"):
+        with pytest.raises(InputError, match="different optimisers that are both named"):
+            uda_jax.create_train_state(config, features, 3)
+        return
+    state = uda_jax.create_train_state(config, features, 3)
+    stepped = state.apply_gradients(grads=jax.tree.map(jnp.ones_like, state.params))
+    change = jax.tree.map(lambda after, before: float((after - before).mean()), stepped.params, state.params)[
+        "two_stages"
+    ]
+    assert change["classifier"] == pytest.approx({"kernel": -0.01, "bias": -0.01}, abs=1e-6)
+    assert set(jax.tree.leaves(change["bottleneck"])) == {0}

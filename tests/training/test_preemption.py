@@ -26,7 +26,7 @@ from tests.support import (
     when_step_begins,
 )
 from uda_jax import InputError, Preempted, TrainingError, train_and_evaluate
-from uda_jax.training import checkpoints, lock, metrics, train
+from uda_jax.training import checkpoints, lock, metrics
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_training_goes_on_while_a_checkpoint_is_written(make_config, tmp_path, m
     train_and_evaluate(make_config(train__checkpoint_every=3), tmp_path / "plain")
     write, later_steps = ocp.AsyncOptions, []
 
-    def options_that_finish_late(post_finalization_callback):
+    def options_that_finish_late(post_finalization_callback, **others):
         def finish():
             wait_until(lambda: later_steps)
             post_finalization_callback()
 
-        return write(post_finalization_callback=finish)
+        return write(post_finalization_callback=finish, **others)
 
     monkeypatch.setattr(ocp, "AsyncOptions", options_that_finish_late)
     with when_step_begins(5, lambda: later_steps.append(5)):
@@ -213,7 +213,7 @@ def test_a_checkpoint_that_does_not_read_back_does_not_count(make_config, tmp_pa
         finalize(self, directory)
         shutil.rmtree(directory / "ocdbt.process_0")
 
-    with when_step_begins(3, lose_the_arrays), pytest.raises(TrainingError, match="step 4 did not read back"):
+    with when_step_begins(3, lose_the_arrays), pytest.raises(TrainingError, match="step 4 could not be read back"):
         train_and_evaluate(make_config(train__checkpoint_every=2), tmp_path / "run")
     assert checkpoints.saved_steps(tmp_path / "run" / "checkpoints") == [2]
 
@@ -221,9 +221,8 @@ def test_a_checkpoint_that_does_not_read_back_does_not_count(make_config, tmp_pa
 def test_a_run_that_gets_no_warning_loses_only_minutes(make_config, tmp_path, monkeypatch):
     config = make_config(train__steps=9, train__log_every=0)
     with monkeypatch.context() as patch:
-        clock = types.SimpleNamespace(monotonic=lambda: 0, perf_counter=time.perf_counter)
-        for module in (train, checkpoints):
-            patch.setattr(module, "time", clock)
+        clock = types.SimpleNamespace(monotonic=lambda: 0)
+        patch.setattr(checkpoints, "time", clock)
         with when_step_begins(3, lambda: setattr(clock, "monotonic", lambda: 301)), interrupt_at(7):
             train_and_evaluate(config, tmp_path / "run")
     assert checkpoint_steps(tmp_path / "run") == [4]

@@ -136,7 +136,7 @@ class RoundSummary(NamedTuple):
     """What the trainer needs to know of a round. It is read from the method's state, so it survives a resume."""
 
     figures: dict[str, jax.Array]  # Values for the log.
-    pseudo_labels: jax.Array | None = None  # Only scored. There is one for each target image, or -1 if it has none.
+    pseudo_labels: jax.Array | None = None  # One for each target image, or -1. Only their accuracy is logged.
     target_pool: jax.Array | None = None  # Marks the target images that batches are drawn from. No marks means all.
 
 
@@ -157,6 +157,10 @@ class Phase:
     uses_source: bool = True
     uses_target: bool = True
     regularised: bool = True
+
+    def trains(self, path: str) -> bool:
+        """Whether one of the optimisers updates the parameter at `path`."""
+        return any(optimiser.selects(path) for optimiser in self.optimisers)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,12 +26,14 @@ from uda_jax.buckets import failures_as_os_errors
 from uda_jax.errors import InputError, TrainingError
 from uda_jax.files import Location, atomically, children, is_complete, remove_folder
 from uda_jax.training import distributed
+from uda_jax.training.cluster import lost_host_as_preemption
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState, arrays_by_path, with_arrays
 
 FORMAT_VERSION = 2
 
 _KEPT = 2
+_SECONDS_TO_SAVE = 300  # If writing fails on one host, the others wait for this long.
 _ITEM = "default"  # Orbax's name for the only item of a step.
 _MANIFEST = "manifest.json"
 _OUR_FOLDERS = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?|\.incomplete-.*")
@@ -39,6 +41,7 @@ _OUR_FOLDERS = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?|\.incomplete-.*")
 # damaged.
 _STORAGE_FAILED = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
+    "|Input/output error|Stale file handle"
 )
 
 _log = logging.getLogger(__name__)
@@ -54,7 +57,7 @@ class Selected(NamedTuple):
 
 class _Manager(ocp.CheckpointManager):
     def reached_preemption(self, step: int) -> bool:
-        """Orbax would ask JAX's service with a step's number, which would disturb the count in `preemption.py`."""
+        """JAX's preemption service needs consecutive numbers from a single caller, which is `preemption.py`."""
         return False
 
 
@@ -69,7 +72,7 @@ class Checkpoints:
 
     def __init__(self, folder: Location, parallelism: Parallelism) -> None:
         self.folder, self._parallelism = folder, parallelism
-        self.saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
         self._finish: Callable[[], None] = lambda: None
         self._failure: Exception | None = None
 
@@ -88,6 +91,8 @@ class Checkpoints:
                 restored = self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
                 state, variables = _from_saved(shapes, arrays_by_path(restored), bool(selected))
         except (ValueError, KeyError, TypeError) as error:
+            if _STORAGE_FAILED.search(str(error)):
+                raise OSError(f"Cannot read {self.folder / str(step)} ({str(error)[:200]})") from error
             raise InputError(
                 f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
                 "Install the versions that the workdir's config.json lists."
@@ -101,7 +106,14 @@ class Checkpoints:
         with self._explained():
             tree = _as_saved(state, selected and selected.variables)
             self._manager.save(step, args=ocp.args.StandardSave(tree), force=True)
-        self.saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
+
+    def is_older_than(self, minutes: float) -> bool:
+        """Whether the last save began that long ago. If that save could not be read back, this raises its error."""
+        with self._explained():
+            if self._failure:
+                raise self._failure
+        return 0 < 60 * minutes <= time.monotonic() - self._saved_at
 
     def wait(self) -> None:
         """Returns once the last checkpoint is saved, or raises what went wrong."""
@@ -130,7 +142,9 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=_KEPT,
             save_root_metadata=False,
-            async_options=ocp.AsyncOptions(post_finalization_callback=lambda: self._finish()),
+            async_options=ocp.AsyncOptions(
+                post_finalization_callback=lambda: self._finish(), timeout_secs=_SECONDS_TO_SAVE
+            ),
         )
         return _Manager(epath.Path(self.folder), options=options)
 
@@ -145,7 +159,7 @@ class Checkpoints:
             folder = next(child for child in children(self.folder) if child.name.partition(".")[0] == str(step))
             if (checksum := _checksum(folder)) is None:
                 raise TrainingError(
-                    f"The checkpoint of step {step} did not read back as it was written, so it does not count. An "
+                    f"The checkpoint of step {step} could not be read back, so it does not count. An "
                     f"earlier one is kept in {self.folder}. Check the disk, and run `uda-jax check`."
                 )
             manifest = {"format_version": FORMAT_VERSION, "sha256": checksum}
@@ -160,13 +174,14 @@ class Checkpoints:
             damaged = self.folder / str(steps.pop())
             if not steps:
                 raise InputError(
-                    f"The checkpoint {damaged} is damaged, and there is no sound one. "
-                    f"Restore it from a copy, or remove {self.folder} to start again."
+                    f"The checkpoint {damaged} is damaged, and there is no sound one. Restore it from a copy, "
+                    f"install the versions in config.json, or remove {self.folder} to start again."
                 )
             _log.warning("The checkpoint %s is damaged. Going on from the one before it.", damaged)
         for child in children(self.folder):
             if child.name in map(str, steps[-_KEPT:]):
-                if isinstance(child, Path):  # Version 1 lacks this file. With it, Orbax removes the step in its turn.
+                # Orbax ignores a folder without this file, so it would never remove a checkpoint of version 1.
+                if isinstance(child, Path):
                     (child / "commit_success.txt").touch()
             elif _OUR_FOLDERS.fullmatch(child.name):
                 remove_folder(child)
@@ -175,9 +190,11 @@ class Checkpoints:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            with failures_as_os_errors():
+            with lost_host_as_preemption(), failures_as_os_errors():
                 yield
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk in the words that XLA uses for memory.
+        except (OSError, ValueError) as error:
+            # TensorStore reports a full disk as RESOURCE_EXHAUSTED, which would otherwise be taken for a lack of
+            # memory.
             raise TrainingError(
                 f"Cannot save a checkpoint in {self.folder} ({str(error)[:200]}). "
                 "The earlier ones are kept: make room there, and run the same command."

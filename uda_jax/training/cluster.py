@@ -95,7 +95,7 @@ def num_tpu_chips() -> int:
 
 def leave(exit_code: int) -> None:
     """Returns if every host is leaving. If not, it ends the process, because JAX would wait for minutes on exit."""
-    with contextlib.suppress(TimeoutError, RuntimeError, Preempted, KeyboardInterrupt):
+    with contextlib.suppress(TimeoutError, RuntimeError, AssertionError, Preempted, KeyboardInterrupt):
         if not _joining.is_set():
             distributed.all_gather(None, topic="leaving", seconds=_LEAVING_SECONDS)
             return
@@ -108,8 +108,10 @@ def leave(exit_code: int) -> None:
 def lost_host_as_preemption() -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if distributed.num_hosts() == 1 or isinstance(error, InputError) or not _LOST_PEER.search(str(error)):
+    except (jax.errors.JaxRuntimeError, ValueError, TimeoutError) as error:
+        # Orbax turns any failure of a barrier into a `TimeoutError`.
+        cause = error.__cause__ if isinstance(error, TimeoutError) else error
+        if distributed.num_hosts() == 1 or isinstance(error, InputError) or not _LOST_PEER.search(str(cause)):
             raise
         raise Preempted("Another host was lost.") from error
 

@@ -5,6 +5,7 @@ functions in the same order. They wait through the key-value store of JAX's coor
 that has no time limit, and the primary host may need hours to prepare the data.
 """
 
+import contextlib
 import itertools
 import json
 import time
@@ -53,7 +54,8 @@ def on_all_hosts(function: Callable[[], _Result]) -> _Result:
     try:
         result = function()
     except BaseException as error:
-        all_gather(_describe(error))
+        with contextlib.suppress(RuntimeError, AssertionError):  # If JAX cannot start, nothing can be sent.
+            all_gather(_describe(error))
         raise
     for host, failure in enumerate(all_gather(None)):
         if failure:

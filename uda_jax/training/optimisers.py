@@ -1,26 +1,33 @@
 """The train state's `tx`: one optax chain for each group of parameters that the method names."""
 
-from collections.abc import Collection, Sequence
+import collections
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from uda_jax.methods.base import Stage
+from uda_jax.errors import InputError
+from uda_jax.methods.base import Phase, Stage
 from uda_jax.methods.recipe import Optimiser, Recipe
 
 
 def make_optimiser(stages: Sequence[Stage], recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     """Returns a transformation whose `update` takes two further arguments.
 
-    `groups` names the optimisers of the current phase. `step` is the run's step, which the schedules follow. Optax's
-    own schedules would count updates, and a step may update a group several times or not at all.
+    `phase` is the current phase. Only its optimisers act, and all other parameters get an update of 0. `step` is the
+    run's step, which the schedules follow. Optax's own schedules would count updates, and a step may update a group
+    several times or not at all.
     """
-    optimisers = {each.name: each for stage in stages for phase in stage.phases for each in phase.optimisers}
-    chains = [(name, _for_its_group(optimiser, recipe)) for name, optimiser in optimisers.items()]
-    clipping = [("clip_norm", optax.clip_by_global_norm(recipe.clip_norm))] if recipe.clip_norm else []
-    return optax.named_chain(*clipping, *chains)
+    by_name = collections.defaultdict(list)
+    for optimiser in (each for stage in stages for phase in stage.phases for each in phase.optimisers):
+        by_name[optimiser.name].append(optimiser)
+    clipping = optax.clip_by_global_norm(recipe.clip_norm) if recipe.clip_norm else optax.identity()
+    return optax.named_chain(
+        ("gradients", optax.chain(_zero_outside_the_phase(), clipping)),
+        *((name, _for_one_group(optimisers, recipe)) for name, optimisers in by_name.items()),
+    )
 
 
 def progress_at(step: jax.Array, recipe: Recipe) -> jax.Array:
@@ -33,16 +40,43 @@ def path_of(keys: Any) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
-def _for_its_group(optimiser: Optimiser, recipe: Recipe) -> optax.GradientTransformationExtraArgs:
-    chain = optax.masked(
-        optax.chain(optimiser.direction, _scale_by_learning_rate(optimiser, recipe)),
-        lambda params: jax.tree.map_with_path(lambda keys, _: optimiser.selects(path_of(keys)), params),
-    )
+def _zero_outside_the_phase() -> optax.GradientTransformationExtraArgs:
+    """`optax.masked` leaves the gradients that it does not select as they are. Those must not reach the weights."""
 
-    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, groups: Collection[str]) -> Any:
-        return chain.update(updates, state, params, step=step) if optimiser.name in groups else (updates, state)
+    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, phase: Phase) -> Any:
+        def if_trained(keys: Any, gradient: jax.Array) -> jax.Array:
+            return gradient if phase.trains(path_of(keys)) else jnp.zeros_like(gradient)
 
-    return optax.GradientTransformationExtraArgs(chain.init, update)
+        return jax.tree.map_with_path(if_trained, updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def _for_one_group(namesakes: Sequence[Optimiser], recipe: Recipe) -> optax.GradientTransformationExtraArgs:
+    """The optimisers of one name share a state, but each phase may have its own learning rate for them."""
+
+    def chain_of(optimiser: Optimiser) -> optax.GradientTransformationExtraArgs:
+        return optax.masked(
+            optax.chain(optimiser.direction, _scale_by_learning_rate(optimiser, recipe)),
+            lambda params: jax.tree.map_with_path(lambda keys, _: optimiser.selects(path_of(keys)), params),
+        )
+
+    def init(params: Any) -> Any:
+        first, *others = (chain_of(optimiser).init(params) for optimiser in namesakes)
+        if len({jax.tree.structure(state) for state in (first, *others)}) > 1:
+            raise InputError(
+                f"Two phases have different optimisers that are both named {namesakes[0].name!r}. "
+                "Give each selection of parameters its own name, as in recipe.optimisers(selects, name='mine')."
+            )
+        return first
+
+    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, phase: Phase) -> Any:
+        for optimiser in phase.optimisers:
+            if optimiser.name == namesakes[0].name:
+                updates, state = chain_of(optimiser).update(updates, state, params, step=step)
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _scale_by_learning_rate(optimiser: Optimiser, recipe: Recipe) -> optax.GradientTransformationExtraArgs:

@@ -1,7 +1,8 @@
 """Stopping the training loop on SIGTERM or Ctrl-C, on every host after the same step.
 
 With several hosts, JAX's preemption service agrees on the step. This module adds what that service lacks: it does not
-exist on a single host, it ignores Ctrl-C, and it keeps SIGTERM from a run that is not yet training.
+exist on a single host, it ignores Ctrl-C, and it catches SIGTERM, so a run that is preparing its data would
+not stop.
 """
 
 import _thread
@@ -22,6 +23,7 @@ Stop = type[Preempted] | type[KeyboardInterrupt]
 
 _polling = threading.Lock()  # Either the training loop or the watcher asks the service, never both.
 _num_polls = 0
+_has_fired = False  # The service works only once in a process.
 
 
 @contextlib.contextmanager
@@ -55,7 +57,8 @@ def signals_deferred() -> Iterator[Callable[[], Stop | None]]:
     before = {number: signal.signal(number, note) for number in numbers if in_main_thread}
     try:
         with _polling:
-            # The watchers have asked different numbers of times, and from here on all hosts must count together.
+            # Each host's watcher has polled a different number of times. All catch up, so that they stop at the same
+            # step.
             for _ in range(_num_polls, max(distributed.all_gather(_num_polls))):
                 if _reached_sync_point():
                     raise Preempted
@@ -69,13 +72,12 @@ def pass_sigterm_on_to_python() -> None:
     """Makes Python's handler of SIGTERM work outside the training loop, though JAX's service has taken the signal."""
 
     def watch() -> None:
-        while True:
-            time.sleep(0.2)
-            with _polling:
-                if not jax.distributed.is_initialized():
-                    return
-                if _reached_sync_point():
-                    return _thread.interrupt_main(signal.SIGTERM)
+        with contextlib.suppress(RuntimeError):  # JAX shuts the service down when the process exits.
+            while not _has_fired:
+                time.sleep(0.2)
+                with _polling:
+                    if _reached_sync_point():
+                        _thread.interrupt_main(signal.SIGTERM)
 
     if _uses_service():
         threading.Thread(target=watch, daemon=True).start()
@@ -84,11 +86,13 @@ def pass_sigterm_on_to_python() -> None:
 
 
 def _uses_service() -> bool:
-    return distributed.num_hosts() > 1 and jax.config.values["jax_enable_preemption_service"]
+    return distributed.num_hosts() > 1 and jax.config.values["jax_enable_preemption_service"] and not _has_fired
 
 
 def _reached_sync_point() -> bool:
     """The service needs consecutive numbers, so it gets the number of polls. One call may run many steps."""
-    global _num_polls
+    global _num_polls, _has_fired
     _num_polls += 1
-    return multihost_utils.reached_preemption_sync_point(_num_polls)
+    reached = multihost_utils.reached_preemption_sync_point(_num_polls)
+    _has_fired |= reached
+    return reached

@@ -21,6 +21,7 @@ from uda_jax.evaluation.predictions import cells, header
 from uda_jax.evaluation.scores import gain, scores
 from uda_jax.evaluation.validation import AUTO, Sample, metric_of
 from uda_jax.files import atomically, children
+from uda_jax.methods.recipe import CUSTOM
 from uda_jax.methods.registry import BASELINE, METHODS
 from uda_jax.spreadsheets import write_csv
 from uda_jax.training.checkpoints import Selected
@@ -159,6 +160,7 @@ def _is_baseline_of(run: Workdir, candidate: Path) -> bool:
     wanted = baseline_values(run.stored_values)
     return (
         other.is_finished(wanted["train.extra_steps"])
+        and wanted["train.optimiser"] != CUSTOM  # The two workdirs do not say which transformation they used.
         and not changes_that_forbid_resuming(wanted, other.stored_values)
         and other.stored_values["train.eval_every"] == wanted["train.eval_every"]
         and not other.changed_inputs(run.fingerprints)

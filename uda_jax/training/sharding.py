@@ -103,7 +103,7 @@ class Parallelism:
         return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(tree, self.by_rows), self.replicated)
 
     def gather_params(self, params: Any) -> Any:
-        """Without this, the compiler might move the images to the shards of the parameters, and not the reverse."""
+        """Gives every device the full parameters. Otherwise the compiler might send activations, which is slower."""
         return jax.lax.with_sharding_constraint(params, self.replicated) if self.mode == "fsdp" else params
 
     def mean_gradients(self, gradients: Any) -> Any:

@@ -50,8 +50,7 @@ class TrainState(train_state.TrainState):
 
     def apply_phase(self, phase: Phase, grads: Any) -> "TrainState":
         """Updates the parameters with the optimisers of `phase`. It does not count a step."""
-        groups = {optimiser.name for optimiser in phase.optimisers}
-        updates, opt_state = self.tx.update(grads, self.opt_state, self.params, step=self.step, groups=groups)
+        updates, opt_state = self.tx.update(grads, self.opt_state, self.params, step=self.step, phase=phase)
         return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state)
 
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":

@@ -16,7 +16,7 @@ from uda_jax.training.metrics import Metrics
 from uda_jax.training.optimisers import progress_at
 from uda_jax.training.sharding import Parallelism
 
-State = Any  # A `TrainState`. Its module imports this one.
+State = Any  # `TrainState` cannot be imported here, because `state.py` imports this file.
 Step = Callable[[State, Batch], tuple[State, dict[str, jax.Array]]]
 
 
@@ -56,7 +56,7 @@ def _train_phase(
         return loss, ({name: term.value for name, term in terms.items()}, mutated)
 
     # Only the parameters that this phase updates are differentiated. The others get a gradient of 0.
-    trained = {path: array for path, array in params.items() if any(each.selects(path) for each in phase.optimisers)}
+    trained = {path: array for path, array in params.items() if phase.trains(path)}
     (loss, (values, mutated)), grads = jax.value_and_grad(loss_fn, has_aux=True)(trained)
     grads = jax.tree.map(jnp.zeros_like, params) | parallelism.mean_gradients(grads)
     return state.apply_phase(phase, traverse_util.unflatten_dict(grads, sep="/")).with_variables(mutated), loss, values

@@ -83,7 +83,7 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
 def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, Any]]:
     """Trains one method in one workdir, and returns its resolved config and its result.
 
-    `workdir`, `inputs` and `writer` exist only on the primary host. The others never see a path or a target label.
+    `workdir`, `inputs` and `writer` exist only on the primary host. The others never see a target label.
     """
     with contextlib.ExitStack() as stack:
         # The config. What it leaves open is taken from the workdir, or else from the defaults.
@@ -135,17 +135,17 @@ def _train(
 ) -> tuple[TrainState, Any]:
     """The training loop. It returns the last state, once that is saved, and the variables with the best score."""
     settings, step = state.settings, int(state.step)
-    every, stage = settings.train, None
+    options, stage = settings.train, None
 
     def is_due(period: int) -> bool:
         return step == settings.total_steps or (period > 0 and step % period == 0)
 
-    def last_save_is_too_old() -> bool:
-        return 0 < 60 * every.checkpoint_minutes <= time.monotonic() - checkpoints.saved_at
+    def is_time_to_save() -> bool:
+        return distributed.from_primary(lambda: checkpoints.is_older_than(options.checkpoint_minutes))
 
     with contextlib.ExitStack() as stack:
         should_stop = stack.enter_context(signals_deferred())
-        profile = stack.enter_context(hardware.profiling(checkpoints.folder.parent, bool(writer and every.profile)))
+        profile = stack.enter_context(hardware.profiling(checkpoints.folder.parent, bool(writer and options.profile)))
         bar = stack.enter_context(
             progress_bar(settings.run.method, settings.total_steps, "step", initial=step, disable=not writer)
         )
@@ -172,11 +172,11 @@ def _train(
                 step, metrics = batches.steps.stop, latest.merged_into(metrics)
 
                 stop = should_stop()
-                evaluates = is_due(every.eval_every)
-                logs = evaluates or is_due(every.log_every) or step == this_round.steps.stop
-                saves = stop or is_due(every.checkpoint_every) or distributed.from_primary(last_save_is_too_old)
+                evaluates = is_due(options.eval_every)
+                logs = evaluates or is_due(options.log_every) or step == this_round.steps.stop
+                saves = stop or is_due(options.checkpoint_every) or is_time_to_save()
                 if (logs or saves) and (failure := metrics.first_failure()):
-                    raise _divergence(*failure, settings, checkpoints)
+                    raise _divergence(*failure, settings, writer, checkpoints)
 
                 # Log, and evaluate.
                 if logs:
@@ -194,7 +194,7 @@ def _train(
                 # Save.
                 if saves:
                     if not _is_finite(state):  # An update can break the weights one step before any loss shows it.
-                        raise _divergence(step, ["the weights"], settings, checkpoints)
+                        raise _divergence(step, ["the weights"], settings, writer, checkpoints)
                     distributed.on_primary(lambda: writer.check_lock())
                     checkpoints.save(step, state, selected, lambda: writer.flush())
                 if stop:
@@ -270,7 +270,10 @@ def _write_metrics(writer: Any, step: int, values: dict[str, float]) -> None:
     distributed.on_primary(lambda: writer.write(step, values))
 
 
-def _divergence(step: int, names: list[str], settings: Settings, checkpoints: Checkpoints) -> TrainingError:
+def _divergence(
+    step: int, names: list[str], settings: Settings, writer: Any, checkpoints: Checkpoints
+) -> TrainingError:
+    distributed.on_primary(lambda: writer.flush())
     checkpoints.wait()
     steps = saved_steps(checkpoints.folder)
     kept = "No checkpoint had been saved yet."
