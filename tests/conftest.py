@@ -91,6 +91,7 @@ def bucket(monkeypatch, tmp_path):
 
     # The client asks for an object and a folder at once, and hangs up on whichever is slower.
     monkeypatch.setattr("socketserver.BaseServer.handle_error", lambda *arguments: None)
+    monkeypatch.setattr("socketserver.TCPServer.request_queue_size", 256)  # TensorStore sends many requests at once.
     port, name = _emulator_port(), f"bucket-{uuid.uuid4().hex[:8]}"
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket=name)
     server.start()

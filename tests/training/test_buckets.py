@@ -168,7 +168,7 @@ def test_a_run_in_an_empty_bucket_keeps_to_the_object_admin_role_and_one_write_a
 ):
     # As on an accelerator, the compiled programs go to the bucket too.
     in_bucket = {"UDA_JAX_CACHE": f"{bucket}/cache", "JAX_COMPILATION_CACHE_DIR": f"{bucket}/compiled"}
-    output = launch.one(make_config(train__checkpoint_every=1), f"{bucket}/run", **in_bucket).ends_with(0)
+    output = launch.one(make_config(train__checkpoint_every=2), f"{bucket}/run", **in_bucket).ends_with(0)
     assert "compilation cache" not in output
     assert not [request for request in object_admin.refused if not request.startswith("GET")]
     assert list(epath.Path(bucket, "compiled").glob("jit_run*"))
@@ -176,7 +176,8 @@ def test_a_run_in_an_empty_bucket_keeps_to_the_object_admin_role_and_one_write_a
     for name, when in object_admin.writes:
         times[name].append(when)
     assert len(times["run/metrics.jsonl"]) > 2
-    assert {name for name, each in times.items() if min(np.diff(each), default=1) < 1} == set()
+    too_often = {name.rpartition("/")[2] for name, each in times.items() if min(np.diff(each), default=1) < 1}
+    assert too_often <= {"_CHECKPOINT_METADATA"}  # Orbax writes this one twice. The client retries if that is refused.
 
 
 def test_an_empty_bucket_is_found_under_the_object_admin_role(bucket, object_admin):

@@ -92,9 +92,9 @@ class Checkpoints:
                 state, variables = _from_saved(shapes, arrays_by_path(restored), bool(selected))
         except (ValueError, KeyError, TypeError) as error:
             if _STORAGE_FAILED.search(str(error)):
-                raise OSError(f"Cannot read {self.folder / str(step)} ({str(error)[:200]})") from error
+                raise OSError(f"Cannot read {self.folder / str(step)} ({_cause(error)})") from error
             raise InputError(
-                f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({str(error)[:200]}). "
+                f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({_cause(error)}). "
                 "Install the versions that the workdir's config.json lists."
             ) from error
         return state, selected and Selected(**selected, variables=variables)
@@ -196,8 +196,8 @@ class Checkpoints:
             # TensorStore reports a full disk as RESOURCE_EXHAUSTED, which would otherwise be taken for a lack of
             # memory.
             raise TrainingError(
-                f"Cannot save a checkpoint in {self.folder} ({str(error)[:200]}). "
-                "The earlier ones are kept: make room there, and run the same command."
+                f"Cannot save a checkpoint in {self.folder} ({_cause(error)}). "
+                "The earlier ones are kept: make room there or fix the cause, and run the same command."
             ) from error
 
 
@@ -209,6 +209,12 @@ def _as_saved(state: TrainState, selected: dict[str, Any] | None) -> dict[str, A
 def _from_saved(shapes: TrainState, arrays: dict[str, Any], has_selected: bool) -> tuple[TrainState, Any]:
     selected = with_arrays({"selected": shapes.variables if has_selected else None}, arrays)["selected"]
     return with_arrays(shapes, arrays), selected
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore's messages are long. The cause comes at the end, but before some details in square brackets."""
+    text = " ".join(str(error).partition(" [")[0].split())
+    return text if len(text) <= 300 else f"...{text[-300:]}"
 
 
 def _step_and_score(step: Any, score: Any) -> dict[str, Any]:
@@ -234,7 +240,7 @@ def _checksum(folder: Location) -> str | None:
         arrays = _read_arrays(folder)
     except Exception as error:  # Orbax has no one type for a missing or damaged file.
         if _STORAGE_FAILED.search(str(error)):
-            raise OSError(f"Cannot read {folder} ({str(error)[:200]})") from error
+            raise OSError(f"Cannot read {folder} ({_cause(error)})") from error
         if (
             not isinstance(error, ValueError | KeyError | TypeError | FileNotFoundError)
             and type(error) is not Exception

@@ -163,8 +163,7 @@ def _train(
 
             remaining = loader.load(range(step, this_round.steps.stop), summary.target_pool)
             for batches in stack.enter_context(contextlib.closing(remaining)):
-                # Train. The call returns at once, and Python waits only for the call before it, so the devices stay
-                # busy.
+                # Train. Python waits only for the call before this one, so the devices always have work.
                 profile(state)
                 state, latest = train_steps(state, batches)
                 jax.block_until_ready(metrics)
