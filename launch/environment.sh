@@ -99,4 +99,6 @@ use_environment() {
     echo "$wanted" >"$stamp"
   fi
   PATH="$venv/bin:$PATH"
+  # The install compiles nothing, so Python must be able to keep what it compiles. Otherwise every start is slow.
+  unset PYTHONDONTWRITEBYTECODE
 }
