@@ -78,6 +78,8 @@ def pass_sigterm_on_to_python() -> None:
                 with _polling:
                     if _reached_sync_point():
                         _thread.interrupt_main(signal.SIGTERM)
+                        # That only schedules the handler. A real signal wakes the main thread if it is waiting.
+                        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     if _uses_service():
         threading.Thread(target=watch, daemon=True).start()
