@@ -6,7 +6,9 @@ import importlib.metadata
 import logging
 import os
 import socket
+import sys
 import uuid
+from unittest import mock
 
 # With the platform named, JAX never starts libtpu, which would ask a cloud's metadata server about the machine.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -32,6 +34,7 @@ import pytest
 from tests import processes, support
 from uda_jax import buckets
 from uda_jax.data.benchmarks import download
+from uda_jax.methods import own
 from uda_jax.training import lock, sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -60,9 +63,12 @@ def _no_real_buckets():
 
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
-    """Each test has its own cache, trains on one device, and gets the log as `main` has not yet changed it."""
+    """Each test has its own cache and tfds folder, trains on one device, and starts with the default log settings."""
     monkeypatch.setenv("UDA_JAX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tensorflow_datasets"))
+    if tfds_constants := sys.modules.get("tensorflow_datasets.core.constants"):
+        # tfds reads that variable only once, when it is imported.
+        monkeypatch.setattr(tfds_constants, "DATA_DIR", os.environ["TFDS_DATA_DIR"])
     monkeypatch.setenv("no_proxy", ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])))
     monkeypatch.setattr(sharding, "_all_devices", lambda: jax.devices()[:1])
     monkeypatch.setattr(buckets, "SECONDS_BETWEEN_WRITES", 0)  # The emulator has no such limit.
@@ -72,13 +78,20 @@ def _isolated(monkeypatch, tmp_path):
     log.setLevel(logging.NOTSET)
 
 
+@pytest.fixture(autouse=True)
+def _forget_registered_methods():
+    """A method that a test adds with `register` is removed when the test ends."""
+    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
+        yield
+
+
 @pytest.fixture
 def no_network(monkeypatch, request):
     if "bucket" in request.fixturenames:  # Its emulator is reached through a socket.
         return
 
     def refuse(*arguments, **options):
-        pytest.fail("looked for a host")
+        pytest.fail("The code tried to use the network.")
 
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)

@@ -7,12 +7,13 @@ import sys
 import time
 
 import jax
+from flax import traverse_util
+from ml_collections import ConfigDict
 
 from tests.support import free_port
-from uda_jax.training.config import flatten
 
 _PATIENCE = 600  # Seconds. Only a run that hangs takes that long.
-# As on a TPU pod, JAX's numbers for the two hosts are then not the launcher's.
+# This code swaps the two hosts' process indices. On a TPU pod too, JAX's indices can differ from the launcher's.
 NUMBERED_BACKWARDS = """
 import jax._src.distributed, jax._src.xla_bridge
 state, make_client = jax._src.distributed.global_state, jax._src.xla_bridge._backend_factories["cpu"].factory
@@ -24,6 +25,12 @@ def make_client_under_the_other_number(*arguments, **options):
         state.process_id = 1 - state.process_id
 jax._src.xla_bridge._backend_factories["cpu"].factory = make_client_under_the_other_number
 """
+
+
+def as_flags(config):
+    """Returns a `--config.<key>=<value>` flag for each value that a config or a dictionary sets."""
+    values = traverse_util.flatten_dict(config.to_dict() if isinstance(config, ConfigDict) else config, sep=".")
+    return [f"--config.{key}={value}" for key, value in values.items() if value is not None]
 
 
 class Process(subprocess.Popen):
@@ -58,8 +65,7 @@ class Launcher:
         """Each host has its own home folder, and starts in it. `before` is code to run first."""
         home = self._folder / f"home{host}"
         home.mkdir(exist_ok=True)
-        overrides = [f"--config.{key}={value}" for key, value in flatten(config or {}).items()]
-        overrides = [] if config is None else ["--config=custom", *overrides]
+        overrides = [] if config is None else ["--config=custom", *as_flags(config)]
         program = f"import sys; from uda_jax.main import main\n{before}\nsys.exit(main())"
         command = [sys.executable, "-c", program, f"--workdir={workdir}", *overrides, *flags]
         defaults = {

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import http.server
 import json
+import re
 import socket
 import threading
 import time
@@ -19,12 +20,11 @@ from etils import epath
 from flax import traverse_util
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
-from uda_jax.configs import custom
+from uda_jax.configs import base_config, custom
 
 import uda_jax
 from uda_jax.data.datasets import locate_domains
 from uda_jax.data.settings import DataSettings
-from uda_jax.spreadsheets import from_cell
 from uda_jax.training import train
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -32,6 +32,9 @@ SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 OFFICE31 = SHARED_DATA / "office31"
 CLASSES = ("blue", "green", "red")
 AWKWARD_CLASSES = ("<script>", "=cmd", "$a^$ & 猫")
+# Each method has a section in the config, except for `source_only`, which has no settings.
+_SECTIONS = [name for name, value in base_config().to_dict().items() if isinstance(value, dict)]
+METHOD_NAMES = ("source_only", *(name for name in _SECTIONS if name not in ("data", "model", "train")))
 
 needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
 needs_digits = pytest.mark.skipif(
@@ -50,7 +53,7 @@ def hub_weights_or_skip(name):
 
 
 def write_class_folders(folder, *, per_class, seed, classes=CLASSES, suffix=".png"):
-    """Noisy images, in which one colour channel tells the class. File names are unique, and say nothing."""
+    """Noisy images, in which one colour channel tells the class. File names are unique and random."""
     random = np.random.default_rng(seed)
     for index, name in enumerate(classes):
         (folder / name).mkdir(parents=True)
@@ -169,7 +172,7 @@ def tiny_config(source, target, **changes):
         "pfan__rounds": 2,
         "consensus__rounds": 2,
         "fixmatch__threshold": 0.5,
-        "consensus__gated": False,  # These domains are alike.
+        "consensus__gated": False,  # The test domains are so alike that the gate would turn adaptation off.
         "att__rounds": 2,
         "att__threshold": 0.3,
         "mada__width": 8,
@@ -208,6 +211,10 @@ def read_predictions(workdir):
 def assert_reproduces(workdir, rows, tolerance=1e-4):
     """`rows` holds each image's path, label and confidence. The images may have moved."""
 
+    def from_cell(cell):
+        """Removes the apostrophe that our CSV files put before text that looks like a spreadsheet formula."""
+        return re.sub(r"^'(?=\s*[=+\-@])", "", cell)
+
     def by_file(rows):
         return sorted((Path(path).name, from_cell(label), float(confidence)) for path, label, confidence in rows)
 
@@ -231,7 +238,7 @@ def read_checkpoint(workdir, step=None):
 
 
 def assert_same_run(workdir, expected):
-    """To the bit."""
+    """The checkpoints, the metrics and the predictions must be exactly equal."""
     assert_same_bits(read_checkpoint(workdir), read_checkpoint(expected))
     assert read_metrics(workdir) == read_metrics(expected)
     assert read_predictions(workdir) == read_predictions(expected)

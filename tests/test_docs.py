@@ -1,5 +1,4 @@
 import re
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -9,11 +8,9 @@ import pytest
 from flax import traverse_util
 from uda_jax.configs import base_config
 
-from tests.support import REPOSITORY
+from tests.support import METHOD_NAMES, REPOSITORY
 from uda_jax import create_train_state, make_train_step
 from uda_jax.config_files import load_config
-from uda_jax.methods import own
-from uda_jax.methods.registry import METHODS
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.runs import make_plan
 from uda_jax.training.config import flatten
@@ -42,16 +39,15 @@ def test_the_readmes_loss_has_a_gradient():
 
 def test_the_further_examples_of_own_methods_take_a_step():
     batch = {"target": np.random.default_rng(0).normal(size=(8, 4))}
-    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
-        for example in examples("own-methods.md")[2:]:
-            exec(example, {"__name__": __name__})
-        for method, source in {
-            "target_only": {},
-            "noise_consistency": {"source": batch["target"], "source_labels": np.zeros(8, int)},
-        }.items():
-            state = create_train_state({"method": method}, batch["target"], 3)
-            _, metrics = jax.eval_shape(make_train_step(state), state, batch | source)
-            assert any(name.startswith(method) for name in metrics)
+    for example in examples("own-methods.md")[2:]:
+        exec(example, {"__name__": __name__})
+    for method, source in {
+        "target_only": {},
+        "noise_consistency": {"source": batch["target"], "source_labels": np.zeros(8, int)},
+    }.items():
+        state = create_train_state({"method": method}, batch["target"], 3)
+        _, metrics = jax.eval_shape(make_train_step(state), state, batch | source)
+        assert any(name.startswith(method) for name in metrics)
 
 
 def test_the_example_config_file_loads(tmp_path):
@@ -69,7 +65,7 @@ def test_the_docs_name_every_config_key_and_no_others():
     text = "\n".join(PAGES.values())
     assert not {key for key in keys if f"`{key}`" not in text}
     files = {f"model.{ending}" for ending in ("safetensors", "jax", "onnx", "json")}
-    sections = "|".join(["data", "model", "train", *METHODS])
+    sections = "|".join(["data", "model", "train", *METHOD_NAMES])
     assert set(re.findall(rf"(?:`|--config\.)((?:{sections})\.\w+)", text)) <= keys | files
 
 

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.methods.support import LABELS, Bench, class_means
+from uda_jax.methods import Outputs, Record
 from uda_jax.methods.adversarial import Discriminator
-from uda_jax.methods.base import Outputs, Record
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from tests.methods.support import LABELS, Bench
 from tests.support import read_checkpoint
 from uda_jax import losses, train_and_evaluate
-from uda_jax.methods.base import DomainOutputs, Outputs
+from uda_jax.methods import DomainOutputs, Outputs
 from uda_jax.training.rounds import _update_method
 
 pytestmark = pytest.mark.usefixtures("full_precision")

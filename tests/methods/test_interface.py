@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import assert_same_bits, read_checkpoint, read_metrics
+from tests.support import METHOD_NAMES, assert_same_bits, read_checkpoint, read_metrics
 from uda_jax import InputError, create_train_state, make_train_step, train_and_evaluate
-from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term
+from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, register
 from uda_jax.methods.registry import METHODS, compose
-from uda_jax.methods.source_only import SourceOnly
 from uda_jax.training.config import resolve
 
 
-class Rounds(SourceOnly):
+class Rounds(Classifier):
     """Like PFAN: each round begins with pseudo-labels for the whole target, and each step updates some state."""
 
     @classmethod
@@ -41,8 +40,8 @@ class Rounds(SourceOnly):
 
 
 @pytest.fixture(autouse=True)
-def _rounds(monkeypatch):
-    monkeypatch.setitem(METHODS, "rounds", Rounds)
+def _register_rounds():
+    register("rounds")(Rounds)
 
 
 @pytest.mark.parametrize("step", [4, 5], ids=["between rounds", "within a round"])
@@ -68,7 +67,7 @@ def test_stages_and_rounds_are_valid_in_a_run_of_one_step(make_config, tmp_path,
     assert [record["step"] for record in read_metrics(tmp_path / "run")] == [1]
 
 
-def test_a_set_value_beats_the_classifiers_recipe_which_beats_the_default():
+def test_the_config_overrides_the_classifiers_recipe_which_overrides_the_default():
     assert resolve({"method": "scda"}, {})["train.learning_rate"] == 0.01
     assert resolve({"method": "scda+mdd"}, {})["train.learning_rate"] == 0.004
     assert resolve({"method": "mdd", "train.learning_rate": 0.5}, {})["train.learning_rate"] == 0.5
@@ -77,7 +76,7 @@ def test_a_set_value_beats_the_classifiers_recipe_which_beats_the_default():
 @pytest.mark.parametrize(
     ("method", "rate"), [("mcc", 0.005), ("mcc+scda", 0.005), ("mcc+dann", 0.01), ("mcc+dan", 0.01)]
 )
-def test_a_regularisers_recipe_holds_only_where_it_has_no_rival(method, rate):
+def test_a_regularisers_recipe_is_used_only_if_no_other_method_has_one(method, rate):
     assert resolve({"method": method}, {})["train.learning_rate"] == rate
 
 
@@ -93,6 +92,11 @@ def test_every_classifier_takes_all_regularisers_at_once(classifier):
     state = create_train_state(config, images, 4, num_targets=4)
     _, metrics = jax.eval_shape(make_train_step(state), state, batch, batch)
     assert {name.partition("/")[0] for name in metrics} == {"loss", classifier, *added}
+
+
+def test_the_list_of_methods_that_other_tests_use_is_complete():
+    """A method without settings has no section in the config, so it must be added to `METHOD_NAMES` by hand."""
+    assert sorted([*METHOD_NAMES, "rounds"]) == sorted(METHODS)
 
 
 def test_the_order_of_names_does_not_matter():

@@ -3,22 +3,15 @@
 import dataclasses
 import re
 import sys
-from unittest import mock
 
 import pytest
 
 from tests.support import REPOSITORY, read_metrics
 from uda_jax import InputError
 from uda_jax.main import main
-from uda_jax.methods import Regulariser, own, register
+from uda_jax.methods import Regulariser, register
 
 METHOD, CONFIG, *_ = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/own-methods.md").read_text(), re.DOTALL)
-
-
-@pytest.fixture(autouse=True)
-def _forget_them_afterwards():
-    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
-        yield
 
 
 @pytest.fixture

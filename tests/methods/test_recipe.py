@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from uda_jax.methods.recipe import Recipe
+from uda_jax.methods import Recipe
 
 
 @pytest.mark.parametrize("step", [0, 1000, 19_999])

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import importlib
 import json
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +13,11 @@ import pytest
 import uda_jax
 from tests.support import REPOSITORY, read_checkpoint
 from uda_jax import InputError, losses
-from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, View, own, register
+from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, View, register
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 6, 8, 8, 3), np.uint8)
 BATCH = {"source": IMAGES[0], "source_labels": np.arange(6) % 3, "target": IMAGES[1]}
 CONFIG = {"model.backbone": "small_cnn", "data.image_size": 8, "data.crop": "none", "data.flip": False}
-
-
-@pytest.fixture(autouse=True)
-def _forget_registered_methods():
-    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
-        yield
 
 
 def test_a_view_gets_its_domains_pixels_from_0_to_1_and_its_own_outputs():

@@ -7,11 +7,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
+from flax import traverse_util
 
 import uda_jax
 from tests.support import REPOSITORY, read_predictions
 from uda_jax import InputError, models, train_and_evaluate
-from uda_jax.evaluation.model_file import read_model
 from uda_jax.main import main
 from uda_jax.models.backbones import BACKBONES
 
@@ -34,7 +35,7 @@ WEIGHTS = {"params": {"Dense_0": {"kernel": 3 * np.eye(3), "bias": np.zeros(3)}}
 
 
 @pytest.fixture(autouse=True)
-def _forget_them_afterwards():
+def _forget_registered_backbones():
     with mock.patch.dict(BACKBONES):
         yield
 
@@ -60,11 +61,12 @@ def test_the_example_trains_reports_predicts_and_is_not_resumed_after_an_edit(fo
         assert "the definitions of the backbone differ" in capsys.readouterr().err
 
 
-def test_a_frozen_one_uses_the_variables_that_it_was_registered_with(make_config, folders, tmp_path):
+def test_a_frozen_backbone_uses_the_variables_that_it_was_registered_with(make_config, folders, tmp_path):
     models.register("colours", Colours(), WEIGHTS)
     config = make_config(model__backbone="colours", model__freeze_backbone=True, model__bottleneck=0)
     train_and_evaluate(config, tmp_path / "run")
-    stored = read_model(tmp_path / "run").frozen_backbone
+    arrays = safetensors.numpy.load_file(tmp_path / "run" / "model.safetensors")
+    stored = traverse_util.unflatten_dict(arrays, sep="/")["frozen"]
     assert jax.tree.all(jax.tree.map(np.array_equal, stored["params"]["network"], WEIGHTS["params"]))
     red = read_predictions(tmp_path / "run")[-1]["path"]
     assert uda_jax.load(tmp_path / "run").predict(red).features.argmax() == 0
@@ -83,7 +85,7 @@ def test_a_frozen_one_uses_the_variables_that_it_was_registered_with(make_config
         (("mine", Colours()), {"parallel": "pmap"}, "Set parallel=jit"),
     ],
 )
-def test_one_that_cannot_work_is_refused(make_config, tmp_path, arguments, changes, message):
+def test_a_backbone_that_cannot_work_is_refused(make_config, tmp_path, arguments, changes, message):
     def run():
         models.register(*arguments)
         train_and_evaluate(make_config(model__backbone="mine", **changes), tmp_path / "run")

@@ -4,13 +4,13 @@ import statistics
 import pytest
 
 from tests.support import REPOSITORY, SHARED_DATA, upload
-from uda_jax.methods.registry import LEFT_OUT
 from uda_jax.sweeps import sensitivity
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.published import MEAN, published
 from uda_jax.sweeps.runs import make_plan
 
 SHIPPED = [path.stem for path in sorted(REPOSITORY.glob("configs/sweeps/[!_]*.py"))]
+NOT_IMPLEMENTED = {"etd", "mimtfl"}  # The papers' tables list these methods, but the package does not have them.
 TEMPERATURES = "--methods=source_only,scda", "--vary=scda.temperature=1,5,10", "--seeds=0", "--jobs=4"
 
 
@@ -95,7 +95,7 @@ def test_a_shipped_sweep_is_valid_and_covers_its_published_table(name, tmp_path)
     assert len({str(each) for each in values}) == len(plan.rows) > 1
     if "_table" in name:
         cells = published(plan.sweep.published, values[0]["data.dataset"], "").cells
-        assert set(plan.sweep.methods) == set(cells) - set(LEFT_OUT)
+        assert set(plan.sweep.methods) == set(cells) - NOT_IMPLEMENTED
         assert set(plan.sweep.tasks) == set(cells["source_only"]) - {MEAN}
 
 

@@ -6,10 +6,9 @@ import re
 import jax
 import pytest
 
-from tests.support import assert_same_run_but_for_rounding
+from tests.support import METHOD_NAMES, assert_same_run_but_for_rounding
 from uda_jax import losses, train_and_evaluate
 from uda_jax.commands.compile import abstract_run, loop_lengths, programs, transfers
-from uda_jax.methods.registry import METHODS
 from uda_jax.training import data_loader
 from uda_jax.training.config import settings_of
 
@@ -20,7 +19,9 @@ def run_for(config, devices):
     return abstract_run(settings_of(config), devices, 2**34)
 
 
-@pytest.mark.parametrize("method", [name if name == "scda" else pytest.param(name, marks=full) for name in METHODS])
+@pytest.mark.parametrize(
+    "method", [name if name == "scda" else pytest.param(name, marks=full) for name in METHOD_NAMES]
+)
 def test_a_step_lowers_for_tpu_and_cuda_with_no_call_to_python(make_config, eight_devices, monkeypatch, method):
     monkeypatch.setattr(data_loader, "_steps_per_call", lambda settings, parallelism: 20)
     run = run_for(make_config(method=method, train__precision="bfloat16", data__warp=1.0), eight_devices)

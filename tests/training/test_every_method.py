@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support import (
     CLASSES,
+    METHOD_NAMES,
     assert_reproduces,
     assert_same_bits,
     assert_same_run,
@@ -22,16 +23,15 @@ from tests.support import (
 from uda_jax import load, train_and_evaluate
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.main import main
-from uda_jax.methods.registry import METHODS
 from uda_jax.training.results import open_finished
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
-# Those whose state or stages depend on the backbone.
+# These methods are also tested with a frozen backbone, because their state or stages depend on the backbone.
 FROZEN = ["scda", "pfan", "adda", "consensus"]
 
 
 def choices(*, quick):
-    cases = [(name, False) for name in [*METHODS, *PAIRS]] + [(name, True) for name in FROZEN]
+    cases = [(name, False) for name in [*METHOD_NAMES, *PAIRS]] + [(name, True) for name in FROZEN]
     return pytest.mark.parametrize(
         ("method", "frozen"),
         [

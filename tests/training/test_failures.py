@@ -1,4 +1,4 @@
-"""Runs that cannot go on, and hardware that is not what it seems."""
+"""Runs that fail during training, and the warning about a GPU that JAX does not use."""
 
 import dataclasses
 import os
@@ -11,8 +11,7 @@ import pytest
 
 from tests.support import before_each_call, checkpoint_steps, read_checkpoint, read_metrics
 from uda_jax import InputError, TrainingError, train_and_evaluate
-from uda_jax.methods import Regulariser, Term
-from uda_jax.methods.registry import METHODS
+from uda_jax.methods import Regulariser, Term, register
 from uda_jax.training import hardware
 
 
@@ -28,14 +27,14 @@ class Fault(Regulariser):
 
     def __call__(self, record):
         now, logit = record.progress > 0.45, record.source.logits[0, 0]
-        if self.settings.kind == "gradient":  # The root of 0 is finite, and its slope is not.
+        if self.settings.kind == "gradient":  # The square root of 0 is finite, but its gradient is not.
             return {"bad": Term(jnp.sqrt(jnp.where(now, logit - jax.lax.stop_gradient(logit), 1.0)))}
         return {"bad": Term(jnp.where(now, jnp.nan, 0.0) * logit)}
 
 
 @pytest.fixture(autouse=True)
-def _fault(monkeypatch):
-    monkeypatch.setitem(METHODS, "fault", Fault)
+def _register_fault():
+    register("fault")(Fault)
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["a step a call", "many steps a call"])

@@ -1,5 +1,6 @@
-"""Every paper config beside its recipe: the SCDA authors' code (BIT-DA/SCDA), and section 4.1 of the PFAN paper."""
+"""Compares each paper config with its source: the SCDA authors' code (BIT-DA/SCDA), or the PFAN paper's section 4.1."""
 
+import importlib
 import json
 import pkgutil
 
@@ -8,7 +9,6 @@ import pytest
 
 from tests.support import assert_same_run, interrupt_at, write_class_folders
 from uda_jax import InputError, configs, train_and_evaluate
-from uda_jax.config_files import load_config
 from uda_jax.training.config import flatten, resolve, to_settings
 
 SCDA = {
@@ -45,8 +45,14 @@ DEPARTURES = {
 }
 
 
+def shipped_config(name, changes=None):
+    config = importlib.import_module(f"uda_jax.configs.{name}").get_config()
+    config.update_from_flattened_dict(changes or {})
+    return config
+
+
 def resolved(name):
-    return resolve(flatten(load_config(name, {})), {})
+    return resolve(flatten(shipped_config(name)), {})
 
 
 def test_every_paper_config_has_a_recipe_here():
@@ -60,7 +66,7 @@ def test_a_config_departs_from_its_recipe_only_where_the_docs_say(name):
 
 
 @pytest.mark.parametrize("name", [name for name in RECIPES if name.startswith("scda")])
-def test_scdas_schedules_are_the_authors_which_count_steps(name):
+def test_scdas_schedules_equal_the_authors_at_every_step(name):
     values, step = resolved(name), np.arange(0, 20_000, 500)
     progress = step / values["train.steps"]
     np.testing.assert_allclose(np.tanh(values["scda.reversal_ramp"] * progress), np.tanh(step / 2000))
@@ -72,10 +78,10 @@ def test_scdas_schedules_are_the_authors_which_count_steps(name):
 def test_a_run_from_before_a_config_was_corrected_goes_on_with_the_same_command(tmp_path, caplog):
     for seed, domain in enumerate(["amazon", "webcam"]):
         write_class_folders(tmp_path / "office" / domain, per_class=4, seed=seed)
-    small = {"data.root": str(tmp_path / "office"), "model.backbone": "small_cnn", "data.image_size": "16"}
-    small |= {"train.steps": "6", "train.checkpoint_every": "2", "train.report": "False", "method": "source_only"}
-    small |= {"train.log_every": "1"}
-    earlier, corrected = (load_config("pfan_office31", small | it) for it in ({"train.batch_size": "32"}, {}))
+    small = {"data.root": str(tmp_path / "office"), "model.backbone": "small_cnn", "data.image_size": 16}
+    small |= {"train.steps": 6, "train.checkpoint_every": 2, "train.report": False, "method": "source_only"}
+    small |= {"train.log_every": 1}
+    earlier, corrected = (shipped_config("pfan_office31", small | it) for it in ({"train.batch_size": 32}, {}))
     with interrupt_at(3):
         train_and_evaluate(earlier, tmp_path / "run")
     with pytest.raises(InputError, match=r"train\.batch_size was 32 and is now 128"):

@@ -19,7 +19,7 @@ from tests.support import (
 )
 from uda_jax import InputError, load, train_and_evaluate
 from uda_jax.evaluation.validation import VALIDATORS, Validator
-from uda_jax.methods import Regulariser, Term, own, register
+from uda_jax.methods import Regulariser, Term, register
 from uda_jax.training.evaluate import Evaluator
 from uda_jax.training.inputs import Examples
 
@@ -111,9 +111,8 @@ def test_a_collapse_is_warned_of_and_an_earlier_checkpoint_kept(frozen, tmp_path
     with scripted(*range(10, 0, -1)):  # By default, a healthy run keeps its last step whatever the scores.
         healthy = train_and_evaluate(frozen(**recipe), tmp_path / "healthy")
     assert (healthy["warnings"], healthy["selection"]["step"]) == ([], 200)
-    with mock.patch.dict(own.OWN_METHODS), mock.patch.dict(own._fingerprints):
-        register("collapsing")(Collapsing)
-        result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")
+    register("collapsing")(Collapsing)
+    result = train_and_evaluate(frozen(method="collapsing", **recipe), tmp_path / "run")
     assert [warning["kind"] for warning in result["warnings"]] == ["collapse", "source_accuracy"]
     assert "collapsing onto few classes" in caplog.text
     assert result["selection"]["step"] <= 140
