@@ -10,6 +10,7 @@ from tests.methods.support import LABELS, Bench
 from tests.support import read_checkpoint
 from uda_jax import losses, train_and_evaluate
 from uda_jax.methods import DomainOutputs, Outputs
+from uda_jax.methods.network import _encode
 from uda_jax.training.rounds import _update_method
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -55,9 +56,8 @@ def test_dcans_gates_start_as_no_change_and_then_tell_the_domains_apart():
     dcan, plain = (Bench(method, images=True, train__learning_rate=0.5) for method in ("dcan", "source_only"))
 
     def pooled(bench, is_target):
-        network, images = bench.state.apply_fn.__self__, bench.source / 255
-        arguments = images, np.full(24, is_target)
-        return network.apply(bench.state.variables, *arguments, train=False, method="_encode").pooled
+        arguments = bench.source / 255, np.full(24, is_target)
+        return bench.state.apply_fn(bench.state.variables, *arguments, train=False, method=_encode).pooled
 
     plain.state = plain.state.replace(params=plain.state.params | {"backbone": dcan.state.params["backbone"]})
     assert_allclose(pooled(dcan, True), pooled(plain, True), atol=1e-6)

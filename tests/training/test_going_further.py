@@ -32,7 +32,12 @@ def test_an_extended_run_equals_one_that_had_the_extra_steps_from_the_start(make
     assert train_and_evaluate(longer, tmp_path / "run")["steps"] == 9
     assert read_metrics(tmp_path / "run")[:6] == before
     train_and_evaluate(longer, tmp_path / "at_once")
-    assert_same_bits(read_checkpoint(tmp_path / "run"), read_checkpoint(tmp_path / "at_once"))
+    # The extended run was also evaluated at step 6, so it may have selected other weights.
+    extended, at_once = (
+        {path: array for path, array in read_checkpoint(tmp_path / name).items() if not path.startswith("selected/")}
+        for name in ("run", "at_once")
+    )
+    assert_same_bits(extended, at_once)
     with pytest.raises(InputError, match=r"train.extra_steps was 3 and is now 0"):
         train_and_evaluate(make_config(method=method), tmp_path / "run")
 
