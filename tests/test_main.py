@@ -92,7 +92,7 @@ def test_unreachable_weights_give_a_short_error(flags, tmp_path):
         environment["HF_HUB_CACHE"] = environment["HF_HOME"]
         run = run_command(*flags, "--config.model.backbone=resnet18", cwd=tmp_path, **environment)
     assert run.returncode == 2
-    assert re.search(r"Error: model.weights: could not fetch .*timm/resnet18.a1_in1k.*local .safetensors", run.stderr)
+    assert re.search(r"could not fetch .*timm/resnet18.a1_in1k.*\n  model.weights=FILE.safetensors", run.stderr)
     assert "Traceback" not in run.stderr
     assert not (tmp_path / "runs").exists()
 

@@ -1,8 +1,7 @@
 """Stopping the training loop on SIGTERM or Ctrl-C, on every host after the same step.
 
 With several hosts, JAX's preemption service agrees on the step. This module adds what that service lacks: it does not
-exist on a single host, it ignores Ctrl-C, and it catches SIGTERM, so a run that is preparing its data would
-not stop.
+exist on a single host, it ignores Ctrl-C, and it catches SIGTERM, so a run that is preparing data would not stop.
 """
 
 import _thread
@@ -30,8 +29,7 @@ _has_fired = False  # The service works only once in a process.
 def signals_deferred() -> Iterator[Callable[[], Stop | None]]:
     """Within this context, a signal is only noted. A second Ctrl-C still stops at once.
 
-    It yields a function for every host to call after each step. That returns the error to raise once the state is
-    saved.
+    It yields a function for every host to call after each step. That returns the error to raise after saving, if any.
     """
     received: set[int] = set()
     uses_service = _uses_service()
@@ -57,8 +55,7 @@ def signals_deferred() -> Iterator[Callable[[], Stop | None]]:
     before = {number: signal.signal(number, note) for number in numbers if in_main_thread}
     try:
         with _polling:
-            # Each host's watcher has polled a different number of times. All catch up, so that they stop at the same
-            # step.
+            # Each host's watcher has polled a different number of times. All catch up, so that they stop together.
             for _ in range(_num_polls, max(distributed.all_gather(_num_polls))):
                 if _reached_sync_point():
                     raise Preempted
