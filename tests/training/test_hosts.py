@@ -14,11 +14,14 @@ from tests.processes import NUMBERED_BACKWARDS, logged_steps
 from tests.support import (
     REPOSITORY,
     assert_reproduces,
+    assert_same_bits,
     assert_same_run,
     assert_same_run_but_for_rounding,
     checkpoint_steps,
     free_port,
+    read_checkpoint,
     read_metrics,
+    read_predictions,
 )
 from uda_jax import InputError, load, train_and_evaluate
 from uda_jax.training import cluster
@@ -188,8 +191,11 @@ def test_domainnets_config_is_killed_and_resumes_on_hosts_that_jax_numbers_backw
     assert not (tmp_path / "run" / "result.json").exists()
     assert "Resuming from step" in succeed(start("run"))[1]
     succeed(start("unbroken"))
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-    assert len(json.loads((tmp_path / "run" / "result.json").read_text())["classes"]) == 345
+    # The logs are not compared, because a logged loss is the mean since the line before or since the resume.
+    assert_same_bits(read_checkpoint(tmp_path / "run"), read_checkpoint(tmp_path / "unbroken"))
+    assert read_predictions(tmp_path / "run") == read_predictions(tmp_path / "unbroken")
+    resumed, unbroken = (json.loads((tmp_path / name / "result.json").read_text()) for name in ("run", "unbroken"))
+    assert (resumed, len(resumed["classes"])) == (unbroken, 345)
 
 
 @full
