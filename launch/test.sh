@@ -14,5 +14,9 @@ use_environment test
 cd "$repository"
 ruff check .
 ruff format --check .
-mypy
-exec python -m pytest -m "$selection" --numprocesses=auto --maxprocesses=4 ${arguments[@]+"${arguments[@]}"}
+# mypy uses only one core, so the tests start beside it.
+mypy &
+types=$! status=0
+python -m pytest -m "$selection" --numprocesses=auto --maxprocesses=4 ${arguments[@]+"${arguments[@]}"} || status=$?
+wait "$types" || fail "mypy found errors, as shown above."
+exit "$status"

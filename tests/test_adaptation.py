@@ -44,7 +44,7 @@ def test_pfan_adapts_through_its_prototype_alignment():
     assert with_apa > without + 0.08
 
 
-@pytest.fixture(params=["scda", "pfan+fixmatch"])
+@pytest.fixture(params=["scda", pytest.param("pfan+fixmatch", marks=pytest.mark.full)])
 def run(request, tmp_path):
     """Trains on the digits for some steps, given the target's labels or None, and returns the workdir."""
     source, labels, target, _ = (array[:90] for array in shifted_digits())

@@ -97,6 +97,7 @@ def test_unreachable_weights_give_a_short_error(flags, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.full
 def test_a_platform_that_jax_lacks_gives_a_short_error(flags, tmp_path):
     run = run_command(*flags, cwd=tmp_path, JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
     assert run.returncode == 2

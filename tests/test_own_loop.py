@@ -19,7 +19,7 @@ METHODS = sorted(set(base_config().keys()) - {"data", "model", "train", "seed", 
 NEED_IMAGES = ("dcan", "tada")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [pytest.param(it, marks=[pytest.mark.full] * (it in NEED_IMAGES)) for it in METHODS])
 def test_every_method_learns(method):
     config = SMALL | {"method": method, "train.learning_rate": 0.02, "mada.width": 8, "tada.width": 8}
     config |= {"att.threshold": 0.3, "att.rounds": 2, "mcd.encoder_steps": 2}
@@ -33,7 +33,8 @@ def test_every_method_learns(method):
     assert any(name.startswith(f"{method}/") and values.any() for name, values in metrics.items())
 
 
-@pytest.mark.parametrize("method", ["pfan", *(pytest.param(it, marks=pytest.mark.full) for it in ("adda", "mcd+scda"))])
+@pytest.mark.parametrize("method", ["pfan", "adda", "mcd+scda"])
+@pytest.mark.full
 def test_it_is_the_step_that_a_run_takes(tmp_path, method):
     np.savez(tmp_path / "source.npz", features=SOURCE, labels=LABELS)
     np.savez(tmp_path / "target.npz", features=TARGET)

@@ -69,6 +69,7 @@ def test_runs_with_and_without_source_data_are_compared(moved, tmp_path):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+@pytest.mark.full
 def test_in_a_browser_every_figure_is_drawn_offline_and_names_stay_text(moved, tmp_path):
     assert main(["report", "--workdir=run"]) == 0
     report, requests, complaints = moved / "report.html", [], []

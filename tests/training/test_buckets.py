@@ -185,6 +185,7 @@ def test_an_empty_bucket_is_found_under_the_object_admin_role(bucket, object_adm
     assert not object_admin.refused
 
 
+@pytest.mark.full
 def test_the_bucket_client_that_users_get_is_the_one_that_is_tested():
     program = "import orbax.checkpoint, uda_jax.files, fsspec; print(fsspec.get_filesystem_class('gcs').__name__)"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GCSFS_")}

@@ -95,6 +95,7 @@ def test_reading_ahead_keeps_the_order_stays_close_and_passes_errors_on():
 
 
 @pytest.mark.parametrize(("balanced", "expected"), [(False, [7, 7, 1]), (True, [5, 5, 5])])
+@pytest.mark.full
 def test_balanced_sampling_evens_out_the_sources_classes(make_config, folders, tmp_path, calls, balanced, expected):
     for image in list(folders[0].glob("red/*"))[1:]:
         image.unlink()
@@ -114,6 +115,7 @@ def test_two_source_images_and_one_target_image_train(tmp_path, stream):
     assert (result["accuracy"], len(read_predictions(tmp_path / "run"))) == (None, 1)
 
 
+@pytest.mark.full
 def test_other_seeds_and_domains_of_other_sizes_run_the_same_program(folders, tmp_path, monkeypatch):
     programs, compile_it = [], jax.stages.Lowered.compile
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: programs.append(self.as_text()) or compile_it(self))

@@ -47,17 +47,10 @@ def succeed(hosts):
     return [host.ends_with(0) for host in hosts]
 
 
-@pytest.mark.parametrize(
-    ("method", "parallel", "stream"),
-    [
-        pytest.param(
-            method, parallel, stream, marks=[] if (method, parallel, stream) == ("scda", "jit", True) else full
-        )
-        for method in ("scda", "pfan")
-        for parallel in ("jit", "pmap", "fsdp")
-        for stream in (False, True)
-    ],
-)
+@full
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("parallel", ["jit", "pmap", "fsdp"])
+@pytest.mark.parametrize("method", ["scda", "pfan"])
 def test_two_hosts_with_four_devices_each_match_one_device(make_config, launch, tmp_path, method, parallel, stream):
     config = make_config(method=method, parallel=parallel, data__stream=stream)
     hosts = launch.two_hosts(config, tmp_path / "two", before=COUNT_READS + NUMBERED_BACKWARDS)

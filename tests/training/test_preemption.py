@@ -218,6 +218,7 @@ def test_a_checkpoint_that_does_not_read_back_does_not_count(make_config, tmp_pa
     assert checkpoints.saved_steps(tmp_path / "run" / "checkpoints") == [2]
 
 
+@pytest.mark.full
 def test_a_run_that_gets_no_warning_loses_only_minutes(make_config, tmp_path, monkeypatch):
     config = make_config(train__steps=9, train__log_every=0)
     with monkeypatch.context() as patch:

@@ -16,6 +16,7 @@ def test_every_row_comes_back_once_and_in_order(rows):
     np.testing.assert_array_equal(outputs["sum"], inputs + 0.5)
 
 
+@pytest.mark.full
 def test_selecting_from_120_000_images_takes_little_memory_which_the_devices_share(eight_devices):
     given = {"method": "pfan", "model.backbone": "small_cnn", "data.image_size": 32, "data.crop": "none"}
     settings = settings_of(given)
