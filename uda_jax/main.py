@@ -206,7 +206,8 @@ def _unless_an_abandoned_write(unraisable: Any) -> None:
 def _show_log() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Otherwise each of the hub's retries prints four lines.
     # tfds warns of every folder in which it finds nothing, and Orbax logs the traceback of errors that it raises too.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_an_abandoned_write
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
