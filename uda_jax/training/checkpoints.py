@@ -91,8 +91,7 @@ class Checkpoints:
                 restored = self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
                 state, variables = _from_saved(shapes, arrays_by_path(restored), bool(selected))
         except (ValueError, KeyError, TypeError) as error:
-            if _STORAGE_FAILED.search(str(error)):
-                raise OSError(f"Cannot read {self.folder / str(step)} ({_cause(error)})") from error
+            _raise_if_storage_failed(error, self.folder / str(step))
             raise InputError(
                 f"The checkpoint {self.folder / str(step)} is sound, but cannot be read ({_cause(error)}). "
                 "Install the versions that the workdir's config.json lists."
@@ -131,9 +130,12 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
-        # After an error another host may be gone, and Orbax would wait for it.
-        if "_manager" in vars(self) and (kind is None or distributed.num_hosts() == 1):
-            with contextlib.suppress(*[Exception] * (kind is not None)):
+        if "_manager" not in vars(self):
+            return
+        if kind is None:
+            self._manager.close()
+        elif distributed.num_hosts() == 1:  # After an error another host may be gone, and Orbax would wait for it.
+            with contextlib.suppress(Exception):  # The first error is the one to report.
                 self._manager.close()
 
     @functools.cached_property
@@ -217,6 +219,11 @@ def _cause(error: Exception) -> str:
     return text if len(text) <= 300 else f"...{text[-300:]}"
 
 
+def _raise_if_storage_failed(error: Exception, folder: Location) -> None:
+    if _STORAGE_FAILED.search(str(error)):
+        raise OSError(f"Cannot read {folder} ({_cause(error)})") from error
+
+
 def _step_and_score(step: Any, score: Any) -> dict[str, Any]:
     return {"step": int(step), "score": float(score)}
 
@@ -239,8 +246,7 @@ def _checksum(folder: Location) -> str | None:
     try:
         arrays = _read_arrays(folder)
     except Exception as error:  # Orbax has no one type for a missing or damaged file.
-        if _STORAGE_FAILED.search(str(error)):
-            raise OSError(f"Cannot read {folder} ({_cause(error)})") from error
+        _raise_if_storage_failed(error, folder)
         if (
             not isinstance(error, ValueError | KeyError | TypeError | FileNotFoundError)
             and type(error) is not Exception
