@@ -65,7 +65,7 @@ def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
 
 def extraction(images: int) -> Stretch:
     settings = settings_with({})
-    extract = feature_extractor(initial_variables(settings.model, 224, 0), settings)
+    extract = feature_extractor(initial_variables(settings.model, 224, 0), settings.model, settings)
     return Stretch(functools.partial(extract, pixels_on_disk(images)), images)
 
 

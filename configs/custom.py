@@ -17,6 +17,8 @@ def get_config() -> ConfigDict:
     config.data.source = ""
     # The target is any of those, or a flat folder of images. Its labels are optional, and are used only for scoring.
     config.data.target = ""
+    # None crops the images, unless the backbone is frozen and was pretrained on whole images.
+    config.data.crop = None
 
     config.model.backbone = "dinov2_small"
     # None freezes a pretrained backbone, unless another setting needs the backbone to be trained.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uda_jax.models.backbones import BACKBONES, initial_variables
+from uda_jax.models.backbones import build_backbone, initial_variables
 from uda_jax.training.config import Settings
 from uda_jax.training.data_loader import DataLoader, TrainingData
 from uda_jax.training.sharding import Parallelism
@@ -42,9 +42,7 @@ def training_steps(settings: Settings, parallelism: Parallelism, inputs: np.ndar
 def bare_backbone_steps(settings: Settings, parallelism: Parallelism, steps: int) -> Steps:
     """The backbone's forward and backward pass on as many images, with no augmentation, method or optimiser."""
     side, num_images = settings.data.image_size, 2 * settings.recipe.batch_size
-    backbone = BACKBONES[settings.model.backbone].build(
-        dtype=settings.train.precision, on_one_cpu=parallelism.is_one_cpu
-    )
+    backbone = build_backbone(settings.model, dtype=settings.train.precision, on_one_cpu=parallelism.is_one_cpu)
     variables = parallelism.replicate(initial_variables(settings.model, side, seed=0))
     images = parallelism.shard_rows(np.random.default_rng(0).standard_normal((num_images, side, side, 3), np.float32))
 

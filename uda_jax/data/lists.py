@@ -27,13 +27,13 @@ from uda_jax.errors import InputError, first_few
 from uda_jax.files import Location
 from uda_jax.spreadsheets import from_cell
 
-_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # A header is looked for in this many lines at the top.
 _PATH_NAMES = ("path", "filepath", "imagepath", "filename", "file", "image")  # In order of preference.
 _LABEL_NAMES = ("label", "labels", "class", "classname", "category")
 # The file extension marks the end of a path, so both the path and the label may contain spaces.
 _ENDINGS = "|".join(map(re.escape, sorted(EXTENSIONS)))
-_LINE = re.compile(rf"""(.*(?:{_ENDINGS})["']?)(?:([\s{_SEPARATORS}]+)(.*))?""", re.IGNORECASE)
+_LINE = re.compile(rf"""(.*(?:{_ENDINGS})["']?)(?:([\s{SEPARATORS}]+)(.*))?""", re.IGNORECASE)
 _FORM = "A list has an image's path and its label on each line, and a CSV file has the columns path and label."
 _AGREEMENT = 0.9  # The share of a list's lines that must agree with the folders. The rest may be corrections.
 
@@ -60,7 +60,7 @@ def read_list(store: Store, name: str) -> list[Line]:
         content = store.read(name)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. {_FORM}") from error
-    text = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    text = as_text(content)
     if "\0" in text:
         raise InputError(f"{path} is not plain text. {_FORM} From a spreadsheet, save it as CSV UTF-8.")
     rows = list(io.StringIO(text, newline=None))
@@ -69,6 +69,11 @@ def read_list(store: Store, name: str) -> list[Line]:
     if not lines:
         raise InputError(f"{path} names no image. {_FORM}")
     return lines
+
+
+def as_text(content: bytes) -> str:
+    """Decodes a file in any of the encodings that Windows and spreadsheets write."""
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 def list_lines(path: Location, root: Location | None, *, needs_labels: bool) -> Listing:
@@ -150,8 +155,8 @@ def _header(path: str, rows: list[str]) -> _Header | None:
     """
     found = []
     for number, row in enumerate(rows[:_HEADER_WITHIN], 1):
-        for separator in _SEPARATORS:
-            names = [_column_name(cell) for cell in next(csv.reader([row[:10_000]], delimiter=separator), [])]
+        for separator in SEPARATORS:
+            names = [column_name(cell) for cell in next(csv.reader([row[:10_000]], delimiter=separator), [])]
             path_name = next((name for name in _PATH_NAMES if name in names), None)
             label_name = next((name for name in _LABEL_NAMES if name in names), None)
             # A file with a single column of paths needs no header, so it is read as a plain list.
@@ -175,7 +180,7 @@ def _below_header(path: str, rows: list[str], header: _Header) -> Iterator[Line]
         for cells in reader:
             cells = [cell.strip() for cell in cells] + [""] * len(header.names)
             image, label = cells[header.path], "" if header.label is None else cells[header.label]
-            if any(cells) and not _is_comment(cells[0]) and _column_name(image) != header.names[header.path]:
+            if any(cells) and not _is_comment(cells[0]) and column_name(image) != header.names[header.path]:
                 if any(cells[len(header.names) :]):
                     raise csv.Error("it has more cells than the header")
                 if image or label:
@@ -189,7 +194,7 @@ def _below_header(path: str, rows: list[str], header: _Header) -> Iterator[Line]
 def _without_header(path: str, rows: list[str]) -> Iterator[Line]:
     started, ignored = False, []
     for number, row in enumerate(rows, 1):
-        row = row.strip().rstrip(f"{_SEPARATORS} ")
+        row = row.strip().rstrip(f"{SEPARATORS} ")
         if not row or _is_comment(row):
             continue
         if not (match := _LINE.fullmatch(row)):
@@ -197,7 +202,7 @@ def _without_header(path: str, rows: list[str]) -> Iterator[Line]:
                 ignored.append(str(number))
             continue
         started, (image, between, label) = True, match.groups("")
-        separators = set(between) & set(_SEPARATORS)
+        separators = set(between) & set(SEPARATORS)
         if re.fullmatch(r"\d+(\s+\d+)+", label) or separators & set(re.sub(r'"[^"]*"', "", label)):
             raise InputError(
                 f"{path}, line {number}: there is more than a path and a label. "
@@ -214,7 +219,7 @@ def _line(number: int, path: str, label: str) -> Line:
     return Line(number, from_cell(path).replace("\\", "/"), label or None)
 
 
-def _column_name(cell: str) -> str:
+def column_name(cell: str) -> str:
     return re.sub(r"""[\s_#"'-]""", "", cell).lower()
 
 

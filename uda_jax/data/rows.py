@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uda_jax.data.cache import cache_entry, damaged
+from uda_jax.data.cache import cache_entry, damaged, entry_name, entry_named
 
 ROWS_FILE = "rows.npy"
 _SHARD_ROWS = 1024  # The average number of rows in a shard is at most this.
@@ -53,6 +53,16 @@ class StoredRows:
     def selection(self, indices: Sequence[int] | np.ndarray) -> "StoredRows":
         """Selects rows without reading them."""
         return dataclasses.replace(self, places=self.places[indices])
+
+    def described(self) -> dict[str, Any]:
+        """Returns plain values, with which another host can find the same rows in its own copy of the cache."""
+        entries = [entry_name(entry) for entry in self.entries]
+        return {"entries": entries, "places": self.places, "row_shape": list(self.row_shape), "dtype": self.dtype.name}
+
+    @classmethod
+    def from_description(cls, described: dict[str, Any]) -> "StoredRows":
+        entries = tuple(map(entry_named, described["entries"]))
+        return cls(entries, described["places"], tuple(described["row_shape"]), np.dtype(described["dtype"]))
 
 
 def stored_rows(entry: Path) -> StoredRows:

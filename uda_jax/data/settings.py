@@ -24,6 +24,7 @@ class DataSettings:
     subsample: bool = True
     balanced: bool = False
     class_prior: str = ""
+    class_descriptions: str = ""
     skip_unreadable: bool = False
     stream: bool = False
 

@@ -1,15 +1,20 @@
 """Applies a network to every image of a domain exactly once."""
 
+import contextlib
+import os
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from uda_jax.data.rows import StoredRows
 
 ROWS_PER_DEVICE = 32
+_ROWS_PER_CORE = 2
 
 
 def to_devices(rows: np.ndarray | StoredRows, sharding: NamedSharding) -> jax.Array:
@@ -18,6 +23,42 @@ def to_devices(rows: np.ndarray | StoredRows, sharding: NamedSharding) -> jax.Ar
     Unlike `jax.device_put`, this does not communicate with the other processes.
     """
     return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index[0] if index else ...])
+
+
+def for_inference(variables: Any, precision: str) -> Any:
+    """Puts a transformer's variables on the device, and rounds the kernels to `precision` once for all calls."""
+
+    def rounded(path: Any, array: np.ndarray) -> np.ndarray:
+        return array.astype(jnp.dtype(precision), copy=False) if path[-1].key == "kernel" else array
+
+    return jax.device_put(jax.tree.map_with_path(rounded, variables))
+
+
+def map_on_cores(
+    function: Callable[[Any, np.ndarray], Any],
+    variables: Any,
+    inputs: Any,
+    on_rows_done: Callable[[int], Any] = lambda count: None,
+) -> Any:
+    """Applies a jitted `function(variables, rows)` to a few rows at a time, with one call on each core of the CPU.
+
+    For a transformer this is faster than one large batch, whose activations do not fit the CPU's cache, and whose
+    smaller operations XLA runs on a single core.
+    """
+
+    def outputs_from(start: int) -> Any:
+        indices = np.minimum(np.arange(start, start + _ROWS_PER_CORE), len(inputs) - 1)
+        return jax.tree.map(np.array, function(variables, inputs[indices]))
+
+    starts = range(0, len(inputs), _ROWS_PER_CORE)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    chunks = []
+    # Closing the results cancels the calls that have not begun, so an interrupted run stops at once.
+    with ThreadPoolExecutor(cores) as pool, contextlib.closing(cast(Any, pool.map(outputs_from, starts))) as results:
+        for start, chunk in zip(starts, results, strict=True):
+            chunks.append(chunk)
+            on_rows_done(min(_ROWS_PER_CORE, len(inputs) - start))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *chunks)
 
 
 class RowMapper:

@@ -1,5 +1,6 @@
 """Loads the model of a finished run, and computes class probabilities for new images."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,27 +19,28 @@ from uda_jax.data.feature_files import checked_rows, read_features
 from uda_jax.data.new_images import NewImage, decoded, list_new_images, pixels_of
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
-from uda_jax.evaluation.inference import ROWS_PER_DEVICE
+from uda_jax.evaluation.inference import ROWS_PER_DEVICE, for_inference, map_on_cores
 from uda_jax.evaluation.model_file import StoredModel, Variables, read_model
 from uda_jax.evaluation.predictions import Predictions
 from uda_jax.files import located
 from uda_jax.methods.base import Outputs, Sizes
 from uda_jax.methods.network import Network
 from uda_jax.methods.registry import METHODS
-from uda_jax.models.backbones import BACKBONES, ModelSettings
+from uda_jax.models.backbones import BACKBONES, ModelSettings, architecture_of, build_backbone
 from uda_jax.models.layers import NO_ATTENTION, Backbone
 
 
 class Forward:
     """The forward pass of a stored model, as pure functions of `weights` and pixels `[images, side, side, 3]`.
 
-    It always includes the backbone, even if the run kept the backbone frozen and trained on its features.
+    It always includes the backbone, even if the run kept the backbone frozen and trained on its features. With
+    `runs_here`, a transformer may use operations that suit only this machine's CPU.
     """
 
-    def __init__(self, stored: StoredModel, precision: str | None = None) -> None:
+    def __init__(self, stored: StoredModel, precision: str | None = None, *, runs_here: bool = False) -> None:
         for kind, name, known in (
             ("classifier is your own method", stored.classifier, METHODS),
-            ("backbone is your own", stored.config["model.backbone"], BACKBONES),
+            *(("backbone is your own", name, BACKBONES) for name in stored.config["model.backbone"].split("+")),
         ):
             if name not in known:
                 raise InputError(
@@ -48,7 +50,8 @@ class Forward:
         self.stored, self.data = stored, stored.section(DataSettings, "data")
         self._precision = precision or stored.config["train.precision"]
         model = stored.section(ModelSettings, "model")
-        self._backbone = BACKBONES[model.backbone].build(dtype=self._precision)
+        self._on_cores = runs_here and jax.default_backend() == "cpu" and architecture_of(model.backbone).is_transformer
+        self._backbone = build_backbone(model, dtype=self._precision, on_one_cpu=self._on_cores)
         classifier = stored.classifier, stored.section(METHODS[stored.classifier].Settings, stored.classifier)
         sizes = Sizes(len(stored.classes), stored.num_targets, model.bottleneck, model.discriminator)
         self._network = Network(None if stored.frozen_backbone else self._backbone, (classifier,), sizes)
@@ -58,6 +61,23 @@ class Forward:
         """All of the model's Flax variables. Those of a frozen backbone are merged in under `backbone`."""
         frozen, trained = self.stored.frozen_backbone, self.stored.variables
         return trained | {name: trained.get(name, {}) | {"backbone": held} for name, held in frozen.items()}
+
+    def on_batches(self, function: Callable[..., Any]) -> Callable[[np.ndarray], Any]:
+        """Compiles `function(weights, rows)`, and returns it as a function of the rows alone, with NumPy outputs."""
+        weights, program = self.weights, jax.jit(function)
+        if self._on_cores:
+            backbone = for_inference(weights["params"]["backbone"], self._precision)
+            weights = weights | {"params": weights["params"] | {"backbone": backbone}}
+            return functools.partial(map_on_cores, program, jax.device_put(weights))
+        weights = jax.device_put(weights)
+
+        def on_padded(rows: np.ndarray) -> Any:
+            # Every new batch size is compiled again, so a batch is padded to a power of two.
+            size = 1 << (len(rows) - 1).bit_length()
+            outputs = program(weights, rows.take(range(size), axis=0, mode="clip"))
+            return jax.tree.map(lambda padded: np.array(padded)[: len(rows)], outputs)
+
+        return on_padded
 
     def __call__(self, weights: Variables, pixels: jax.Array) -> dict[str, jax.Array]:
         outputs = self._outputs(weights, evaluation_view(pixels, self.data))
@@ -75,7 +95,8 @@ class Forward:
             seen = []
 
             def with_nudged_maps(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
-                if not (isinstance(context.module, Backbone) and context.method_name == "__call__"):
+                is_whole = isinstance(context.module, Backbone) and not isinstance(context.module.parent, Backbone)
+                if not (is_whole and context.method_name == "__call__"):
                     return call(*arguments, **options)
                 own = options.get("attention", NO_ATTENTION)
                 nudged = own._replace(before_pooling=lambda maps: own.before_pooling(maps + nudge.astype(maps.dtype)))
@@ -108,9 +129,9 @@ class Model:
     """
 
     def __init__(self, stored: StoredModel) -> None:
-        forward = Forward(stored)
+        forward = Forward(stored, runs_here=True)
         self.classes, self.step = list(stored.classes), stored.step
-        self._data, self._weights, self._forward = forward.data, jax.device_put(forward.weights), jax.jit(forward)
+        self._data, self._forward = forward.data, forward.on_batches(forward)
 
     def predict(self, images: NewImage | Iterable[NewImage]) -> Predictions:
         """Classifies images, which are resized and cropped as in the run's evaluations.
@@ -159,17 +180,13 @@ class Model:
         chunks = []
         while chunk := list(itertools.islice(named_pixels, ROWS_PER_DEVICE)):
             names, pixels = zip(*chunk, strict=True)
-            # Every new batch size is compiled again, so batches are padded to a full chunk or to a power of two.
-            size = ROWS_PER_DEVICE if paths else 1 << (len(chunk) - 1).bit_length()
-            chunks.append(self._on_padded(pixels, size))
+            # A last, short chunk is filled up, so that it does not need a program of its own.
+            outputs = self._forward(np.stack([*pixels, *pixels[-1:] * (ROWS_PER_DEVICE - len(chunk) if paths else 0)]))
+            chunks.append({name: rows[: len(chunk)] for name, rows in outputs.items()})
             paths += names
         if not paths:
             raise InputError("There is no image to predict. Give at least one readable image.")
         return Predictions(self.classes, paths, **jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
-
-    def _on_padded(self, pixels: Sequence[np.ndarray], size: int) -> dict[str, np.ndarray]:
-        outputs = self._forward(self._weights, np.stack([*pixels, *[pixels[-1]] * (size - len(pixels))]))
-        return {name: np.array(rows)[: len(pixels)] for name, rows in outputs.items()}
 
 
 def load(workdir: str | os.PathLike[str], checkpoint: str = "selected") -> Model:

@@ -22,6 +22,16 @@ from uda_jax.models.layers import Backbone, Bottleneck, Encoding, linear
 STATE = "state"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClassTexts:
+    """The embeddings of the class names, `[classes, width]`. Their products with features of length 1 are logits.
+
+    The array is wrapped because Flax and `jit` hash a module's fields.
+    """
+
+    embeddings: np.ndarray
+
+
 class Sizes(NamedTuple):
     """The numbers that a method's layers and state depend on."""
 
@@ -30,6 +40,7 @@ class Sizes(NamedTuple):
     bottleneck: int
     discriminator: int
     class_prior: tuple[float, ...] = ()
+    class_texts: ClassTexts | None = None  # Private. Only a frozen backbone with a text tower gives them.
 
 
 class Batch(NamedTuple):

@@ -12,6 +12,7 @@ from flax import traverse_util
 
 from uda_jax.methods.base import STATE, Batch, Classifier, Outputs, Record, Sizes
 from uda_jax.methods.registry import METHODS
+from uda_jax.models.backbones import variables_under
 from uda_jax.models.layers import Backbone, Encoding
 
 
@@ -81,7 +82,7 @@ def forward_pass(network: Network, batch: Batch, progress: jax.Array, used: Mapp
 
 
 def backbone_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: collection["backbone"] for name, collection in variables.items() if "backbone" in collection}
+    return variables_under("backbone", variables)
 
 
 def _run(network: Network, parts: Sequence[jax.Array], domains: Sequence[str], *, train: bool) -> list[Outputs]:

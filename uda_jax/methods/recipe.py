@@ -34,7 +34,7 @@ class Recipe:
     momentum: float = bounded(0.9, at_least=0, below=1)
     nesterov: bool = True
     weight_decay: float = bounded(1e-3, at_least=0)
-    backbone_optimiser: str = one_of("sgd", ("sgd", "relative_adam"))  # With "sgd", the backbone follows `optimiser`.
+    backbone_optimiser: str = one_of("sgd", ("sgd", "relative_adam", "adam"))  # With "sgd", it follows `optimiser`.
     optimiser: str | optax.GradientTransformation = one_of("sgd", ("sgd", "adamw", CUSTOM))  # noqa: RUF009
     schedule: str = one_of("inverse", ("inverse", "cosine", "constant"))
     warmup_steps: int = bounded(0, at_least=0, below=2**31)
@@ -51,10 +51,10 @@ class Recipe:
         backbone = self.optimiser_for(
             f"{name}backbone", lambda path: selects(path) and in_backbone(path), self.backbone_rate
         )
-        if self.backbone_optimiser == "relative_adam" and isinstance(self.optimiser, str):
-            # Each array moves by a share of its own size, as in Adafactor.
-            direction = optax.chain(optax.scale_by_adam(), optax.scale_by_param_block_rms())
-            backbone = dataclasses.replace(backbone, direction=direction)
+        if self.backbone_optimiser != "sgd" and isinstance(self.optimiser, str):
+            # With relative_adam, each array moves by a share of its own size, as in Adafactor.
+            relative = [optax.scale_by_param_block_rms()] if self.backbone_optimiser == "relative_adam" else []
+            backbone = dataclasses.replace(backbone, direction=optax.chain(optax.scale_by_adam(), *relative))
         return backbone, self.optimiser_for(f"{name}new_layers", lambda path: selects(path) and not in_backbone(path))
 
     def optimiser_for(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:

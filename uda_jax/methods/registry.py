@@ -33,12 +33,14 @@ from uda_jax.methods.scda import Scda
 from uda_jax.methods.source_only import SourceOnly
 from uda_jax.methods.symnets import Symnets
 from uda_jax.methods.tada import Tada
+from uda_jax.methods.zero_shot import ZeroShot
 
 _SHIPPED: dict[str, type[Method]] = {
     "source_only": SourceOnly,
     "scda": Scda,
     "pfan": Pfan,
     "consensus": Consensus,
+    "zero_shot": ZeroShot,
     "adda": Adda,
     "att": Att,
     "bnm": Bnm,
@@ -97,7 +99,7 @@ def compose(method: str, *, frozen_backbone: bool) -> tuple[str, ...]:
                 f"{name} needs the backbone's feature maps, and cannot work on features alone. "
                 "Set model.freeze_backbone=False."
             )
-        if lacking := needs - {"maps"} - classifier_class(parts[0]).provides:
+        if lacking := needs - {"maps", "texts"} - classifier_class(parts[0]).provides:
             raise InputError(
                 f"method={method}: {name} needs {', '.join(sorted(lacking))}, which {parts[0]} does not provide. "
                 f"Run {name} alone, or with another method."

@@ -88,6 +88,10 @@ class Bottleneck(nn.Module):
         return features if self.bare else nn.relu(batch_norm(train, name="norm")(features, mask=mask))
 
 
+def unit_length(rows: jax.Array) -> jax.Array:
+    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+
+
 def linear(width: int, **options: Any) -> nn.Dense:
     """A dense layer whose kernel is initialised as in PyTorch, with a third of Flax's default variance."""
     return nn.Dense(width, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"), **options)

@@ -2,8 +2,6 @@
 
 import functools
 import math
-import re
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,10 +11,10 @@ import numpy as np
 
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps
+from uda_jax.models.transformer import SMALL, Block, product_on_cpu
 
-_SMALL = nn.initializers.truncated_normal(0.02)
 # These substitutions, applied in order, turn the parameter names in Hugging Face's files into ours.
-_RENAMES = {
+RENAMES = {
     r"^(vit\.|dinov2\.)?(embeddings\.)?": "",
     r"patch_embeddings\.projection": "patches",
     r"encoder\.layer\.": "block",
@@ -30,83 +28,71 @@ _RENAMES = {
 }
 
 
-def own_name(stored: str) -> str:
-    """Returns our name for an array in a Hugging Face weights file."""
-    return functools.reduce(lambda name, rename: re.sub(rename[0], rename[1], name), _RENAMES.items(), stored)
-
-
-class _Block(nn.Module):
-    heads: int
-    scaled: bool
-    norm: Callable[..., nn.Module]
-    gate: MapsToMaps
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array, on_maps: MapsToMaps = lambda maps: maps) -> tuple[jax.Array, jax.Array]:
-        """Returns the block's output, and the normalised tokens that its attention reads, from before `on_maps`."""
-        batch, _, width = tokens.shape
-        dense = functools.partial(nn.Dense, dtype=self.dtype, kernel_init=_SMALL)
-
-        def scale(branch: jax.Array, name: str) -> jax.Array:
-            return branch * self.param(name, nn.initializers.ones, (width,))[None, None] if self.scaled else branch
-
-        read = self.norm(name="norm1")(tokens)
-        inputs = _on_patches(on_maps, read)
-        query, key, value = (
-            dense(width, name=name)(inputs).reshape(batch, -1, self.heads, width // self.heads)
-            for name in ("query", "key", "value")
-        )
-        attended = jax.nn.dot_product_attention(query, key, value).reshape(tokens.shape)
-        tokens += scale(dense(width, name="output")(attended), "layer_scale1")
-        hidden = nn.gelu(dense(4 * width, name="expand")(self.norm(name="norm2")(tokens)), approximate=False)
-        return tokens + _on_patches(self.gate, scale(dense(width, name="reduce")(hidden), "layer_scale2")), read
-
-
-class VisionTransformer(Backbone):
-    """The features are the final class token. The maps are the patch tokens that the last block's attention reads."""
+class PatchTransformer(Backbone):
+    """What the transformers for images have in common."""
 
     width: int = 768
     depth: int = 12
     heads: int = 12
     patch: int = 16
     trained_grid: int = 14  # The number of patches along each side of an image during pretraining.
-    dinov2: bool = False
+    lora_rank: int = 0
 
     @nn.nowrap
     def blocks(self) -> list[tuple[str, ...]]:
         return [("patches", "cls_token", "position_embeddings"), *((f"block{n}",) for n in range(self.depth))]
 
+    def embed_patches(self, images: jax.Array) -> jax.Array:
+        size, product = (self.patch, self.patch), _patch_product if self.on_one_cpu else None
+        layer = nn.Conv(self.width, size, size, "VALID", dtype=self.dtype, conv_general_dilated=product, name="patches")
+        return layer(images)
+
+    def resized_positions(self, maps: jax.Array, grid: int) -> jax.Array:
+        resizing = _bicubic(self.trained_grid, grid)
+        return jnp.einsum("yi,bijc,xj->byxc", resizing, maps, resizing)
+
+    def layer_options(self) -> dict[str, Any]:
+        return {"heads": self.heads, "dtype": self.dtype, "on_one_cpu": self.on_one_cpu, "lora_rank": self.lora_rank}
+
+    def block(self, number: int, **options: Any) -> Any:
+        kind = nn.remat(Block) if self.gradient_checkpointing and number < self.depth - 1 else Block
+        return kind(**self.layer_options(), **options, name=f"block{number}")
+
+
+class VisionTransformer(PatchTransformer):
+    """The features are the final class token. The maps are the patch tokens that the last block's attention reads."""
+
+    dinov2: bool = False
+
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
-        if not self.dinov2:  # ViT was trained on pixels from -1 to 1.
-            images = 2 * (images * jnp.array(IMAGENET_STD, ndmin=4) + jnp.array(IMAGENET_MEAN, ndmin=4)) - 1
-        size, grid = (self.patch, self.patch), images.shape[1] // self.patch
-        patches = nn.Conv(self.width, size, size, "VALID", dtype=self.dtype, name="patches")(images)
-        first = self.param("cls_token", _SMALL, (1, 1, self.width))
-        positions = self.param("position_embeddings", _SMALL, (1, 1 + self.trained_grid**2, self.width))
-        resizing = _bicubic(self.trained_grid, grid)
-        positions = _on_patches(lambda maps: jnp.einsum("yi,bijc,xj->byxc", resizing, maps, resizing), positions)
+        patches = self.embed_patches(images if self.dinov2 else from_minus_one_to_one(images))
+        first = self.param("cls_token", SMALL, (1, 1, self.width))
+        positions = self.param("position_embeddings", SMALL, (1, 1 + self.trained_grid**2, self.width))
+        positions = _on_patches(lambda maps: self.resized_positions(maps, patches.shape[1]), positions)
         # The positions are float32, so the residual stream stays in float32 whatever `dtype` is.
         tokens = positions + _joined(jnp.tile(first, (len(images), 1, 1)), patches)
 
         epsilon = 1e-6 if self.dinov2 else 1e-12
-        norm = functools.partial(nn.LayerNorm, epsilon=epsilon, use_fast_variance=False)
+        block = functools.partial(self.block, scaled=self.dinov2, epsilon=epsilon)
+        # The last gate would act on tokens that nothing reads. It is made only because stored runs have its weights.
+        *gates, _ = (attention.in_block(f"block{number}", self.width) for number in range(self.depth))
+        for number, gate in enumerate(gates):
+            tokens, _ = block(number, after_mlp=functools.partial(_on_patches, gate))(tokens)
+        before_pooling = functools.partial(_on_patches, attention.before_pooling)
+        tokens, read = block(self.depth - 1, only=0, before_attention=before_pooling)(tokens)
+        pooled = nn.LayerNorm(epsilon, use_fast_variance=False, name="layernorm")(tokens[:, 0])
+        return Encoding(pooled, as_maps(read[:, 1:]))
 
-        def block(kind: Any, number: int) -> Any:
-            name = f"block{number}"
-            return kind(self.heads, self.dinov2, norm, attention.in_block(name, self.width), self.dtype, name=name)
 
-        for number in range(self.depth - 1):
-            tokens, _ = block(nn.remat(_Block) if self.gradient_checkpointing else _Block, number)(tokens)
-        tokens, read = block(_Block, self.depth - 1)(tokens, attention.before_pooling)
-        return Encoding(norm(name="layernorm")(tokens[:, 0]), _as_maps(read))
+def from_minus_one_to_one(images: jax.Array) -> jax.Array:
+    """Replaces ImageNet's normalisation by the one that ViT and SigLIP were trained with."""
+    return 2 * (images * jnp.array(IMAGENET_STD, ndmin=4) + jnp.array(IMAGENET_MEAN, ndmin=4)) - 1
 
 
-def _as_maps(tokens: jax.Array) -> jax.Array:
-    batch, count, width = tokens.shape
-    side = math.isqrt(count - 1)
-    return tokens[:, 1:].reshape(batch, side, side, width)
+def as_maps(patch_tokens: jax.Array) -> jax.Array:
+    batch, count, width = patch_tokens.shape
+    return patch_tokens.reshape(batch, math.isqrt(count), math.isqrt(count), width)
 
 
 def _joined(first: jax.Array, maps: jax.Array) -> jax.Array:
@@ -114,9 +100,16 @@ def _joined(first: jax.Array, maps: jax.Array) -> jax.Array:
 
 
 def _on_patches(function: MapsToMaps, tokens: jax.Array) -> jax.Array:
-    maps = _as_maps(tokens)
+    maps = as_maps(tokens[:, 1:])
     changed = function(maps)
     return tokens if changed is maps else _joined(tokens[:, :1], changed)
+
+
+def _patch_product(images: jax.Array, kernel: jax.Array, *unused: Any, **also_unused: Any) -> jax.Array:
+    """The convolution whose stride is its kernel's size, as a matrix product, which is faster on a CPU."""
+    patch, grid = len(kernel), images.shape[1] // len(kernel)
+    patches = images[:, : grid * patch, : grid * patch].reshape(-1, grid, patch, grid, patch * 3).swapaxes(2, 3)
+    return product_on_cpu(jax.lax.collapse(patches, 3), jax.lax.collapse(kernel, 0, 3), (((3,), (0,)), ((), ())))
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:

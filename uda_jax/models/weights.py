@@ -1,19 +1,23 @@
 """Loads pretrained weights from a safetensors file in PyTorch's layout. Pickle files are never loaded."""
 
+import functools
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 from flax import traverse_util
 
 from uda_jax.errors import InputError, first_few
 
-_PYTORCH_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_WEIGHTS_FILE = "model.safetensors"
+_PYTORCH_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight") | {
+    "mean": "running_mean",
+    "var": "running_var",
+}
 # Arrays that a file may have but that we do not need: layers used only in pretraining, and batch norm's step counter.
 _UNUSED = re.compile(r"(fc|classifier(\.6)?|pooler\.dense)\.(weight|bias)|mask_token|.*batches_tracked")
 
@@ -21,17 +25,22 @@ _log = logging.getLogger(__name__)
 
 
 def load_weights(
-    weights: str, shapes: dict[str, Any], backbone: str, own_name: Callable[[str], str], remedy: str
+    weights: str, shapes: dict[str, Any], backbone: str, renames: Mapping[str, str], remedy: str
 ) -> dict[str, Any]:
     """Reads pretrained variables, and returns them in a tree with the structure of `shapes`.
 
     `weights` is a Hugging Face name or a file. It must hold exactly the arrays of this backbone, apart from the unused
-    ones. `own_name` translates the file's array names to ours. `remedy` is added to the error message if the weights
-    cannot be found or read.
+    ones. The regular expressions in `renames`, applied in order, turn the file's array names into ours. An array whose
+    name becomes empty is not read. `remedy` is added to the error message if the weights cannot be found or read.
     """
-    path = _locate(weights, remedy)
+
+    def own_name(stored: str) -> str:
+        return functools.reduce(lambda name, rename: re.sub(rename[0], rename[1], name), renames.items(), stored)
+
+    path = locate(weights, remedy)
     try:
-        stored = {own_name(name): array for name, array in safetensors.numpy.load_file(path).items()}
+        with safetensors.safe_open(path, "numpy") as file:
+            stored = {own_name(name): file.get_tensor(name) for name in filter(own_name, file.keys())}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"model.weights: {path} is not a readable safetensors file ({error}). Download it again. {remedy}"
@@ -59,23 +68,25 @@ def load_weights(
     return traverse_util.unflatten_dict(variables)
 
 
-def _locate(weights: str, remedy: str) -> str:
+def locate(weights: str, remedy: str, file: str = _WEIGHTS_FILE) -> str:
+    """Returns the path of the weights on the disk, or that of another `file` that lies beside them."""
     path = os.path.expanduser(weights)
-    if os.path.isfile(path):
+    if os.path.isfile(path) or weights.endswith(".safetensors") or os.path.isabs(path):
+        path = path if file == _WEIGHTS_FILE else os.path.join(os.path.dirname(path), file)
+        if not os.path.isfile(path):
+            raise InputError(f"model.weights: there is no file {path}. Check the path. {remedy}")
         return path
-    if weights.endswith(".safetensors") or os.path.isabs(path):
-        raise InputError(f"model.weights: there is no file {path}. Check the path. {remedy}")
 
     import huggingface_hub  # Slow to import, and only needed here.
 
     try:
         # A cached copy is used without checking for updates, so that a prepared run needs no network.
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(weights, "model.safetensors"), str):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(weights, file), str):
             return cached
-        _log.info("Downloading the weights %s from the Hugging Face hub.", weights)
-        return huggingface_hub.hf_hub_download(weights, "model.safetensors")
+        _log.info("Downloading %s of %s from the Hugging Face hub.", file, weights)
+        return huggingface_hub.hf_hub_download(weights, file)
     except Exception as error:  # The hub's client raises the errors of whichever HTTP library it uses.
         raise InputError(
-            f"model.weights: could not fetch model.safetensors of {weights!r} from the Hugging Face hub "
+            f"model.weights: could not fetch {file} of {weights!r} from the Hugging Face hub "
             f"({type(error).__name__}). Check the name and the network. {remedy}"
         ) from error

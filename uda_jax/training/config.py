@@ -25,7 +25,17 @@ from uda_jax.evaluation.validation import AUTO, LAST, VALIDATORS, running
 from uda_jax.fields import bounded, check, one_of
 from uda_jax.methods.recipe import CUSTOM, Recipe
 from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of
-from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, ModelSettings, spelt_out
+from uda_jax.models.backbones import (
+    AUTO_BACKBONE,
+    NO_BACKBONE,
+    NO_WEIGHTS,
+    ModelSettings,
+    architecture_of,
+    backbone_recipe,
+    parts_of,
+    spelt_out,
+)
+from uda_jax.models.precision import default_precision
 
 Values = dict[str, Any]
 
@@ -74,7 +84,17 @@ class Settings:
 
 
 _SECTIONS = {RunSettings: "", DataSettings: "data.", ModelSettings: "model.", Recipe: "train.", TrainSettings: "train."}
-PATHS = frozenset({"data.root", "data.source", "data.target", "data.target_test", "model.weights", "train.start_from"})
+PATHS = frozenset(
+    {
+        "data.root",
+        "data.source",
+        "data.target",
+        "data.target_test",
+        "data.class_descriptions",
+        "model.weights",
+        "train.start_from",
+    }
+)
 # A resumed run may change these. They do not affect the trained weights, or they name files whose content is compared.
 _FREE_ON_RESUME = (
     PATHS
@@ -82,7 +102,9 @@ _FREE_ON_RESUME = (
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
     | {"train.report", "train.other_validators", "train.checkpoint_minutes"}
 )
-SETTLED_AT_START = ("train.precision", "model.freeze_backbone")  # If the config leaves them open, a run keeps its own.
+# If the config leaves these open, a run keeps its own.
+SETTLED_AT_START = ("train.precision", "model.freeze_backbone", "data.crop", "model.backbone")
+BACKBONES_TO_RANK = ("dinov2_small", "siglip_base", "dinov2_base")  # For `model.backbone=auto`, the fastest first.
 _HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
@@ -114,7 +136,7 @@ def base_config() -> ConfigDict:
 
     A key whose default follows from the recipe, the backbone, the validator or the hardware holds a typed placeholder.
     """
-    following = _following_defaults((BASELINE,), ModelSettings.backbone, on_cpu=True, holdout=0.0)
+    following = _following_defaults((BASELINE,), ModelSettings.backbone, lora_rank=0, holdout=0.0)
     values = {
         name: config_dict.placeholder(key.kind) if name in following else key.field.default
         for name, key in _keys(METHODS).items()
@@ -141,6 +163,8 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
         if value is not None:
             values[name] = _converted(name, value, kind)
             check(name, values[name], keys[name].field)
+    if values.get("model.backbone", AUTO_BACKBONE) != AUTO_BACKBONE:
+        values["model.backbone"] = "+".join(parts_of(values["model.backbone"]))
     return values
 
 
@@ -160,6 +184,8 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
 
     Unless `on_cpu` says what the hardware is, it starts JAX to find out.
     """
+    if given.get("model.backbone") == AUTO_BACKBONE:  # A new run replaces it before this, once it has ranked them.
+        given = given | {"model.backbone": stored.get("model.backbone", BACKBONES_TO_RANK[0])}
     values: Values = {name: key.field.default for name, key in _keys(METHODS).items()} | stored | given
     given = given | _implied_by_data(values)
     values |= given
@@ -167,10 +193,15 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
     on_cpu = jax.default_backend() == "cpu" if on_cpu is None else on_cpu
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
-    following = _following_defaults(parts, values["model.backbone"], on_cpu, _HOLDOUT if holding_out else 0.0)
+    backbone, holdout = values["model.backbone"], _HOLDOUT if holding_out else 0.0
+    following = _following_defaults(parts, backbone, values["model.lora_rank"], holdout)
     if (following | stored | given)["train.optimiser"] == "adamw":
         following["train.learning_rate"] /= 10  # The recipes' rates are for SGD.
     following["model.freeze_backbone"] = _may_freeze(values | following | stored | given, parts)
+    frozen = (following | stored | given)["model.freeze_backbone"]
+    frozen_transformer = frozen and architecture_of(backbone).is_transformer
+    following["train.precision"] = default_precision(on_cpu=on_cpu, frozen_transformer=frozen_transformer)
+    following["data.crop"] = "none" if frozen and architecture_of(backbone).sees_whole_images else DataSettings.crop
     values |= following | stored | given
     if holding_out and not values["train.holdout"]:
         raise InputError(
@@ -250,7 +281,13 @@ def _implied_by_data(values: Values) -> Values:
         map(is_feature_file, (values["data.source"], values["data.target"]))
     )
     if in_files or values["data.dataset"] == FEATURES:
-        model = {"backbone": NO_BACKBONE, "weights": NO_WEIGHTS, "freeze_backbone": True, "frozen_blocks": 0}
+        model = {
+            "backbone": NO_BACKBONE,
+            "weights": NO_WEIGHTS,
+            "freeze_backbone": True,
+            "frozen_blocks": 0,
+            "lora_rank": 0,
+        }
         return {"data.dataset": FEATURES} | {f"model.{name}": value for name, value in model.items()}
     if values["model.backbone"] == NO_BACKBONE:
         raise InputError("model.backbone=none is for features in .npz files. For images, choose a backbone.")
@@ -260,15 +297,16 @@ def _implied_by_data(values: Values) -> Values:
 def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
     """Whether the backbone is pretrained, and nothing in the config asks for it to train."""
     pretrained = spelt_out(values["model.weights"], values["model.backbone"]) != NO_WEIGHTS
-    return pretrained and not (values["model.frozen_blocks"] or any("maps" in METHODS[it].needs for it in parts))
+    partly_trained = values["model.frozen_blocks"] or values["model.lora_rank"]
+    return pretrained and not (partly_trained or any("maps" in METHODS[it].needs for it in parts))
 
 
-def _following_defaults(parts: Sequence[str], backbone: str, on_cpu: bool, holdout: float) -> Values:
+def _following_defaults(parts: Sequence[str], backbone: str, lora_rank: int, holdout: float) -> Values:
     """The defaults that depend on the method, the backbone, the hardware or the validators."""
-    recipe = vars(recipe_of(parts)) | dict(BACKBONES[backbone].recipe)
+    recipe = vars(recipe_of(parts)) | dict(backbone_recipe(backbone, lora_rank))
     return {f"train.{name}": value for name, value in recipe.items()} | {
-        "model.weights": BACKBONES[backbone].weights,
-        "train.precision": "float32" if on_cpu else "bfloat16",
+        "model.weights": architecture_of(backbone).weights,
+        "train.precision": TrainSettings.precision,
         "train.holdout": holdout,
     }
 

@@ -20,7 +20,7 @@ from uda_jax.buckets import bucket_path, failures_as_os_errors, is_in_bucket
 from uda_jax.data.cache import cache_folder, shared_folder
 from uda_jax.errors import InputError, TrainingError
 from uda_jax.files import Location, atomically
-from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS
+from uda_jax.models.backbones import NO_WEIGHTS, architecture_of, build_backbone
 from uda_jax.training.config import Settings
 
 _PASSES_PER_STEP = 3  # The gradients for the inputs and for the weights each cost as much as the forward pass.
@@ -79,7 +79,7 @@ def computing(settings: Settings) -> Iterator[None]:
         if not settings.data.stream:
             remedies.append("set data.stream=True, which keeps the data off the device")
         if not settings.model.freeze_backbone:
-            if BACKBONES[settings.model.backbone].build().blocks() and not settings.model.gradient_checkpointing:
+            if build_backbone(settings.model).blocks() and not settings.model.gradient_checkpointing:
                 remedies.append("set model.gradient_checkpointing=True")
             remedies.append("set model.freeze_backbone=True")
         if settings.train.precision == "float32" and jax.default_backend() != "cpu":
@@ -113,7 +113,7 @@ def profiling(workdir: Location, enabled: bool) -> Iterator[Callable[[Any], None
 def announce_time_on_cpu(settings: Settings) -> None:
     """Tells the user, before any long work, how long fine-tuning would take on a CPU."""
     model = settings.model
-    meant_for_cpu = BACKBONES[model.backbone].weights == NO_WEIGHTS
+    meant_for_cpu = architecture_of(model.backbone).weights == NO_WEIGHTS
     if jax.default_backend() == "cpu" and not (model.freeze_backbone or meant_for_cpu):
         _log.info(
             "There is no accelerator. On this CPU, fine-tuning %s for %d steps will take roughly %s. "
@@ -124,7 +124,7 @@ def announce_time_on_cpu(settings: Settings) -> None:
 
 def seconds_per_step(settings: Settings) -> float:
     """An estimate from the backbone's operations and one timed convolution. Compiling the step would take a minute."""
-    backbone, side = BACKBONES[settings.model.backbone].build(), settings.data.image_size
+    backbone, side = build_backbone(settings.model), settings.data.image_size
     image = jax.ShapeDtypeStruct((1, side, side, 3), jnp.float32)
     variables = jax.eval_shape(functools.partial(backbone.init, train=False), jax.random.key(0), image)
     forward = _operations(jax.jit(functools.partial(backbone.apply, train=False)).lower(variables, image))

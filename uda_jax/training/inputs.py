@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from uda_jax.data.cache import digest, entry_name, entry_named, require_space, synchronise
+from uda_jax.data.cache import digest, require_space, synchronise
 from uda_jax.data.datasets import downloads_when_located, locate_domains, warn_of_skipped_images
+from uda_jax.data.descriptions import class_texts
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.prior import class_prior
 from uda_jax.data.rows import StoredRows
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
 from uda_jax.methods.own import own_fingerprints
-from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS, check_backbone, initial_variables
+from uda_jax.methods.registry import METHODS
+from uda_jax.models.backbones import NO_WEIGHTS, architecture_of, check_backbone, initial_variables
+from uda_jax.models.texts import part_with_texts
 from uda_jax.training import distributed
 from uda_jax.training.config import Settings
 from uda_jax.training.features import FrozenFeatures, weights_fingerprint
@@ -43,6 +46,7 @@ class Examples(NamedTuple):
     held_out: StoredRows | None = None  # Source images that only the validators see.
     held_out_labels: np.ndarray = np.zeros(0, np.int32)
     class_prior: np.ndarray = np.zeros(0)  # The shares of the target's classes, if the user gives them.
+    class_texts: np.ndarray | None = None  # `[classes, width]`, the class names in the space of the features.
 
     def holding_out(self, share: float, seed: int) -> "Examples":
         """Moves that share of each class out of the source. A class keeps at least one image."""
@@ -63,27 +67,19 @@ class Examples(NamedTuple):
 
     def described(self) -> dict[str, Any]:
         """Returns plain values, with which another host can find the same rows in its own copy of the cache."""
-        return {name: _described(it) if isinstance(it, StoredRows) else it for name, it in self._asdict().items()}
+        return {name: it.described() if isinstance(it, StoredRows) else it for name, it in self._asdict().items()}
 
     @classmethod
     def on_this_host(cls, described: dict[str, Any]) -> "Examples":
         """Copies from the shared cache the shards that this host lacks."""
-        fields: dict[str, Any] = {name: _rows(it) if isinstance(it, dict) else it for name, it in described.items()}
+        fields: dict[str, Any] = {
+            name: StoredRows.from_description(it) if isinstance(it, dict) else it for name, it in described.items()
+        }
         parts = [rows for rows in fields.values() if isinstance(rows, StoredRows)]
         missing = [sum(not entry.exists() for entry in rows.entries) / max(len(rows.entries), 1) for rows in parts]
         require_space(sum(round(share * rows.nbytes) for share, rows in zip(missing, parts, strict=True)))
         synchronise(entry for rows in parts for entry in rows.entries)
         return cls(**fields)
-
-
-def _described(rows: StoredRows) -> dict[str, Any]:
-    entries = [entry_name(entry) for entry in rows.entries]
-    return {"entries": entries, "places": rows.places, "row_shape": list(rows.row_shape), "dtype": rows.dtype.name}
-
-
-def _rows(described: dict[str, Any]) -> StoredRows:
-    entries = tuple(map(entry_named, described["entries"]))
-    return StoredRows(entries, described["places"], tuple(described["row_shape"]), np.dtype(described["dtype"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,21 +91,26 @@ class Inputs:
     fingerprints: dict[str, str]
     warm_start: WarmStart | None
     class_prior: tuple[float, ...]
+    features: FrozenFeatures | None  # None if the run trains on the images themselves, or was given features.
+    class_texts: Sequence[Sequence[str]]
+
+    def features_to_extract(self) -> tuple[Any, list[Domain]]:
+        domains = self.domains.source, self.domains.target, self.domains.test
+        return self.features, [domain for domain in domains if domain and domain.paths]
 
     def examples(self, settings: Settings) -> Examples:
         """Extracts a frozen backbone's features, if the cache lacks them."""
-        domains = self.domains
-        extracts = settings.model.freeze_backbone and settings.data.has_images
-        fingerprint = self.fingerprints["backbone_weights"]
-        features = FrozenFeatures(self.backbone, fingerprint, settings) if extracts else None
+        domains, features = self.domains, self.features
+        texts = features.of_texts(self.class_texts) if features else None
 
         def rows(role: str, domain: Domain) -> StoredRows:
-            return features(role, domain) if features and len(domain.paths) else domain.pixels
+            return features.of_images(role, domain) if features and len(domain.paths) else domain.pixels
 
         labels = positions(domains.source.labels, domains.classes)
         source, target = rows("source", domains.source), rows("target", domains.target)
         test = rows("test set", domains.test) if domains.test else None
-        examples = Examples(source, labels, target, test, len(domains.classes), class_prior=np.array(self.class_prior))
+        examples = Examples(source, labels, target, test, len(domains.classes))
+        examples = examples._replace(class_prior=np.array(self.class_prior), class_texts=texts)
         return examples.holding_out(settings.train.holdout, settings.run.seed)
 
 
@@ -120,7 +121,12 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     # If the earlier run trained its backbone, that replaces `model.weights`.
     model = dataclasses.replace(settings.model, weights=NO_WEIGHTS) if trained else settings.model
     check_backbone(model, settings.data.image_size)
-    own_code = BACKBONES[model.backbone].own_code
+    if model.lora_rank and model.freeze_backbone and not trained:
+        raise InputError(
+            "model.lora_rank adds layers to train, but the backbone is frozen. Set model.freeze_backbone=False."
+        )
+    _check_texts(settings)
+    own_code = architecture_of(model.backbone).own_code
     if own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
         raise InputError("Under pmap, a backbone of your own would see one device's images alone. Set parallel=jit.")
     load_backbone = functools.cache(
@@ -151,7 +157,14 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     for role, domain in {"source": domains.source, "target": domains.target, "test": domains.test}.items():
         images, classes = (domain.fingerprint, digest(domain.labels)) if domain else ("none", "none")
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
-    return Inputs(domains, backbone, fingerprints, warm_start, prior)
+    texts = class_texts(settings.data.class_descriptions, domains.classes)
+    if part_with_texts(settings.model):
+        fingerprints["class_descriptions"] = digest(texts)
+    extracts = settings.model.freeze_backbone and settings.data.has_images
+    features = (
+        FrozenFeatures(backbone, fingerprints["backbone_weights"], settings.model, settings) if extracts else None
+    )
+    return Inputs(domains, backbone, fingerprints, warm_start, prior, features, texts)
 
 
 def describe_run(settings: Settings, domains: Domains) -> None:
@@ -165,7 +178,8 @@ def describe_run(settings: Settings, domains: Domains) -> None:
     _log.info(
         "Target: %d images%s, %d of them with a label to score against.", len(domains.target.paths), test_set, labelled
     )
-    extent = "frozen" if model.freeze_backbone else "part of" if model.frozen_blocks else "all of"
+    trained = "low-rank layers in" if model.lora_rank else "part of" if model.frozen_blocks else "all of"
+    extent = "frozen" if model.freeze_backbone else trained
     network = f"{extent} {model.backbone} (weights: {settings.train.start_from or model.weights})"
     _log.info(
         "Training %s on %s in %s, on %d × %s%s.",
@@ -173,6 +187,16 @@ def describe_run(settings: Settings, domains: Domains) -> None:
         *(jax.device_count(), jax.devices()[0].device_kind),
         f" in {distributed.num_hosts()} hosts" if distributed.num_hosts() > 1 else "",
     )
+
+
+def _check_texts(settings: Settings) -> None:
+    if part_with_texts(settings.model):
+        return
+    remedy = "Set model.backbone=siglip_base, and keep it frozen and pretrained."
+    if needing := [name for name, _ in settings.methods if "texts" in METHODS[name].needs]:
+        raise InputError(f"{needing[0]} compares images with class names, which this backbone cannot do. {remedy}")
+    if settings.data.class_descriptions:
+        _log.warning("data.class_descriptions has no effect, because this backbone reads no texts. %s", remedy)
 
 
 def _classes_without_a_source(settings: Settings, warm_start: WarmStart | None) -> Sequence[str]:

@@ -14,6 +14,7 @@ from uda_jax.data.prior import class_prior
 from uda_jax.data.settings import FEATURES
 from uda_jax.errors import InputError
 from uda_jax.methods.base import Batch, Stage
+from uda_jax.methods.registry import METHODS
 from uda_jax.models.backbones import check_backbone, initial_variables
 from uda_jax.training.config import Settings, custom_optimiser, flatten, resolve, to_settings
 from uda_jax.training.data_loader import TrainingData
@@ -48,6 +49,8 @@ def create_train_state(
     settings = _settings_for(config, row)
     if num_classes < 2:
         raise InputError(f"num_classes is {num_classes}. A classifier needs at least 2 classes.")
+    if any("texts" in METHODS[name].needs for name, _ in settings.methods):
+        raise InputError(f"{settings.run.method} needs the names of the classes. Run it with train_and_evaluate.")
     backbone = {}
     if not settings.model.freeze_backbone:
         check_backbone(settings.model, settings.data.image_size)

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import traverse_util
 from flax.training import train_state
 
 from uda_jax.data.augment import evaluation_view
-from uda_jax.methods.base import STATE, Batch, Outputs, Phase, Sizes, Stage
+from uda_jax.methods.base import STATE, Batch, ClassTexts, Outputs, Phase, Sizes, Stage
 from uda_jax.methods.network import Network
 from uda_jax.methods.recipe import Optimiser, in_backbone
 from uda_jax.methods.registry import classifier_class
-from uda_jax.models.backbones import BACKBONES, frozen_layers, jit_for_one_call
+from uda_jax.models.backbones import build_backbone, jit_for_one_call, trainable
 from uda_jax.training.config import Settings
 from uda_jax.training.optimisers import make_optimiser, path_of
 from uda_jax.training.sharding import Parallelism
@@ -67,15 +68,16 @@ def state_initialiser(
     """
     stages = stages_of(settings)
     tx = make_optimiser(stages, settings.recipe)
-    build_backbone = functools.partial(
-        BACKBONES[settings.model.backbone].build,
+    build = functools.partial(
+        build_backbone,
+        settings.model,
         dtype=settings.train.precision,
         gradient_checkpointing=settings.model.gradient_checkpointing,
         on_one_cpu=parallelism.is_one_cpu,
     )
 
     def build_network(axis_name: str | None, *gather: Any) -> Network:
-        backbone = None if settings.model.freeze_backbone else build_backbone(axis_name=axis_name)
+        backbone = None if settings.model.freeze_backbone else build(axis_name=axis_name)
         return Network(backbone, settings.methods, sizes, *gather)
 
     apply_fn = build_network(parallelism.axis_name, parallelism.gather_rows).apply
@@ -94,7 +96,9 @@ def state_initialiser(
         created = build_network(None).init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
         variables: Any = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
         for name, collection in ({} if settings.model.freeze_backbone else backbone).items():
-            variables[name]["backbone"] = collection
+            # Whatever the starting variables lack, such as low-rank layers, keeps its random values.
+            drawn, given = map(traverse_util.flatten_dict, (variables[name].get("backbone", {}), collection))
+            variables[name]["backbone"] = traverse_util.unflatten_dict(drawn | given)
         return TrainState(
             step=jnp.zeros((), jnp.int32),
             apply_fn=apply_fn,
@@ -111,9 +115,12 @@ def state_initialiser(
     return jit_for_one_call(initialise)
 
 
-def sizes_of(settings: Settings, num_classes: int, num_targets: int, class_prior: Any = ()) -> Sizes:
+def sizes_of(
+    settings: Settings, num_classes: int, num_targets: int, class_prior: Any = (), class_texts: np.ndarray | None = None
+) -> Sizes:
     widths = settings.model.bottleneck, settings.model.discriminator
-    return Sizes(num_classes, num_targets, *widths, tuple(map(float, class_prior)))
+    texts = None if class_texts is None else ClassTexts(class_texts)
+    return Sizes(num_classes, num_targets, *widths, tuple(map(float, class_prior)), texts)
 
 
 def seed_key(settings: Settings) -> jax.Array:
@@ -122,12 +129,12 @@ def seed_key(settings: Settings) -> jax.Array:
 
 
 def stages_of(settings: Settings) -> tuple[Stage, ...]:
-    """The classifier's stages. Their optimisers leave out the layers that `model.frozen_blocks` freezes."""
-    frozen = frozen_layers(settings.model)
+    """The classifier's stages. Their optimisers leave out what `model.frozen_blocks` and `lora_rank` freeze."""
+    may_train = trainable(settings.model)
 
     def without_frozen_layers(optimiser: Optimiser) -> Optimiser:
         def selects(path: str) -> bool:
-            return optimiser.selects(path) and not (in_backbone(path) and path.split("/")[1] in frozen)
+            return optimiser.selects(path) and (not in_backbone(path) or may_train(path.split("/")[1:]))
 
         return dataclasses.replace(optimiser, selects=selects)
 

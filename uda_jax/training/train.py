@@ -26,6 +26,7 @@ from uda_jax.training.cluster import lost_host_as_preemption
 from uda_jax.training.config import PATHS, Settings, Values, custom_optimiser, flatten, to_settings
 from uda_jax.training.data_loader import Batches, DataLoader, fits_on_devices, place_data
 from uda_jax.training.evaluate import Evaluator, pseudo_label_accuracy, target_accuracy
+from uda_jax.training.features import extract_on_all_hosts
 from uda_jax.training.inputs import Examples, Inputs, describe_run, load_inputs
 from uda_jax.training.metrics import Metrics, MetricWriter
 from uda_jax.training.preemption import signals_deferred
@@ -101,6 +102,8 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
 
         # The data.
         inputs: Any = distributed.on_primary(lambda: _load_inputs(settings, workdir))
+        if distributed.num_hosts() > 1 and settings.model.freeze_backbone and settings.data.has_images:
+            extract_on_all_hosts(settings, lambda: inputs.features_to_extract())
         described = distributed.arrays_from_primary(lambda: inputs.examples(settings).described())
         examples = distributed.on_all_hosts(lambda: Examples.on_this_host(described))
         loader = _make_loader(settings, examples, parallelism)
@@ -244,7 +247,7 @@ def _restore_or_create_state(
     inputs: Any,
     workdir: Any,
 ) -> tuple[TrainState, Selected | None]:
-    sizes = sizes_of(settings, examples.num_classes, len(examples.target), examples.class_prior)
+    sizes = sizes_of(settings, examples.num_classes, len(examples.target), examples.class_prior, examples.class_texts)
     initialise: Any = state_initialiser(settings, examples.target, sizes, parallelism)
     shapes = parallelism.shard_state(jax.eval_shape(initialise, seed_key(settings), {}))
     if restored := checkpoints.restore(shapes):

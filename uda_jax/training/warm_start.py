@@ -72,6 +72,8 @@ def load_warm_start(settings: Settings) -> WarmStart:
         stored = origin.stored_values
         if stored["model.backbone"] != settings.model.backbone:
             raise InputError(f"{origin.folder} trained a {stored['model.backbone']}. Set model.backbone to that.")
+        if not stored["model.freeze_backbone"] and stored["model.lora_rank"] != settings.model.lora_rank:
+            raise InputError(f"{origin.folder} has model.lora_rank={stored['model.lora_rank']}. Set it to that.")
         model = read_model(origin.folder)
     except InputError as error:
         raise InputError(f"train.start_from: {error}") from error

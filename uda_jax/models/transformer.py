@@ -1,0 +1,112 @@
+"""The transformer block that ViT, DINOv2 and both towers of SigLIP are made of."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+SMALL = nn.initializers.truncated_normal(0.02)
+LORA = "_lora"  # The name of every low-rank layer ends in this.
+
+TokensToTokens = Callable[[jax.Array], jax.Array]
+
+
+def _unchanged(tokens: jax.Array) -> jax.Array:
+    return tokens
+
+
+class Layers(nn.Module):
+    """A module that is built from a transformer's layers. It holds the options that they share."""
+
+    heads: int
+    epsilon: float = 1e-6
+    tanh_gelu: bool = False  # Whether the model was trained with GELU's tanh approximation.
+    dtype: Any = jnp.float32
+    on_one_cpu: bool = False
+    lora_rank: int = 0
+
+    def dense(self, name: str, width: int) -> TokensToTokens:
+        """A dense layer. With `lora_rank`, it computes `x W + b + x A B`, as in LoRA (Hu et al., ICLR 2022)."""
+        product = product_on_cpu if self.on_one_cpu else None
+        layer = nn.Dense(width, dtype=self.dtype, kernel_init=SMALL, dot_general=product, name=name)
+        if not self.lora_rank:
+            return layer
+        low_rank = _LowRank(self.lora_rank, width, self.dtype, name=name + LORA)
+        return lambda tokens: layer(tokens) + low_rank(tokens)
+
+    def norm(self, name: str, tokens: jax.Array) -> jax.Array:
+        return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(tokens)
+
+    def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        """Multi-head attention. Each argument and the result are `[batch, tokens, width]`."""
+        by_head = (it.astype(self.dtype).reshape(*it.shape[:2], self.heads, -1) for it in (query, key, value))
+        return (_attention_on_cpu if self.on_one_cpu else jax.nn.dot_product_attention)(*by_head).reshape(query.shape)
+
+    def mlp(self, tokens: jax.Array) -> jax.Array:
+        width = tokens.shape[-1]
+        hidden = self.dense("expand", 4 * width)(self.norm("norm2", tokens))
+        if self.on_one_cpu and not self.tanh_gelu:  # Flax's form uses erfc, which is several times as slow on a CPU.
+            return self.dense("reduce", width)(hidden * (1 + jax.lax.erf(hidden / math.sqrt(2))) / 2)
+        return self.dense("reduce", width)(nn.gelu(hidden, approximate=self.tanh_gelu))
+
+
+class Block(Layers):
+    """Self-attention and an MLP, each with a layer norm before it and a shortcut around it."""
+
+    scaled: bool = False  # Whether each branch ends in a learned scale for each channel, as in DINOv2.
+    only: int | None = None  # If set, only this token gets an output. A last block needs no other than the pooled one.
+    before_attention: TokensToTokens = _unchanged
+    after_mlp: TokensToTokens = _unchanged
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the block's output, and the normalised tokens from before `before_attention`."""
+        width = tokens.shape[-1]
+
+        def scale(branch: jax.Array, name: str) -> jax.Array:
+            return branch * self.param(name, nn.initializers.ones, (width,))[None, None] if self.scaled else branch
+
+        kept = slice(None) if self.only is None else slice(self.only, self.only + 1)
+        read = self.norm("norm1", tokens)
+        inputs = self.before_attention(read)
+        query = self.dense("query", width)(inputs[:, kept])
+        attended = self.attend(query, self.dense("key", width)(inputs), self.dense("value", width)(inputs))
+        tokens = tokens[:, kept] + scale(self.dense("output", width)(attended), "layer_scale1")
+        return tokens + self.after_mlp(scale(self.mlp(tokens), "layer_scale2")), read
+
+
+class _LowRank(nn.Module):
+    rank: int
+    width: int
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        dense = functools.partial(nn.Dense, use_bias=False, dtype=self.dtype)
+        # The second factor starts at 0, so training starts from the pretrained network.
+        return dense(self.width, kernel_init=nn.initializers.zeros, name="up")(dense(self.rank, name="down")(tokens))
+
+
+def product_on_cpu(left: jax.Array, right: jax.Array, dimensions: Any, precision: Any = None) -> jax.Array:
+    """XLA uses a CPU's bfloat16 instructions only if the result is float32, and the product has no batch axis."""
+    return jax.lax.dot_general(left, right, dimensions, precision, preferred_element_type=jnp.float32)
+
+
+def _attention_on_cpu(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Like `jax.nn.dot_product_attention`, for one head of one image at a time, whose scores fit the CPU's cache."""
+    batch, _, heads, depth = query.shape
+    product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+
+    def of_one_head(arguments: tuple[jax.Array, ...]) -> jax.Array:
+        queries, keys, values = arguments
+        scores = product(queries, keys)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=1, keepdims=True)))
+        return product(weights.astype(values.dtype), values) / weights.sum(axis=1, keepdims=True)
+
+    queries, keys, values = (jax.lax.collapse(it.swapaxes(1, 2), 0, 2) for it in (query / math.sqrt(depth), key, value))
+    attended = jax.lax.map(of_one_head, (queries, keys.swapaxes(1, 2), values))
+    return attended.reshape(batch, heads, -1, depth).swapaxes(1, 2)
