@@ -63,8 +63,9 @@ def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
     return Stretch(bare_backbone_steps(settings, one_device(), steps), 2 * batch * steps)
 
 
-def extraction(images: int) -> Stretch:
-    settings = settings_with({})
+def extraction(images: int, **changes: str) -> Stretch:
+    """Extracts features as a run does, from the cache's files."""
+    settings = settings_with(changes)
     extract = feature_extractor(initial_variables(settings.model, 224, 0), settings.model, settings)
     return Stretch(functools.partial(extract, pixels_on_disk(images)), images)
 

@@ -4,8 +4,10 @@ python benchmarks/parity.py --peer-python=peer/bin/python --images=data/office31
 """
 
 import argparse
+import json
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -20,6 +22,8 @@ from uda_jax.data.folders import list_images
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import Folder
 from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.layers import unit_length
+from uda_jax.models.texts import embed_texts, token_numbers
 
 WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",
@@ -31,7 +35,16 @@ WEIGHTS = {
     "alexnet": "none",
     "vit_b16": "google/vit-base-patch16-224",
     "dinov2_small": "facebook/dinov2-small",
+    "dinov2_base": "facebook/dinov2-base",
+    "siglip_base": "google/siglip-base-patch16-224",
 }
+TEXTS = [
+    "this is a photo of a temple",
+    "this is a photo of a flower",
+    "A Desk-Lamp, (LED); 40 W!",
+    "  crème   brûlée_2 ",
+    "very " * 70 + "long",
+]
 _ALEXNET_SHAPES = {
     "features.0": (64, 3, 11, 11),
     "features.3": (192, 64, 5, 5),
@@ -54,6 +67,13 @@ def write_random_alexnet(path: str) -> None:
     safetensors.numpy.save_file(weights, path)
 
 
+def compare_texts(model: ModelSettings, features: np.ndarray, theirs: Mapping[str, np.ndarray]) -> None:
+    same = np.array_equal(token_numbers(model.weights, TEXTS, 64), theirs["tokens"])
+    logits = unit_length(features) @ embed_texts(model, TEXTS, lambda count: None).T
+    print(f"    texts: same tokens {same}, logits off by {np.abs(logits - theirs['logits']).max():.1e}")
+    print(f"    their logits for the two photos {theirs['logits'][:2].round(3).tolist()}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True)
@@ -71,6 +91,7 @@ def main() -> None:
         backbone, weights = choice.partition(":")[0], WEIGHTS[choice]
         with tempfile.TemporaryDirectory() as folder, jax.default_matmul_precision("highest"):
             np.save(f"{folder}/pixels.npy", pixels)
+            Path(folder, "texts.json").write_text(json.dumps(TEXTS))
             if backbone == "alexnet":
                 write_random_alexnet(f"{folder}/weights.safetensors")
             peer = Path(__file__).parent / "peers" / "torch_features.py"
@@ -79,10 +100,12 @@ def main() -> None:
             model = ModelSettings(backbone, f"{folder}/weights.safetensors" if weights == "none" else weights)
             images = evaluation_view(jax.numpy.asarray(pixels), DataSettings(image_size=side))
             variables = initial_variables(model, side, seed=0)
-            for on_one_cpu in (False, True) if backbone.startswith("resnet") else (False,):
+            for on_one_cpu in (False, True) if backbone != "alexnet" else (False,):
                 encode = jax.jit(BACKBONES[backbone].build(on_one_cpu=on_one_cpu).apply, static_argnames="train")
                 difference = np.abs(encode(variables, images, train=False).pooled - theirs).max()
                 print(f"{backbone}, {weights=}, {on_one_cpu=}: off by {difference:.1e}, in up to {theirs.max():.1f}")
+            if BACKBONES[backbone].text_tower:
+                compare_texts(model, theirs, np.load(f"{folder}/texts.npz"))
         if weights != "none" or backbone == "alexnet":  # Prints the reference values for tests/models.
             for features in theirs[:2]:
                 strongest = {int(index): round(float(features[index]), 4) for index in np.argsort(-features)[:6]}

@@ -8,6 +8,7 @@ workload and each peer (a PyTorch implementation of the same work).
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -17,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 HERE = Path(__file__).resolve().parent
 OURS = "uda-jax"
@@ -112,6 +115,40 @@ class OurRun(Whole):
         self.accuracy = f"{json.loads((workdir / 'result.json').read_text())['accuracy']['last']:.1%} right"
 
 
+class OurSteps(Whole):
+    """The steps of the shipped command on cached features, with its evaluations, log and checkpoints.
+
+    The time of a short run is subtracted from that of a long one, which leaves out the start and the end.
+    """
+
+    STEPS = 3000, 15_000
+
+    def __init__(self) -> None:
+        super().__init__([sys.executable, "-m", "uda_jax.main", "--config=custom", "--config.method=scda"])
+
+    def turn(self) -> None:
+        if not self.speeds:
+            self.folder = tempfile.TemporaryDirectory()
+            random = np.random.default_rng(0)
+            for role in ("source", "target"):
+                path = f"{self.folder.name}/{role}.npz"
+                np.savez(path, features=random.random((2048, 2048), np.float32), labels=random.integers(31, size=2048))
+                self.command.append(f"--config.data.{role}={path}")
+            for steps in self.STEPS:
+                self._seconds(steps)  # This fills the cache, with the features and the compiled programs.
+        short, long = map(self._seconds, self.STEPS)
+        self.speeds.append(64 * (self.STEPS[1] - self.STEPS[0]) / (long - short))
+
+    def finish(self) -> list[str]:
+        return [f"{statistics.median(self.speeds):,.1f} img/s", ""]
+
+    def _seconds(self, steps: int) -> float:
+        with tempfile.TemporaryDirectory() as workdir:
+            flags = f"--workdir={workdir}", f"--config.train.steps={steps}", "--config.train.report=False"
+            self.timed(*flags, cache=f"{self.folder.name}/cache")
+        return 1 / self.speeds.pop()
+
+
 def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, dict[str, Contender]]:
     """Returns the implementations of each workload, ours first. `steps` is the length of the whole training runs."""
 
@@ -133,6 +170,7 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
         found[f"{method}-on-features"] = {
             name: make("on_features", method=method, steps=300) for name, make in ((OURS, ours), (peer, theirs))
         }
+    found["scda-command"] = {OURS: OurSteps(), "PyTorch, vectorised": theirs("on_features", method="scda", steps=3000)}
     for batch, count in ((32, 1000), (256, 20)):
         found[f"pdd-{batch}"] = {
             OURS: ours("pdd", batch=batch, steps=count),
@@ -142,6 +180,15 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
     loops, images = {"PyTorch, plain": False, "PyTorch, tuned": True}, 4096 if gpu else 32
     found["extraction"] = {OURS: ours("extraction", images=images)}
     found["extraction"] |= {name: theirs("extraction", images=images, tuned=tuned) for name, tuned in loops.items()}
+    for backbone, precision in itertools.product(("dinov2_small", "siglip_base"), ("float32", "bfloat16")):
+        count = 4096 if gpu else 32 if backbone == "dinov2_small" else 16
+        size = {"backbone": backbone, "precision": precision, "images": count}
+        script = [peer_python, str(HERE / "peers" / "transformer_steps.py")]
+        runtimes = {"PyTorch, tuned": "torch"} | ({} if gpu or precision == "bfloat16" else {"ONNX Runtime": "onnx"})
+        found[f"{backbone}-{precision}"] = {
+            OURS: ours("extraction", images=count, **{"model.backbone": backbone, "train.precision": precision}),
+            **{name: Steady([*script, json.dumps({"make": f"with_{it}", **size})]) for name, it in runtimes.items()},
+        }
     for backbone, on_cpu in (("resnet18", 16), ("resnet50", 8)):
         size = {"backbone": backbone, "batch": 32 if gpu else on_cpu, "steps": 60 if gpu else 1}
         found[backbone] = {OURS: ours("fine_tuning", **size), "Our bare backbone": ours("bare_backbone", **size)}

@@ -1,4 +1,4 @@
-"""Our most accurate recipe, on your own images.
+"""Our recommended recipe, on your own images.
 
 uda-jax --config=custom --config.data.source=photos/studio --config.data.target=photos/field
 """
@@ -9,7 +9,7 @@ from uda_jax.configs import base_config
 
 def get_config() -> ConfigDict:
     config = base_config()
-    config.method = "consensus"
+    config.method = "auto"
 
     config.data.dataset = "custom"
     # The source is a folder of class folders, a list, a CSV file or tfds:NAME. To give several sources, separate them

@@ -32,9 +32,9 @@ SHARED_DATA = REPOSITORY.parent / "shared" / "data"
 OFFICE31 = SHARED_DATA / "office31"
 CLASSES = ("blue", "green", "red")
 AWKWARD_CLASSES = ("<script>", "=cmd", "$a^$ & 猫")
-# Each method has a section in the config, except for `source_only`, which has no settings.
+# Each method has a section in the config, except for those named here. `zero_shot` is left out, as it trains nothing.
 _SECTIONS = [name for name, value in base_config().to_dict().items() if isinstance(value, dict)]
-METHOD_NAMES = ("source_only", *(name for name in _SECTIONS if name not in ("data", "model", "train")))
+METHOD_NAMES = ("source_only", "auto", *(name for name in _SECTIONS if name not in ("data", "model", "train")))
 
 needs_office31 = pytest.mark.skipif(not OFFICE31.is_dir(), reason=f"needs a copy of Office-31 in {OFFICE31}")
 needs_digits = pytest.mark.skipif(

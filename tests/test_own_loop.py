@@ -15,7 +15,9 @@ LABELS = np.arange(48) % 3
 SOURCE, TARGET = (3 * np.eye(5)[LABELS] + np.random.default_rng(0).normal(size=(2, 48, 5)) / 2).astype(np.float32)
 BATCH = {"source": SOURCE, "source_labels": LABELS, "target": TARGET}
 SMALL = {"model.bottleneck": 16, "model.discriminator": 16, "train.batch_size": 16, "train.steps": 60}
-METHODS = sorted(set(base_config().keys()) - {"data", "model", "train", "seed", "method", "parallel"} | {"source_only"})
+METHODS = sorted(
+    set(base_config().keys()) - {"data", "model", "train", "seed", "method", "parallel"} | {"source_only", "auto"}
+)
 NEED_IMAGES = ("dcan", "tada")
 
 

@@ -1,16 +1,17 @@
 """Writes a PyTorch model's weights and its features of some images. It needs an environment with PyTorch."""
 
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-import timm
 import torch
-import torchvision
 
 
 def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
+    import torchvision
+
     model = torchvision.models.alexnet().eval()
     model.load_state_dict(safetensors.torch.load_file(folder / "weights.safetensors"))
     model.classifier[6] = torch.nn.Identity()
@@ -19,13 +20,21 @@ def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def transformer_features(weights: str, pixels: torch.Tensor) -> torch.Tensor:
+def transformer_features(folder: Path, weights: str, pixels: torch.Tensor) -> torch.Tensor:
+    """For a model with a text tower, it also writes the tokens and embeddings of the texts in `texts.json`."""
     import transformers
 
     model = transformers.AutoModel.from_pretrained(weights).eval()
-    processor = transformers.AutoImageProcessor.from_pretrained(weights)
-    images = torchvision.transforms.functional.normalize(pixels, processor.image_mean, processor.image_std)
-    return model(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    processing = transformers.ImageProcessingMixin.get_image_processor_dict(weights)[0]
+    mean, std = (torch.tensor(processing[name])[:, None, None] for name in ("image_mean", "image_std"))
+    images = (pixels - mean) / std
+    if not hasattr(model, "text_model"):
+        return model(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(weights), (folder / "texts.json").read_text()
+    tokens = tokenizer(json.loads(texts), padding="max_length", truncation=True, return_tensors="pt").input_ids
+    outputs = model(tokens, images, interpolate_pos_encoding=True)
+    np.savez(folder / "texts.npz", tokens=tokens, logits=outputs.logits_per_image - model.logit_bias)
+    return outputs.vision_model_output.pooler_output
 
 
 def main(folder: Path, backbone: str, weights: str) -> None:
@@ -34,8 +43,10 @@ def main(folder: Path, backbone: str, weights: str) -> None:
         np.save(folder / "features.npy", alexnet_features(folder, pixels).numpy())
         return
     if not backbone.startswith("resnet"):
-        np.save(folder / "features.npy", transformer_features(weights, pixels).numpy())
+        np.save(folder / "features.npy", transformer_features(folder, weights, pixels).numpy())
         return
+    import timm
+
     torch.manual_seed(0)
     if weights == "none":
         # timm starts each block's last scale at 0, which would hide every mistake inside a block.

@@ -149,7 +149,7 @@ def test_with_a_linear_head_the_activation_map_is_the_classic_one(make_config, t
     network = {"model__backbone": "resnet18", "model__weights": "none", "model__bottleneck": 0, "data__image_size": 64}
     train_and_evaluate(make_config(model__freeze_backbone=True, **network), tmp_path / "run")
     forward, pixels = Forward(read_model(tmp_path / "run")), np.load(tmp_path / "run" / "analysis.npz")["probes"][:2]
-    probabilities, found = jax.jit(forward.explained)(forward.weights, pixels, 0.0)
+    probabilities, found = jax.jit(forward.explained)(forward.weights, evaluation_view(pixels, forward.data))
     maps = forward._backbone.apply(
         forward.stored.frozen_backbone, evaluation_view(pixels, forward.data), train=False
     ).maps

@@ -81,7 +81,7 @@ def test_a_regularisers_recipe_is_used_only_if_no_other_method_has_one(method, r
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("classifier", [name for name in METHODS if issubclass(METHODS[name], Classifier)])
+@pytest.mark.parametrize("classifier", [name for name in METHOD_NAMES if issubclass(METHODS[name], Classifier)])
 def test_every_classifier_takes_all_regularisers_at_once(classifier):
     added = [
         name for name in METHODS if issubclass(METHODS[name], Regulariser) and (classifier, name) != ("adda", "scda")
@@ -96,7 +96,7 @@ def test_every_classifier_takes_all_regularisers_at_once(classifier):
 
 def test_the_list_of_methods_that_other_tests_use_is_complete():
     """A method without settings has no section in the config, so it must be added to `METHOD_NAMES` by hand."""
-    assert sorted([*METHOD_NAMES, "rounds"]) == sorted(METHODS)
+    assert sorted([*METHOD_NAMES, "zero_shot", "rounds"]) == sorted(METHODS)
 
 
 def test_the_order_of_names_does_not_matter():

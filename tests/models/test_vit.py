@@ -16,7 +16,7 @@ from uda_jax import InputError, train_and_evaluate
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.settings import DataSettings
 from uda_jax.evaluation.model import Forward
-from uda_jax.evaluation.model_file import read_model
+from uda_jax.evaluation.model_file import flattened, read_model
 from uda_jax.main import main
 from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
 
@@ -80,6 +80,18 @@ def test_frozen_blocks_keep_their_bits_and_all_others_train(tiny, tmp_path, back
 
 
 @pytest.mark.full
+def test_with_a_lora_rank_only_the_low_rank_layers_train(tiny, folders, tmp_path):
+    train_and_evaluate(tiny(model__lora_rank=2), tmp_path / "run")
+    before = flattened(initial_variables(ModelSettings("dinov2_small"), 16, seed=0)["params"])
+    after = flattened(read_model(tmp_path / "run", "last").variables["params"]["backbone"])
+    assert all(np.array_equal(array, after[path]) for path, array in before.items())
+    ups = [array for path, array in after.items() if path.endswith("_lora/up/kernel")]
+    assert (len(ups), all(array.any() for array in ups)) == (3 * 6, True)
+    found = uda_jax.load(tmp_path / "run").predict(folders[1])
+    assert_reproduces(tmp_path / "run", zip(found.paths, found.labels, found.confidence, strict=True))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["dcan+scda", "tada"])
 def test_methods_act_inside_it_alike_on_eight_devices_and_with_checkpointing(tiny, tmp_path, use_eight_devices, method):
     # At random weights all class tokens are nearly alike, and the bottleneck's batch norm would magnify rounding.
@@ -101,7 +113,7 @@ def test_a_finished_run_predicts_exports_and_has_activation_maps(tiny, folders, 
     assert main(["export", f"--workdir={tmp_path / 'run'}"]) == 0
     forward = Forward(read_model(tmp_path / "run"))
     pixels = np.random.default_rng(0).integers(0, 256, (4, 18, 18, 3), np.uint8)
-    _, maps = jax.jit(forward.explained)(forward.weights, pixels, 0.0)
+    _, maps = jax.jit(forward.explained)(forward.weights, evaluation_view(pixels, forward.data))
     assert maps.shape == (4, 4, 4)
     assert np.ptp(maps) > 0
 

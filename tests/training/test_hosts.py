@@ -80,6 +80,16 @@ def test_two_hosts_go_back_to_an_earlier_checkpoint_and_one_writes_the_report(ma
 
 
 @full
+def test_each_host_extracts_its_share_of_the_features(make_config, launch, tmp_path):
+    config = make_config(model__freeze_backbone=True)
+    outputs = succeed(launch.two_hosts(config, tmp_path / "two", devices=1))
+    assert [re.findall(r"share of the features: 100%.* (\d+)/", output)[-1] for output in outputs] == ["39", "21"]
+    assert "Features of" not in "".join(outputs)
+    train_and_evaluate(config, tmp_path / "one")
+    assert_same_run_but_for_rounding(tmp_path / "two", tmp_path / "one")
+
+
+@full
 def test_two_hosts_share_frozen_features_and_a_workdir_through_a_bucket(make_config, launch, tmp_path, bucket):
     config = make_config(model__freeze_backbone=True, train__baseline=True)
     launch.one(config, tmp_path / "prepared", "data", host=2, UDA_JAX_CACHE=f"{bucket}/cache").ends_with(0)

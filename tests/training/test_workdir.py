@@ -17,6 +17,7 @@ from tests.support import (
 )
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.training import evaluate, features
+from uda_jax.training.workdir import default_workdir
 
 
 def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
@@ -165,3 +166,16 @@ def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_chang
         extractions.clear()
         train_and_evaluate(make_config(**frozen | changes), tmp_path / f"run{number}")
         assert bool(extractions) == extracts, changes
+
+
+def test_a_run_that_began_with_consensus_as_the_default_is_still_found(
+    make_config, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    old, new = (default_workdir("custom", make_config(method=method)) for method in ("consensus", "auto"))
+    old.mkdir(parents=True)
+    (old / "result.json").write_text('{"format_version": 1}')
+    for corrections, expected in ((2, old), (3, new)):
+        record = {"config": {"method": "consensus"}, "fingerprints": {}, "config_corrections": corrections}
+        (old / "config.json").write_text(json.dumps({"format_version": 1, **record}))
+        assert default_workdir("custom", make_config(method="auto")) == expected

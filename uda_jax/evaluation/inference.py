@@ -68,9 +68,11 @@ class RowMapper:
     all devices.
     """
 
-    def __init__(self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding) -> None:
+    def __init__(
+        self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding, rows_per_device: int = ROWS_PER_DEVICE
+    ) -> None:
         self._by_rows = by_rows
-        self._chunk = ROWS_PER_DEVICE * by_rows.num_devices
+        self._chunk = rows_per_device * by_rows.num_devices
         whole = NamedSharding(by_rows.mesh, PartitionSpec())  # Replicated, so every process can read the outputs.
 
         def on_rows(variables: Any, rows: jax.Array) -> Any:

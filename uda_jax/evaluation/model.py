@@ -25,7 +25,7 @@ from uda_jax.evaluation.predictions import Predictions
 from uda_jax.files import located
 from uda_jax.methods.base import Outputs, Sizes
 from uda_jax.methods.network import Network
-from uda_jax.methods.registry import METHODS
+from uda_jax.methods.registry import METHODS, section_of
 from uda_jax.models.backbones import BACKBONES, ModelSettings, architecture_of, build_backbone
 from uda_jax.models.layers import NO_ATTENTION, Backbone
 
@@ -52,7 +52,10 @@ class Forward:
         model = stored.section(ModelSettings, "model")
         self._on_cores = runs_here and jax.default_backend() == "cpu" and architecture_of(model.backbone).is_transformer
         self._backbone = build_backbone(model, dtype=self._precision, on_one_cpu=self._on_cores)
-        classifier = stored.classifier, stored.section(METHODS[stored.classifier].Settings, stored.classifier)
+        classifier = (
+            stored.classifier,
+            stored.section(METHODS[stored.classifier].Settings, section_of(stored.classifier)),
+        )
         sizes = Sizes(len(stored.classes), stored.num_targets, model.bottleneck, model.discriminator)
         self._network = Network(None if stored.frozen_backbone else self._backbone, (classifier,), sizes)
 
@@ -83,13 +86,12 @@ class Forward:
         outputs = self._outputs(weights, evaluation_view(pixels, self.data))
         return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
 
-    def explained(self, weights: Variables, pixels: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def explained(self, weights: Variables, views: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the probabilities, and each image's activation map for its predicted class.
 
-        `noise` is added to the network's input. The activation map is the backbone's last feature maps multiplied by
-        the gradient of the largest logit. For a backbone that ends in average pooling, this equals Grad-CAM.
+        `views` are normalised images. The activation map is the backbone's last feature maps multiplied by the gradient
+        of the largest logit. For a backbone that ends in average pooling, this equals Grad-CAM.
         """
-        views = evaluation_view(pixels, self.data) + noise
 
         def best_logits(nudge: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             seen = []

@@ -24,6 +24,18 @@ def selection_in_words(result: Result) -> str:
     return f"The run ended badly, so the model is from step {step}, which was chosen without target labels."
 
 
+def choice_in_words(result: Result) -> list[str]:
+    """Returns one line if the method chose how to adapt, and otherwise none."""
+    chosen = result.get("chosen")
+    return [f"{result['method']} chose {chosen['candidate']}. {chosen['reason']}"] if chosen else []
+
+
+def zero_shot_in_words(result: Result) -> list[str]:
+    """Returns one line if the backbone has a text tower and the target has labels, and otherwise none."""
+    accuracy = result.get("zero_shot_accuracy")
+    return [] if accuracy is None else [f"Target accuracy from the class names alone (zero_shot): {accuracy:.1%}."]
+
+
 def scores_in_words(scores: Result) -> str:
     low, high = scores["interval"]
     return (
@@ -43,7 +55,7 @@ def gain_in_words(gain: Result) -> str:
 def lines_of(result: Result) -> list[str]:
     """Returns the lines that summarise a result: which checkpoint was selected, and how accurate it is."""
     accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
-    lines = [selection_in_words(result)]
+    lines = [*choice_in_words(result), selection_in_words(result)]
     if accuracy is None:
         return [*lines, "The target has no labels, so the accuracy cannot be measured."]
     if baseline:
@@ -52,7 +64,7 @@ def lines_of(result: Result) -> list[str]:
         lines.append(gain_in_words(result["gain"]))
     else:
         lines.append(f"Target accuracy ({result['method']}): {accuracy['selected']:.1%}")
-    lines.append(scores_in_words(result["scores"]))
+    lines += [*zero_shot_in_words(result), scores_in_words(result["scores"])]
     lines.append(
         f"Accuracy at the last step: {accuracy['last']:.1%}. "
         f"At the best evaluation, picked with target labels (oracle): {accuracy['oracle']:.1%}."

@@ -205,6 +205,7 @@ class Method(nn.Module):
     sizes: Sizes
 
     Settings: ClassVar[type] = NoSettings  # A frozen dataclass, which becomes this method's section of the config.
+    section: ClassVar[str] = ""  # Private. The section of another shipped method, if this one reads those settings.
     needs: ClassVar[frozenset[str]] = frozenset()  # It may hold "maps", and anything in a classifier's `provides`.
     recipe: ClassVar[Recipe] = Recipe()  # A regulariser's recipe is used only if it runs on the plain classifier.
 
@@ -237,6 +238,11 @@ class Classifier(Method):
     def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
         """The plan of training. By default, every step updates all parameters with `loss`."""
         return (Stage((Phase(cls.loss, recipe.optimisers()),)),)
+
+    @classmethod
+    def explain_choice(cls, figures: Mapping[str, float]) -> dict[str, Any] | None:
+        """Private. A method that chooses how to adapt makes the result's `chosen` from its last round's figures."""
+        return None
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck)

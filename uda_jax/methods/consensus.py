@@ -5,12 +5,14 @@ voting.py and neighbours.py have the formulas of the vote.
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from uda_jax.fields import bounded
+from uda_jax.losses.rows import directions
 from uda_jax.methods import voting
 from uda_jax.methods.base import (
     STATE,
@@ -30,6 +32,8 @@ from uda_jax.models.layers import Encoding
 # The weight of the pseudo-labels, `trust`, is 0 up to a separation of _MIXED, and 1 from _APART on. It starts above a
 # separation of 1 because classes that are absent from the target can give a separation of 2 without any domain shift.
 _MIXED, _APART = 2.0, 4.0
+# The weight of the class names rises from 0 to _NAMES_VOTE between these two levels of their skill on the source.
+_USELESS, _USEFUL, _NAMES_VOTE = 0.5, 0.8, 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,7 @@ class ConsensusSettings:
     neighbours: int = bounded(40, at_least=1, at_most=256)
     balance: float = bounded(0.3, at_least=0, at_most=1)
     gated: bool = True
+    class_names: bool = True
 
 
 class Consensus(Classifier):
@@ -55,6 +60,8 @@ class Consensus(Classifier):
         self.labels = self.variable(STATE, "pseudo_labels", jnp.zeros, self.sizes.num_targets, int)
         self.confidence = self.variable(STATE, "confidence", jnp.zeros, self.sizes.num_targets)
         self.trust = self.variable(STATE, "trust", jnp.zeros, ())
+        if self.uses_names:  # Stored runs without a text tower have no such variable.
+            self.variable(STATE, "names_weight", jnp.zeros, ())
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
         # While trust is 0, target images are also left out of batch norm's statistics, so that these layers train
@@ -66,35 +73,57 @@ class Consensus(Classifier):
         return Outputs(features, self.head(features), encoding.maps, extras=encoding.pooled)
 
     def begin_round(self, outputs: DomainOutputs) -> None:
-        """Labels every target image by voting, and updates `trust`.
+        """Gives each target image the label `argmax_k q_jk` and the confidence `max_k q_jk`. `labelled` gives `q`."""
+        kept = dict(self.variables[STATE])
 
-        With the voted probabilities `q`, and the `separation` of the domains from `mutual_neighbours`:
-
-            label_j = argmax_k q_jk,    confidence_j = max_k q_jk
-            trust ← clip(log(separation / _MIXED) / log(_APART / _MIXED), the previous trust, 1)
-
-        Trust starts at 0. With `gated=False`, it is set to 1.
-        """
-        kept = self.labels.value, self.confidence.value, self.trust.value
-        settings, classes, prior = self.settings, self.sizes.num_classes, self.class_prior
-
-        def voted() -> tuple[jax.Array, ...]:
-            source, target = voting.common_space(outputs.source.extras, outputs.target.extras)
-            graph = mutual_neighbours(source, target, settings.neighbours)
-            known = jax.nn.one_hot(outputs.source_labels, classes)
-            shares = jnp.full(classes, 1 / classes) if prior is None else jnp.asarray(prior)
-            guess = voting.probabilities(source, known, target, graph, shares, settings.balance)
-            trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
-            # Trust never decreases, because successful adaptation itself mixes the domains and lowers the separation.
-            return guess.argmax(axis=1), guess.max(axis=1), jnp.clip(trust, self.trust.value, 1)
+        def relabelled() -> dict[str, Any]:
+            guess, state = self.labelled(outputs)
+            state |= {"pseudo_labels": guess.argmax(axis=1), "confidence": guess.max(axis=1)}
+            return {name: state[name] for name in kept}
 
         # A frozen backbone would give the same votes again.
         settled = jnp.any(self.confidence.value > 0) & (not outputs.backbone)
         with jax.default_matmul_precision("highest"):
-            self.labels.value, self.confidence.value, self.trust.value = jax.lax.cond(settled, lambda: kept, voted)
+            for name, value in jax.lax.cond(settled, lambda: kept, relabelled).items():
+                self.put_variable(STATE, name, value)
+
+    def labelled(self, outputs: DomainOutputs) -> tuple[jax.Array, dict[str, Any]]:
+        """Returns the voted probabilities of the target's images, and the new `trust` and `names_weight`.
+
+        With the `separation` of the domains from `mutual_neighbours`:
+
+            trust ← clip(log(separation / _MIXED) / log(_APART / _MIXED), the previous trust, 1)
+
+        Trust starts at 0. With `gated=False`, it is set to 1.
+        """
+        settings, classes, prior = self.settings, self.sizes.num_classes, self.class_prior
+        source, target = voting.common_space(outputs.source.extras, outputs.target.extras)
+        graph = mutual_neighbours(source, target, settings.neighbours)
+        known = jax.nn.one_hot(outputs.source_labels, classes)
+        shares = jnp.full(classes, 1 / classes) if prior is None else jnp.asarray(prior)
+        names_weight = jnp.zeros(())
+        if self.uses_names:
+            skill = voting.skill(self.names_vote(outputs.source.extras), known)
+            names_weight = _NAMES_VOTE * jnp.clip((skill - _USELESS) / (_USEFUL - _USELESS), 0, 1)
+        by_names = names_weight * self.names_vote(outputs.target.extras)
+        guess = voting.probabilities(source, known, target, graph, shares, settings.balance, by_names)
+        trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
+        # Trust never decreases, because successful adaptation itself mixes the domains and lowers the separation.
+        return guess, {"trust": jnp.clip(trust, self.trust.value, 1), "names_weight": names_weight}
+
+    @property
+    def uses_names(self) -> bool:
+        return self.sizes.class_texts is not None and self.settings.class_names
+
+    def names_vote(self, features: jax.Array) -> Any:
+        """The zero-shot logits of a backbone with a text tower, or else 0."""
+        texts = self.sizes.class_texts
+        return directions(features) @ texts.embeddings.T if texts and self.uses_names else 0.0
 
     def describe_round(self) -> RoundSummary:
-        return RoundSummary({"trust": self.trust.value, "confidence": self.confidence.value.mean()}, self.labels.value)
+        figures = {"trust": self.trust.value, "confidence": self.confidence.value.mean()}
+        names = {"names_weight": self.get_variable(STATE, "names_weight")} if self.uses_names else {}
+        return RoundSummary(figures | names, self.labels.value)
 
     def loss(self, record: Record) -> dict[str, Term]:
         """Adds the target's term, `weight · trust · mean(confidence · cross-entropy)`, to the source's loss."""

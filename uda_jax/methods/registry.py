@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from uda_jax.errors import InputError, unknown
 from uda_jax.methods.adda import Adda
 from uda_jax.methods.att import Att
+from uda_jax.methods.auto import Auto
 from uda_jax.methods.base import Classifier, Method
 from uda_jax.methods.bnm import Bnm
 from uda_jax.methods.bsp import Bsp
@@ -39,6 +40,7 @@ _SHIPPED: dict[str, type[Method]] = {
     "source_only": SourceOnly,
     "scda": Scda,
     "pfan": Pfan,
+    "auto": Auto,
     "consensus": Consensus,
     "zero_shot": ZeroShot,
     "adda": Adda,
@@ -111,6 +113,11 @@ def recipe_of(parts: Sequence[str]) -> Recipe:
     """The classifier's recipe. On the plain classifier, a regulariser's is used if no other regulariser has one."""
     own = {METHODS[name].recipe for name in parts[1:]} - {Recipe()}
     return own.pop() if parts[0] == BASELINE and len(own) == 1 else METHODS[parts[0]].recipe
+
+
+def section_of(name: str) -> str:
+    """The section of the config that holds a method's settings."""
+    return name if name in OWN_METHODS else METHODS[name].section or name
 
 
 def classifier_class(name: str) -> type[Classifier]:

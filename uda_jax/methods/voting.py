@@ -19,6 +19,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from uda_jax.losses.rows import directions
 from uda_jax.methods.neighbours import Graph
@@ -60,13 +61,19 @@ def common_space(source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def probabilities(
-    source: jax.Array, known: jax.Array, target: jax.Array, graph: Graph, prior: jax.Array, balance: float
+    source: jax.Array,
+    known: jax.Array,
+    target: jax.Array,
+    graph: Graph,
+    prior: jax.Array,
+    balance: float,
+    fixed_vote: ArrayLike = 0.0,
 ) -> jax.Array:
     """Returns the class probabilities of every target image, as `[targets, classes]`.
 
     It starts from `q = 0`, and repeats these steps `_PASSES` times:
 
-        z = _PROTOTYPE_VOTE · _prototype_vote(q) + _LINEAR_VOTE · _linear_vote(q)
+        z = _PROTOTYPE_VOTE · _prototype_vote(q) + _LINEAR_VOTE · _linear_vote(q) + fixed_vote
         z′ = _shift_towards_prior(z)
         q ← softmax(z′ + _NEIGHBOUR_VOTE · graph.votes(y, softmax(z′)))
 
@@ -77,15 +84,23 @@ def probabilities(
         graph: The neighbours of each target image.
         prior: `[classes]`, the expected class frequencies in the target, which sum to 1.
         balance: From 0 to 1, how far the predicted class frequencies are moved towards `prior`.
+        fixed_vote: `[targets, classes]`, logits that do not depend on `q`, such as those of the class names.
     """
     by_prototypes, by_regression = _prototype_vote(source, known, target), _linear_vote(source, known, target)
 
     def vote(_: int, guess: jax.Array) -> jax.Array:
-        logits = _PROTOTYPE_VOTE * by_prototypes(guess) + _LINEAR_VOTE * by_regression(guess)
+        logits = _PROTOTYPE_VOTE * by_prototypes(guess) + _LINEAR_VOTE * by_regression(guess) + fixed_vote
         logits = _shift_towards_prior(logits, prior, balance)
         return jax.nn.softmax(logits + _NEIGHBOUR_VOTE * graph.votes(known, jax.nn.softmax(logits)))
 
     return jax.lax.fori_loop(0, _PASSES, vote, jnp.zeros((len(target), known.shape[1])))
+
+
+def skill(logits: jax.Array, known: jax.Array) -> jax.Array:
+    """Returns the balanced accuracy of `logits` for the one-hot labels `known`, scaled so that guessing gives 0."""
+    classes, counts = known.shape[1], known.sum(axis=0)
+    recalls = jnp.sum(jax.nn.one_hot(logits.argmax(axis=1), classes) * known, axis=0) / counts.clip(min=1)
+    return (classes * recalls.mean(where=counts > 0) - 1) / max(classes - 1, 1)
 
 
 def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> Vote:
@@ -93,7 +108,7 @@ def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> V
 
     The shift `δ` between the domains is removed first, and the features are whitened with the within-class covariance.
     With `μ_k` the source's mean of class `k`, `μ` the mean of all `μ_k`, and `C_s` and `C_t` the two domains'
-    covariances from `_scatter`:
+    covariances from `within_class_covariance`:
 
         δ = (1 / n) Σ_jk q_jk (t_j − μ_k)
         C = C_s + _TARGET_SCATTER · (C_t − C_s)             (in the first pass, q = 0 gives δ = 0 and C = C_s)
@@ -106,14 +121,16 @@ def _prototype_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> V
         score_jk = v_j · p_jk / max(‖p_jk‖, 1)
     """
     members = known / known.sum(axis=0, keepdims=True).clip(min=1)
-    centres, of_source, width = members.T @ source, _scatter(source, known), source.shape[1]
+    centres, of_source, width = members.T @ source, within_class_covariance(source, known), source.shape[1]
     middle = centres.mean(axis=0, keepdims=True)
 
     def vote(guess: jax.Array) -> jax.Array:
         # Each image is compared with its own class's mean, so that a difference in class frequencies between the
         # domains is not mistaken for a shift.
         shift = (guess.sum(axis=1) @ target - guess.sum(axis=0) @ centres)[None] / len(target)
-        scatter = of_source + _TARGET_SCATTER * guess.sum() / len(target) * (_scatter(target, guess) - of_source)
+        scatter = of_source + _TARGET_SCATTER * guess.sum() / len(target) * (
+            within_class_covariance(target, guess) - of_source
+        )
         root = jnp.linalg.cholesky(scatter + (_SHRINKAGE * jnp.trace(scatter) / width).clip(min=1e-4) * jnp.eye(width))
         whitening = solve_triangular(root, jnp.eye(width), lower=True).T
         sources, targets = (directions((rows - middle) @ whitening) for rows in (source, target - shift))
@@ -172,7 +189,7 @@ def _shift_towards_prior(logits: jax.Array, prior: jax.Array, balance: float) ->
     return logits + log_prior + jax.lax.fori_loop(0, 4, corrected, jnp.zeros_like(log_prior))
 
 
-def _scatter(rows: jax.Array, membership: jax.Array) -> jax.Array:
+def within_class_covariance(rows: jax.Array, membership: jax.Array) -> jax.Array:
     """Returns the within-class covariance of the rows `x`, as `[width, width]`.
 
     With the class probabilities `a = membership`, which sum to 1 for each row, and the class means

@@ -12,7 +12,7 @@ from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.files import Location
-from uda_jax.methods.registry import METHODS, compose
+from uda_jax.methods.registry import METHODS, compose, section_of
 from uda_jax.sweeps.definition import Sweep, Task
 from uda_jax.training.config import (
     SETTLED_AT_START,
@@ -129,7 +129,7 @@ def make_plan(sweep: Sweep, folder: Location) -> Plan:
 def _grid(sweep: Sweep, own: Values) -> dict[str, list[Any]]:
     """The varied keys that matter to a row, and that it does not fix itself."""
     parts = compose((sweep.shared | own)["method"], frozen_backbone=False)
-    foreign = set(METHODS) - set(parts)
+    foreign = set(METHODS) - set(map(section_of, parts))
     return {key: values for key, values in sweep.vary.items() if key.split(".")[0] not in foreign and key not in own}
 
 

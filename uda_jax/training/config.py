@@ -24,7 +24,7 @@ from uda_jax.errors import InputError, unknown
 from uda_jax.evaluation.validation import AUTO, LAST, VALIDATORS, running
 from uda_jax.fields import bounded, check, one_of
 from uda_jax.methods.recipe import CUSTOM, Recipe
-from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of
+from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of, section_of
 from uda_jax.models.backbones import (
     AUTO_BACKBONE,
     NO_BACKBONE,
@@ -128,6 +128,7 @@ class _Correction(typing.NamedTuple):
 CORRECTIONS = (
     _Correction({"data.dataset": "domainnet"}, "scda.reversal_ramp", 10.0, 15.0),
     _Correction({"train.rate_decay": 10.0, "train.nesterov": False}, "train.batch_size", 32, 128),
+    _Correction({}, "method", "consensus", "auto"),
 )
 
 
@@ -255,7 +256,7 @@ def to_settings(values: Values, optimiser: optax.GradientTransformation | None =
 
     run, data, model, recipe, train = (build(section, prefix) for section, prefix in _SECTIONS.items())
     parts = compose(run.method, frozen_backbone=model.freeze_backbone)
-    methods = tuple((name, build(METHODS[name].Settings, f"{name}.")) for name in parts)
+    methods = tuple((name, build(METHODS[name].Settings, f"{section_of(name)}.")) for name in parts)
     return Settings(run=run, data=data, model=model, train=train, recipe=recipe, methods=methods)
 
 
@@ -264,7 +265,7 @@ def _by_dotted_key(config: ConfigDict | Mapping[str, Any]) -> Values:
 
 
 def _keys(methods: Iterable[str]) -> dict[str, _Key]:
-    sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{name}.") for name in methods)]
+    sections = [*_SECTIONS.items(), *((METHODS[name].Settings, f"{section_of(name)}.") for name in methods)]
     return {prefix + key.field.name: key for section, prefix in sections for key in _keys_of(section)}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from uda_jax.data.domain import Domains
 from uda_jax.data.rows import StoredRows
 from uda_jax.evaluation.health import vital_signs
-from uda_jax.evaluation.inference import RowMapper
+from uda_jax.evaluation.inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.evaluation.scores import accuracy, positions
 from uda_jax.evaluation.validation import LAST, VALIDATORS, Rows, Sample, metric_of, running
 from uda_jax.methods.base import RoundSummary
@@ -26,6 +26,7 @@ TARGET_ACCURACY = "target_accuracy"
 
 _SOURCE_IMAGES = 1000
 _ROWS_PER_PART = 2**15
+_FEATURE_ROWS = 512  # Cached features go in large chunks, because a call costs more than computing a small one.
 
 
 class Evaluator:
@@ -81,7 +82,8 @@ class Evaluator:
 
 def features_and_logits(state: TrainState, parallelism: Parallelism) -> RowMapper:
     predict = predict_with(state)
-    return RowMapper(lambda variables, inputs: predict(variables, inputs)[:2], parallelism.by_rows)
+    rows = max(ROWS_PER_DEVICE, _FEATURE_ROWS // len(parallelism.devices) * state.settings.model.freeze_backbone)
+    return RowMapper(lambda variables, inputs: predict(variables, inputs)[:2], parallelism.by_rows, rows)
 
 
 def _once_per_step(function: Callable[[TrainState], Any]) -> Callable[[TrainState], Any]:

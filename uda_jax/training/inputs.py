@@ -189,13 +189,17 @@ def describe_run(settings: Settings, domains: Domains) -> None:
     )
 
 
+def methods_lacking_texts(settings: Settings) -> list[str]:
+    """The run's methods that need a text tower, if its backbone has none."""
+    needing = [name for name, _ in settings.methods if "texts" in METHODS[name].needs]
+    return [] if part_with_texts(settings.model) else needing
+
+
 def _check_texts(settings: Settings) -> None:
-    if part_with_texts(settings.model):
-        return
     remedy = "Set model.backbone=siglip_base, and keep it frozen and pretrained."
-    if needing := [name for name, _ in settings.methods if "texts" in METHODS[name].needs]:
-        raise InputError(f"{needing[0]} compares images with class names, which this backbone cannot do. {remedy}")
-    if settings.data.class_descriptions:
+    if lacking := methods_lacking_texts(settings):
+        raise InputError(f"{lacking[0]} compares images with class names, which this backbone cannot do. {remedy}")
+    if settings.data.class_descriptions and not part_with_texts(settings.model):
         _log.warning("data.class_descriptions has no effect, because this backbone reads no texts. %s", remedy)
 
 

@@ -22,13 +22,14 @@ from uda_jax.evaluation.scores import gain, scores
 from uda_jax.evaluation.validation import AUTO, Sample, metric_of
 from uda_jax.files import atomically, children
 from uda_jax.methods.recipe import CUSTOM
-from uda_jax.methods.registry import BASELINE, METHODS
+from uda_jax.methods.registry import BASELINE, METHODS, classifier_class
 from uda_jax.spreadsheets import write_csv
 from uda_jax.training.checkpoints import Selected
 from uda_jax.training.config import Settings, Values, changes_that_forbid_resuming
 from uda_jax.training.distributed import from_primary
 from uda_jax.training.evaluate import TARGET_ACCURACY, Evaluator
-from uda_jax.training.inputs import Inputs
+from uda_jax.training.inputs import Examples, Inputs
+from uda_jax.training.second_opinions import harm_of, zero_shot_accuracy
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState, as_numpy
 from uda_jax.training.workdir import Workdir
@@ -76,6 +77,7 @@ def write_results(
     values: Values,
     settings: Settings,
     inputs: Inputs,
+    examples: Examples,
     records: Sequence[Record],
     outcome: Outcome,
 ) -> dict[str, Any]:
@@ -98,9 +100,12 @@ def write_results(
         history = [record[TARGET_ACCURACY] for record in records if TARGET_ACCURACY in record]
         accuracy = {"last": history[-1], "selected": found["accuracy"], "oracle": max(*history, found["accuracy"])}
     validator = settings.train.validator
-    score = next(record for record in records if record["step"] == outcome.step).get(metric_of(validator))
+    selected = next(record for record in records if record["step"] == outcome.step)
+    own = {name.partition("/")[2]: it for name, it in selected.items() if name.startswith(f"{model.classifier}/")}
     even = len(set(inputs.class_prior)) <= 1
-    balancing = [name for name, own in settings.methods if even and METHODS[name].assumes_balance(own)]
+    balancing = [name for name, its in settings.methods if even and METHODS[name].assumes_balance(its)]
+    warnings = warnings_of(records, outcome.step, len(classes), len(outcome.target_indices), balancing)
+    warnings += harm_of(settings, inputs, examples, outcome.target_indices, outcome.sample.target.logits.argmax(axis=1))
     result = {
         "method": settings.run.method,
         "source": settings.data.source,
@@ -108,8 +113,10 @@ def write_results(
         "seed": settings.run.seed,
         "steps": settings.total_steps,
         "accuracy": accuracy,
-        "selection": {"validator": validator, "step": outcome.step, "score": score},
-        "warnings": warnings_of(records, outcome.step, len(classes), len(outcome.target_indices), balancing),
+        "selection": {"validator": validator, "step": outcome.step, "score": selected.get(metric_of(validator))},
+        "chosen": classifier_class(model.classifier).explain_choice(own),
+        "zero_shot_accuracy": zero_shot_accuracy(examples, analysis.labels),
+        "warnings": warnings,
         "classes": classes,
         "scores": found,
     }

@@ -1,6 +1,7 @@
 """A run from its config to its result: the data, the state, and the training loop. Every host runs this file."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -30,6 +31,7 @@ from uda_jax.training.features import extract_on_all_hosts
 from uda_jax.training.inputs import Examples, Inputs, describe_run, load_inputs
 from uda_jax.training.metrics import Metrics, MetricWriter
 from uda_jax.training.preemption import signals_deferred
+from uda_jax.training.ranking import with_best_backbone
 from uda_jax.training.rounds import make_begin_round, rounds_of, summarise_round
 from uda_jax.training.sharding import Parallelism, make_parallelism
 from uda_jax.training.state import (
@@ -89,7 +91,8 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
     with contextlib.ExitStack() as stack:
         # The config. What it leaves open is taken from the workdir, or else from the defaults.
         workdir: Any = distributed.on_primary(lambda: Workdir(folder))
-        values, is_finished = distributed.from_primary(lambda: stack.enter_context(workdir.opened_for(given)))
+        settle = functools.partial(with_best_backbone, optimiser=optimiser)
+        values, is_finished = distributed.from_primary(lambda: stack.enter_context(workdir.opened_for(given, settle)))
         settings = to_settings(values, optimiser)
         stack.enter_context(hardware.computing(settings))
         if is_finished:
@@ -122,7 +125,7 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         state, selected = _train(state, selected, loader, parallelism, evaluator, domains, writer, checkpoints)
         outcome = results.final_outcome(state, selected, evaluator, parallelism, lambda: writer.records)
         return values, distributed.from_primary(
-            lambda: results.write_results(workdir, values, settings, inputs, writer.records, outcome)
+            lambda: results.write_results(workdir, values, settings, inputs, examples, writer.records, outcome)
         )
 
 

@@ -46,8 +46,17 @@ def default_workdir(config_name: str, config: ConfigDict) -> Path:
         "+".join(os.path.basename(os.path.abspath(name.strip())) for name in values[key].split(","))
         for key in ("data.source", "data.target")
     )
-    name = f"{config_name}-{values['method']}-{source[:40]}-{target[:40]}-seed{values['seed']}"
-    return Path("runs", re.sub(r"[^\w+.-]", "_", name))
+
+    def folder_for(method: str) -> Path:
+        name = f"{config_name}-{method}-{source[:40]}-{target[:40]}-seed{values['seed']}"
+        return Path("runs", re.sub(r"[^\w+.-]", "_", name))
+
+    # The command that began a run also finds it after the config's method has been corrected.
+    for old in (it.old for it in CORRECTIONS if (it.key, it.new) == ("method", values["method"])):
+        with contextlib.suppress(InputError):
+            if not folder_for(values["method"]).exists() and Workdir(folder_for(old)).as_begun(values)["method"] == old:
+                return folder_for(old)
+    return folder_for(values["method"])
 
 
 class Workdir:
@@ -63,10 +72,11 @@ class Workdir:
         self._load()
 
     @contextlib.contextmanager
-    def opened_for(self, given: Values) -> Iterator[tuple[Values, bool]]:
+    def opened_for(self, given: Values, settle: Callable[[Values], Values] = dict) -> Iterator[tuple[Values, bool]]:
         """Yields the resolved config, and whether the run is finished. It refuses the workdir of a different run.
 
-        An unfinished run is locked meanwhile. A finished run is only read, so its disk may be read-only.
+        An unfinished run is locked meanwhile. A finished run is only read, so its disk may be read-only. Only for a
+        new run, `settle` makes the choices in `given` that need the data.
         """
         with contextlib.ExitStack() as stack:
             if not self.is_finished((self.stored_values | given).get("train.extra_steps", 0)):
@@ -77,7 +87,7 @@ class Workdir:
                 _log.warning(
                     "Keeping the workdir's %s=%s, though the config now has %s.", key, as_begun[key], given[key]
                 )
-            values = resolve(as_begun, self.stored_values)
+            values = resolve(as_begun if self.stored_values else settle(as_begun), self.stored_values)
             self.refuse(changes_that_forbid_resuming(values, self.stored_values))
             yield values, self.is_finished(values["train.extra_steps"])
 

@@ -71,16 +71,17 @@ class Subject:
             return None
         stored, pixels = read_model(self.run.folder), self.run.analysis.probes
         try:
-            forward = Forward(stored)
+            forward = Forward(stored, runs_here=True)
         except InputError as error:
             _log.warning("The report leaves out the activation maps and the sensitivity to noise. %s", error)
             return None
-        views, weights = evaluation_view(jax.numpy.asarray(pixels), forward.data), jax.device_put(forward.weights)
-        noise, explained = np.random.default_rng(0).standard_normal(views.shape, np.float32), jax.jit(forward.explained)
-        outputs = [jax.device_get(explained(weights, pixels, noise * variance**0.5)) for variance in NOISE_VARIANCES]
+        views = np.asarray(evaluation_view(jax.numpy.asarray(pixels), forward.data))
+        noise = np.random.default_rng(0).standard_normal(views.shape, np.float32)
+        explained = forward.on_batches(forward.explained)
+        outputs = [explained(views + noise * variance**0.5) for variance in NOISE_VARIANCES]
         clean, maps = outputs[0]
         movement = np.stack([np.abs(probabilities - clean).sum(axis=1) for probabilities, _ in outputs])
-        return Probed(np.asarray(as_pixels(views)), clean.argmax(axis=1), maps, movement)
+        return Probed(np.asarray(as_pixels(jax.numpy.asarray(views))), clean.argmax(axis=1), maps, movement)
 
 
 def a_distance(source: np.ndarray, target: np.ndarray) -> float | None:

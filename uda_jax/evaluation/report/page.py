@@ -1,9 +1,8 @@
 """Puts the report's sections in order, and writes them as one file."""
 
 import io
-import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -27,7 +26,9 @@ from uda_jax.evaluation.report.figures import (
 from uda_jax.evaluation.report.markup import Markup, element, image, joined, printable
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.files import Location, atomically
+from uda_jax.progress import progress_bar
 
+_FIGURES = 9
 _IN_DETAIL = 4  # Only this many runs get their own panels, because each takes several seconds to draw.
 _COLOURS = (
     "#8a8f98",
@@ -57,8 +58,6 @@ td, th { padding: .3em .55em; border-bottom: 1px solid #dadce0; text-align: left
 figure { margin: 0 } figure img { width: 100% } figcaption * { display: block; line-height: 1.3 }
 </style>""")
 
-_log = logging.getLogger(__name__)
-
 
 def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location | None = None) -> None:
     """Writes the report on one run, or a comparison of several, to `path`.
@@ -66,10 +65,10 @@ def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location 
     A single run is shown beside its baseline, if it has one. If the folder `figures` is given, each figure is also
     saved there as a PDF.
     """
-    _log.info("Writing the report.")
     subjects, alone = _subjects(runs), len(runs) == 1
     title = f"Report on {runs[0].result['method']}" if alone else f"Comparison of {len(runs)} runs"
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+    bar = progress_bar("Writing the report", _FIGURES, "figure")
+    with bar, matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text with its own fonts, so characters that Matplotlib's font lacks do no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         body = [
@@ -77,7 +76,7 @@ def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location 
             text.verdict(runs[0]) if alone else text.comparison(subjects),
             text.overview(subjects),
             text.settings(subjects[-1:] if alone else subjects),
-            *_sections(subjects, figures),
+            *_sections(subjects, figures, bar.update),
             element("footer", f"Written by uda-jax {uda_jax.__version__}."),
         ]
     page = element("html", element("head", _HEAD, element("title", title)), element("body", *body), lang="en")
@@ -97,10 +96,13 @@ def _subjects(runs: Sequence[FinishedRun]) -> list[Subject]:
     return [Subject(run, titles[number], _COLOURS[number % len(_COLOURS)]) for number, run in enumerate(runs)]
 
 
-def _sections(subjects: Sequence[Subject], folder: Location | None) -> list[Markup]:
+def _sections(
+    subjects: Sequence[Subject], folder: Location | None, on_figure_done: Callable[[], object]
+) -> list[Markup]:
     detailed = subjects[:_IN_DETAIL]
 
     def section(name: str, title: str, note: str, figure: Figure | None, *more: Markup) -> Markup:
+        on_figure_done()
         if figure is None:
             return Markup()
         figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})

@@ -7,7 +7,14 @@ from uda_jax.evaluation.health import CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.report.markup import Markup, element, joined, percent, photo, table
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.evaluation.scores import gain
-from uda_jax.evaluation.summary import gain_in_words, scores_in_words, selection_in_words, task_in_words
+from uda_jax.evaluation.summary import (
+    choice_in_words,
+    gain_in_words,
+    scores_in_words,
+    selection_in_words,
+    task_in_words,
+    zero_shot_in_words,
+)
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.methods.registry import BASELINE
 
@@ -24,7 +31,7 @@ def verdict(run: FinishedRun) -> Markup:
         headline = "Something looks wrong with this run."
     else:
         headline = "The run looks healthy, but without target labels its accuracy is unknown."
-    facts = [selection_in_words(result), *([scores_in_words(scores)] if scores else [])]
+    facts = [selection_in_words(result), *([scores_in_words(scores)] if scores else []), *zero_shot_in_words(result)]
     source_held = ", and the accuracy on the source has not fallen" if run.has_source else ""
     advice = [element("li", warning["message"], class_="warning") for warning in warnings] or [
         element("li", f"There are no warnings. The predictions have not collapsed{source_held}.")
@@ -52,6 +59,7 @@ def verdict(run: FinishedRun) -> Markup:
         [
             element("p", task_in_words(result), class_="note"),
             element("p", headline, class_="headline doubtful" if doubtful else "headline"),
+            *(element("p", line, id="chosen") for line in choice_in_words(result)),
             element("p", " ".join(facts)),
             element("h2", "Can it be trusted?"),
             element("ul", *advice),
@@ -100,6 +108,7 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
         change = gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
     return {
         "Run": subject.title,
+        "Chose": (result.get("chosen") or {}).get("candidate", ""),
         "Selected step": f"{selection['step']} of {result['steps']}",
         "Accuracy": percent(accuracy.get("selected")),
         "95% interval": " to ".join(map(percent, scores.get("interval", ()))),
@@ -109,6 +118,7 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
         if change
         else "",
         "Balanced accuracy": percent(scores.get("balanced_accuracy")),
+        "Zero-shot": percent(result.get("zero_shot_accuracy")),
         "Last step": percent(accuracy.get("last")),
         "Oracle": percent(accuracy.get("oracle")),
         "Validator": "" if score is None else f"{metric.partition('/')[2]} {score:.3f}",

@@ -1,0 +1,127 @@
+"""Trains methods with the recipe of `custom` on 14 real shifts, and prints their accuracy as a Markdown table.
+
+    python benchmarks/real_shifts.py --workdir=runs/shifts --data=data --backbone=dinov2_small
+
+The `--data` folder holds `office31/<domain>/images` and `pairs/<dataset>/<domain>`, each with class folders. Flags such
+as `--config.model.lora_rank=8` go to every run. Finished runs are not repeated. The script also prints what `auto`
+chose, and how often the `harm` warning was right.
+"""
+
+import argparse
+import collections
+import contextlib
+import io
+import json
+import multiprocessing
+import statistics
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from all_methods import OFFICE31, mean_and_spread
+
+PAIRS = [
+    *(f"pairs/solar/{task}" for task in ("mono:poly", "poly:mono")),
+    *(f"pairs/blood/{task}" for task in ("rapid_stain:standard_stain", "standard_stain:rapid_stain")),
+    *(f"pairs/pacs/{task}" for task in ("photo:sketch", "photo:cartoon", "sketch:art_painting", "cartoon:photo")),
+]
+OFFICE = [f"office31/{task}" for task in OFFICE31]
+BASELINE = "source_only"
+_HARMED = 2.0  # A run did harm if it is more than this many points below the baseline's mean.
+
+
+class Run(NamedTuple):
+    folder: Path
+    task: str
+    method: str
+    seed: int
+
+    @property
+    def workdir(self) -> Path:
+        return self.folder / f"{self.method}-{name_of(self.task).replace(':', '-')}-seed{self.seed}"
+
+    @property
+    def result(self) -> dict[str, Any]:
+        path = self.workdir / "result.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.result["accuracy"]["selected"]
+
+
+def name_of(task: str) -> str:
+    return task.rpartition("/")[2]
+
+
+def train(run: Run, data: str, flags: list[str]) -> None:
+    """Trains one run inside the worker's process, because starting JAX again would take as long as the run does."""
+    from uda_jax.main import main as uda_jax
+
+    dataset, inner = run.task.rpartition("/")[0], "/images" * (run.task in OFFICE)
+    source, target = (f"{data}/{dataset}/{domain}{inner}" for domain in name_of(run.task).split(":"))
+    values = {"method": run.method, "seed": run.seed, "data.source": source, "data.target": target}
+    command = ["--config=custom", f"--workdir={run.workdir}", "--config.train.report=False"]
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as log:
+        failed = uda_jax([*command, *(f"--config.{key}={value}" for key, value in values.items()), *flags])
+    print(f"{run.workdir}: {log.getvalue().splitlines()[-1] if failed else run.accuracy}", file=sys.stderr, flush=True)
+
+
+def print_table(runs: list[Run], methods: list[str], tasks: list[str]) -> None:
+    def cell(method: str, among: list[str]) -> str:
+        by_seed = collections.defaultdict(list)
+        for run in (run for run in runs if run.method == method and run.task in among):
+            by_seed[run.seed].append(run.accuracy)
+        means = [statistics.mean(values) for values in by_seed.values() if len(values) == len(among)]
+        return mean_and_spread(means) if means else ""
+
+    rows = {name_of(task).replace(":", "→"): [task] for task in tasks}
+    rows |= {f"**Mean of {name}**": among for name, among in (("the pairs", PAIRS), ("Office-31", OFFICE))}
+    print(
+        "| | " + " | ".join(f"`{method}`" for method in methods) + " | Chosen |\n" + "|---" * (len(methods) + 2) + "|"
+    )
+    for title, among in rows.items():
+        choices = {run.result["chosen"]["candidate"] for run in runs if [run.task] == among and run.result["chosen"]}
+        print(f"| {title} | " + " | ".join([*(cell(it, among) for it in methods), ", ".join(sorted(choices))]) + " |")
+
+
+def print_warnings(runs: list[Run]) -> None:
+    counts: collections.Counter[tuple[str, bool]] = collections.Counter()
+    for run in (run for run in runs if run.method != BASELINE):
+        if before := [it.accuracy for it in runs if (it.method, it.task) == (BASELINE, run.task)]:
+            loss = statistics.mean(before) - run.accuracy
+            kind = "over 10" if loss > 10 else f"{_HARMED:.0f} to 10" if loss > _HARMED else f"at most {_HARMED:.0f}"
+            counts[kind, any(warning["kind"] == "harm" for warning in run.result["warnings"])] += 1
+    for kind in sorted({kind for kind, _ in counts}):
+        print(f"Runs that lose {kind} points: {counts[kind, True]} with a harm warning, {counts[kind, False]} without.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--workdir", type=Path, required=True)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--backbone", default="dinov2_small")
+    parser.add_argument("--methods", nargs="+", default=[BASELINE, "auto", "consensus", "scda", "pfan", "mcc"])
+    parser.add_argument("--tasks", nargs="+", choices=list(map(name_of, PAIRS + OFFICE)), help="default: all")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--jobs", type=int, default=1, help="how many runs go at once")
+    arguments, flags = parser.parse_known_args()
+    tasks = [task for task in PAIRS + OFFICE if name_of(task) in (arguments.tasks or [name_of(task)])]
+    folder, flags = arguments.workdir / arguments.backbone, [f"--config.model.backbone={arguments.backbone}", *flags]
+    runs = [
+        Run(folder, task, method, seed) for method in arguments.methods for task in tasks for seed in arguments.seeds
+    ]
+
+    # JAX keeps every program that it has compiled, so workers are replaced regularly to free that memory.
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=8) as pool:
+        missing = [(run, arguments.data, flags) for run in runs if not run.result]
+        pool.starmap(train, missing, chunksize=len(arguments.seeds))
+        pool.close()
+        pool.join()
+    finished = [run for run in runs if run.result]
+    print_table(finished, arguments.methods, tasks)
+    print_warnings(finished)
+
+
+if __name__ == "__main__":
+    main()
