@@ -15,13 +15,15 @@ from all_methods import mean_and_spread
 from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate
+from uda_jax.training import hardware
 from uda_jax.training.config import resolve, to_settings
 from uda_jax.training.inputs import load_inputs
 
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels.
 
 TASKS = ("amazon:dslr", "webcam:amazon", "dslr:webcam")  # No setting was tuned on these tasks.
-CASES = [(case, task) for case in ("10 to 1", "a third absent") for task in TASKS]
+ONE_CLASS = "95% one class"  # This case is scored by plain accuracy, since most classes have no image.
+CASES = [(case, task) for case in ("10 to 1", "a third absent", ONE_CLASS) for task in TASKS]
 CASES += [("no shift", "amazon:amazon"), ("no shift", "webcam:webcam")]
 WITH_PRIOR = ":oracle_prior"  # Add this to a method's name to give the method the target's true class counts.
 
@@ -43,6 +45,9 @@ def drawn(case: str, source: Rows, target: Rows, seed: int) -> tuple[Rows, Rows]
 
     if case == "no shift":
         return rows([each[::2] for each in members]), rows([each[1::2] for each in members])
+    if case == ONE_CLASS:
+        others = random.permutation(np.concatenate(members[1:]))
+        return source, rows([members[0], others[: max(1, round(len(members[0]) / 19))]])
     if case == "a third absent":
         return source, rows(members[len(members) // 3 :])
     # The first class keeps all its images. The limit for the other classes falls geometrically to a tenth of that.
@@ -50,7 +55,7 @@ def drawn(case: str, source: Rows, target: Rows, seed: int) -> tuple[Rows, Rows]
     return source, rows([each[: max(1, limit)] for each, limit in zip(members, limits, strict=True)])
 
 
-def balanced_accuracy(folder: Path, domains: tuple[Rows, Rows], method: str, seed: int) -> float:
+def score(folder: Path, domains: tuple[Rows, Rows], method: str, seed: int, name: str) -> float:
     folder.mkdir(parents=True, exist_ok=True)
     config = custom.get_config()
     for role, (rows, labels) in zip(("source", "target"), domains, strict=True):
@@ -60,7 +65,7 @@ def balanced_accuracy(folder: Path, domains: tuple[Rows, Rows], method: str, see
         counts = (f"{label}={count}" for label, count in enumerate(np.bincount(domains[1][1])))
         config.data.class_prior = ",".join([*counts, "*=0"])
     config.method, config.seed, config.train.report = method.removesuffix(WITH_PRIOR), seed, False
-    accuracy = 100 * train_and_evaluate(config, folder / method.replace(":", "-"))["scores"]["balanced_accuracy"]
+    accuracy = 100 * train_and_evaluate(config, folder / method.replace(":", "-"))["scores"][name]
     print(f"{folder.name}, {method}: {accuracy:.1f}", file=sys.stderr, flush=True)
     return accuracy
 
@@ -70,20 +75,25 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--data", required=True, help="holds a copy of Office-31 in office31")
     parser.add_argument("--backbone", default="dinov2_small")
-    parser.add_argument("--methods", nargs="+", default=["source_only", "consensus"], help=f"or scda{WITH_PRIOR}")
+    parser.add_argument(
+        "--methods", nargs="+", default=["source_only", "auto", "consensus"], help=f"or scda{WITH_PRIOR}"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--cases", nargs="+", default=[case for case, _ in CASES])
     arguments = parser.parse_args()
+    hardware.keep_compiled_programs()
     domains = {name: features(arguments.data, arguments.backbone, name) for name in ("amazon", "dslr", "webcam")}
 
     print("| | | " + " | ".join(f"`{method}`" for method in arguments.methods) + " |")
     print("|---" * (len(arguments.methods) + 2) + "|")
-    for case, task in CASES:
+    for case, task in (each for each in CASES if each[0] in arguments.cases):
         source, target = task.split(":")
         by_seed = []
         for seed in arguments.seeds:
             folder = arguments.workdir / arguments.backbone / f"{case.replace(' ', '_')}-{source}-{target}-seed{seed}"
             pair = drawn(case, domains[source], domains[target], seed)
-            by_seed.append([balanced_accuracy(folder, pair, method, seed) for method in arguments.methods])
+            name = "accuracy" if case == ONE_CLASS else "balanced_accuracy"
+            by_seed.append([score(folder, pair, method, seed, name) for method in arguments.methods])
         cells = (mean_and_spread(list(column)) for column in zip(*by_seed, strict=True))
         print(f"| {case} | {source}→{target} | " + " | ".join(cells) + " |", flush=True)
 

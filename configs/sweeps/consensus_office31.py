@@ -1,4 +1,4 @@
-"""Compares the default method and settings of the `custom` config with `source_only`, on the six Office-31 tasks."""
+"""Compares Consensus with `source_only`, with the settings of the `custom` config, on the six Office-31 tasks."""
 
 from ml_collections import ConfigDict
 from uda_jax.configs import custom

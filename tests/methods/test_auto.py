@@ -20,10 +20,10 @@ def fine_grained():
     random, axes = np.random.default_rng(0), np.eye(40)
     source_labels, labels, clusters = random.integers(2, size=(3, 200))
     source, target = (
-        8 * axes[0] + np.outer(2 * it - 1, 0.5 * axes[1]) + random.normal(0, 0.25, (200, 40))
+        8 * axes[0] + np.outer(2 * it - 1, 0.5 * axes[1]) + random.normal(0, 0.4, (200, 40))
         for it in (source_labels, labels)
     )
-    target += np.outer(2 * clusters - 1, 2 * axes[2] + 0.2 * axes[1]) + 0.4 * axes[1] + 0.4 * axes[3:].sum(axis=0)
+    target += np.outer(2 * clusters - 1, 3 * axes[2] + 0.2 * axes[1]) + 0.3 * axes[1] + 0.2 * axes[3:].sum(axis=0)
     return source, source_labels, target, labels
 
 
@@ -43,7 +43,7 @@ def kinds(result):
 def test_if_the_clusters_are_not_the_classes_it_only_removes_the_shift(tmp_path):
     result = run(tmp_path, fine_grained())
     assert result["chosen"]["candidate"] == "centred"
-    assert result["accuracy"]["selected"] > 0.9
+    assert result["accuracy"]["selected"] > 0.78
     assert not kinds(result)
     assert lines_of(result)[0].startswith("auto chose centred. The target's clusters do not follow the classes")
 

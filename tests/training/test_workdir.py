@@ -168,9 +168,7 @@ def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_chang
         assert bool(extractions) == extracts, changes
 
 
-def test_a_run_that_began_with_consensus_as_the_default_is_still_found(
-    make_config, tmp_path, monkeypatch
-):
+def test_a_run_that_began_with_consensus_as_the_default_is_still_found(make_config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     old, new = (default_workdir("custom", make_config(method=method)) for method in ("consensus", "auto"))
     old.mkdir(parents=True)

@@ -17,10 +17,11 @@ from uda_jax.methods.probes import linear_probes, overturned
 
 CANDIDATES = ("source_only", "centred", "consensus")
 _NONE, _CENTRED, _CONSENSUS = range(3)
-_EVIDENCE = ("candidate", "vote_overturns", "centring_overturns")
+_EVIDENCE = ("candidate", "vote_overturns", "centring_overturns", "one_class_dominates")
 
 _VOTE_MAY_OVERTURN = 0.05
 _CENTRING_MAY_OVERTURN = 0.5  # Halfway between agreeing with the unadapted network and guessing.
+_DOMINANT = 1 / 3  # A class that dominates the target gets at least this share of the network's predictions.
 _SHARPNESS = 10.0  # It turns a probe's scores into logits.
 
 
@@ -38,17 +39,22 @@ class Auto(Consensus):
         2. Consensus's vote is taken if it keeps the confident predictions of the centred probe.
         3. The centred probe is taken, blended with the network, if the network shares its confident predictions.
         4. Otherwise nothing is adapted.
+
+        If one class dominates the target, centring would remove that class. Then rule 2 compares the vote with the
+        network, rule 3 is skipped, and the vote does not balance the classes.
         """
-        voted, state = super().labelled(outputs)
-        known = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes)
-        scores = linear_probes(outputs.source.extras, known, outputs.target.extras, self.class_prior).centred
-        logits = _SHARPNESS * scores + state["names_weight"] * self.names_vote(outputs.target.extras)
-        by_vote, by_centring = (overturned(logits, it.argmax(axis=1)) for it in (voted, outputs.target.logits))
-        rules = [state["trust"] == 0, by_vote <= _VOTE_MAY_OVERTURN, by_centring <= _CENTRING_MAY_OVERTURN]
+        known, network = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), outputs.target.logits
+        probes = linear_probes(outputs.source.extras, known, outputs.target.extras, self.class_prior)
+        dominated = _one_class_dominates(network, probes.shares, known.mean(axis=0)) & (self.class_prior is None)
+        voted, state = self.voted(outputs, jnp.where(dominated, 0, self.settings.balance))
+        centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(outputs.target.extras)
+        by_vote = overturned(jnp.where(dominated, network, centred), voted.argmax(axis=1))
+        by_centring = overturned(centred, network.argmax(axis=1))
+        rules = state["trust"] == 0, by_vote <= _VOTE_MAY_OVERTURN, ~dominated & (by_centring <= _CENTRING_MAY_OVERTURN)
         candidate = jnp.select(rules, [_NONE, _CONSENSUS, _CENTRED], _NONE)
 
-        blended = (2 * jax.nn.softmax(logits) + jax.nn.softmax(outputs.target.logits)) / 3
-        evidence = dict(zip(_EVIDENCE, (jnp.float32(candidate), by_vote, by_centring), strict=True))
+        blended = (2 * jax.nn.softmax(centred) + jax.nn.softmax(network)) / 3
+        evidence = dict(zip(_EVIDENCE, jnp.array([candidate, by_vote, by_centring, dominated], float), strict=True))
         state |= {"trust": jnp.where(candidate == _NONE, 0, state["trust"]), "evidence": evidence}
         return jnp.where(candidate == _CONSENSUS, voted, blended), state
 
@@ -60,26 +66,34 @@ class Auto(Consensus):
     def explain_choice(cls, figures: Mapping[str, float]) -> dict[str, Any] | None:
         if "candidate" not in figures:
             return None
-        candidate, by_vote, by_centring = (figures[name] for name in _EVIDENCE)
-        clusters = (
-            "The target's clusters do not follow the classes: voting on them contradicts the confident predictions of "
-            f"a linear classifier (disagreement {by_vote:.2f}, limit {_VOTE_MAY_OVERTURN})."
-        )
-        if candidate == _CONSENSUS:
-            reason = (
-                "The target's clusters follow the classes: voting on them keeps the confident predictions of a linear "
-                f"classifier (disagreement {by_vote:.2f}, limit {_VOTE_MAY_OVERTURN})."
-            )
-        elif candidate == _CENTRED:
-            reason = f"{clusters} So only the mean shift between the domains was removed."
-        elif by_vote > _VOTE_MAY_OVERTURN and by_centring > _CENTRING_MAY_OVERTURN:
-            reason = (
-                f"{clusters} Removing the mean shift contradicts the unadapted model too (disagreement "
-                f"{by_centring:.2f}, limit {_CENTRING_MAY_OVERTURN}). So nothing was adapted."
-            )
-        else:
-            reason = "The features of the two domains already overlap, so there is no shift to adapt to."
+        candidate, *evidence = (figures[name] for name in _EVIDENCE)
+        reason = _reason(int(candidate), *evidence)
         if figures.get("names_weight") and candidate != _NONE:
             reason += " The class names voted too, because they classify the source well."
-        evidence = {name: figures[name] for name in (*_EVIDENCE[1:], "trust", "names_weight") if name in figures}
-        return {"candidate": CANDIDATES[int(candidate)], "reason": reason, "evidence": evidence}
+        shown = {name: figures[name] for name in (*_EVIDENCE[1:], "trust", "names_weight") if name in figures}
+        return {"candidate": CANDIDATES[int(candidate)], "reason": reason, "evidence": shown}
+
+
+def _one_class_dominates(logits: jax.Array, estimated: jax.Array, in_source: jax.Array) -> jax.Array:
+    """A shift can also make a network favour one class, so the `estimated` class shares must agree."""
+    predicted = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0)
+    return jnp.any((predicted >= jnp.maximum(_DOMINANT, 2 * in_source)) & (estimated >= 1.5 * in_source))
+
+
+def _reason(candidate: int, by_vote: float, by_centring: float, dominated: float) -> str:
+    witness = "the unadapted model" if dominated else "a linear classifier"
+    start = "One class seems to dominate the target. " if dominated else ""
+    vote = f"the confident predictions of {witness} (disagreement {by_vote:.2f}, limit {_VOTE_MAY_OVERTURN})."
+    if candidate == _CONSENSUS:
+        return f"{start}The target's clusters follow the classes: voting on them keeps {vote}"
+    start += f"The target's clusters do not follow the classes: voting on them contradicts {vote}"
+    if candidate == _CENTRED:
+        return f"{start} So only the mean shift between the domains was removed."
+    if by_vote > _VOTE_MAY_OVERTURN and dominated:
+        return f"{start} So nothing was adapted."
+    if by_vote > _VOTE_MAY_OVERTURN and by_centring > _CENTRING_MAY_OVERTURN:
+        return (
+            f"{start} Removing the mean shift contradicts the unadapted model too (disagreement {by_centring:.2f}, "
+            f"limit {_CENTRING_MAY_OVERTURN}). So nothing was adapted."
+        )
+    return "The features of the two domains already overlap, so there is no shift to adapt to."

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from uda_jax.fields import bounded
 from uda_jax.losses.rows import directions
@@ -32,8 +33,8 @@ from uda_jax.models.layers import Encoding
 # The weight of the pseudo-labels, `trust`, is 0 up to a separation of _MIXED, and 1 from _APART on. It starts above a
 # separation of 1 because classes that are absent from the target can give a separation of 2 without any domain shift.
 _MIXED, _APART = 2.0, 4.0
-# The weight of the class names rises from 0 to _NAMES_VOTE between these two levels of their skill on the source.
-_USELESS, _USEFUL, _NAMES_VOTE = 0.5, 0.8, 1.0
+# The weight of the class names rises from 0 to 1 between these two levels of their skill on the source.
+_USELESS, _USEFUL = 0.5, 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,10 @@ class Consensus(Classifier):
                 self.put_variable(STATE, name, value)
 
     def labelled(self, outputs: DomainOutputs) -> tuple[jax.Array, dict[str, Any]]:
+        """Returns the probabilities from which the target is labelled, and the method's new state."""
+        return self.voted(outputs, self.settings.balance)
+
+    def voted(self, outputs: DomainOutputs, balance: ArrayLike) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the voted probabilities of the target's images, and the new `trust` and `names_weight`.
 
         With the `separation` of the domains from `mutual_neighbours`:
@@ -104,9 +109,9 @@ class Consensus(Classifier):
         names_weight = jnp.zeros(())
         if self.uses_names:
             skill = voting.skill(self.names_vote(outputs.source.extras), known)
-            names_weight = _NAMES_VOTE * jnp.clip((skill - _USELESS) / (_USEFUL - _USELESS), 0, 1)
+            names_weight = jnp.clip((skill - _USELESS) / (_USEFUL - _USELESS), 0, 1)
         by_names = names_weight * self.names_vote(outputs.target.extras)
-        guess = voting.probabilities(source, known, target, graph, shares, settings.balance, by_names)
+        guess = voting.probabilities(source, known, target, graph, shares, balance, by_names)
         trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if settings.gated else 1.0
         # Trust never decreases, because successful adaptation itself mixes the domains and lowers the separation.
         return guess, {"trust": jnp.clip(trust, self.trust.value, 1), "names_weight": names_weight}
@@ -116,9 +121,14 @@ class Consensus(Classifier):
         return self.sizes.class_texts is not None and self.settings.class_names
 
     def names_vote(self, features: jax.Array) -> Any:
-        """The zero-shot logits of a backbone with a text tower, or else 0."""
-        texts = self.sizes.class_texts
-        return directions(features) @ texts.embeddings.T if texts and self.uses_names else 0.0
+        """The zero-shot logits of one domain, less half of each class's mean logit. Without class names, it is 0.
+
+        A whole domain can lean towards one text. Removing all of the mean would also remove a class that is frequent.
+        """
+        if not (self.sizes.class_texts and self.uses_names):
+            return 0.0
+        logits = directions(features) @ self.sizes.class_texts.embeddings.T
+        return logits - logits.mean(axis=0, keepdims=True) / 2
 
     def describe_round(self) -> RoundSummary:
         figures = {"trust": self.trust.value, "confidence": self.confidence.value.mean()}

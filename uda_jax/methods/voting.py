@@ -66,7 +66,7 @@ def probabilities(
     target: jax.Array,
     graph: Graph,
     prior: jax.Array,
-    balance: float,
+    balance: ArrayLike,
     fixed_vote: ArrayLike = 0.0,
 ) -> jax.Array:
     """Returns the class probabilities of every target image, as `[targets, classes]`.
@@ -169,7 +169,7 @@ def _linear_vote(source: jax.Array, known: jax.Array, target: jax.Array) -> Vote
     return vote
 
 
-def _shift_towards_prior(logits: jax.Array, prior: jax.Array, balance: float) -> jax.Array:
+def _shift_towards_prior(logits: jax.Array, prior: jax.Array, balance: ArrayLike) -> jax.Array:
     """Adds the log prior to the logits, then shifts them so that the predicted class frequencies approach the prior.
 
     With the logits `z` and the prior `π`, the result is `z + log π + b`. The bias `b` has one entry for each class. It
