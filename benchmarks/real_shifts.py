@@ -13,6 +13,7 @@ import contextlib
 import io
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -27,6 +28,8 @@ PAIRS = [
 ]
 OFFICE = [f"office31/{task}" for task in OFFICE31]
 BASELINE = "source_only"
+# Of 1000 and 3000 steps, these methods did better with fewer on the tuning tasks. All others keep `custom`'s 3000.
+STEPS = {"scda": 1000, "pfan": 1000}
 _HARMED = 2.0  # A run did harm if it is more than this many points below the baseline's mean.
 
 
@@ -56,15 +59,29 @@ def name_of(task: str) -> str:
 
 def train(run: Run, data: str, flags: list[str]) -> None:
     """Trains one run inside the worker's process, because starting JAX again would take as long as the run does."""
+    import jax
+
     from uda_jax.main import main as uda_jax
 
+    if run.seed == 0:
+        jax.clear_caches()  # JAX keeps every program that it has compiled, and another task needs few of them.
     dataset, inner = run.task.rpartition("/")[0], "/images" * (run.task in OFFICE)
     source, target = (f"{data}/{dataset}/{domain}{inner}" for domain in name_of(run.task).split(":"))
     values = {"method": run.method, "seed": run.seed, "data.source": source, "data.target": target}
+    values |= {"train.steps": STEPS[run.method]} if run.method in STEPS else {}
     command = ["--config=custom", f"--workdir={run.workdir}", "--config.train.report=False"]
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as log:
         failed = uda_jax([*command, *(f"--config.{key}={value}" for key, value in values.items()), *flags])
+    # Each model holds a copy of the backbone, so keeping them all would take tens of gigabytes.
+    (run.workdir / "model.safetensors").unlink(missing_ok=True)
     print(f"{run.workdir}: {log.getvalue().splitlines()[-1] if failed else run.accuracy}", file=sys.stderr, flush=True)
+
+
+def take_own_cores(jobs: int, numbers: Any) -> None:
+    """Runs that go at once are faster if they do not compete for the same cores."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[numbers.get() :: jobs] or cores)
 
 
 def print_table(runs: list[Run], methods: list[str], tasks: list[str]) -> None:
@@ -112,8 +129,11 @@ def main() -> None:
         Run(folder, task, method, seed) for method in arguments.methods for task in tasks for seed in arguments.seeds
     ]
 
-    # JAX keeps every program that it has compiled, so workers are replaced regularly to free that memory.
-    with multiprocessing.get_context("spawn").Pool(arguments.jobs, maxtasksperchild=8) as pool:
+    context = multiprocessing.get_context("spawn")
+    numbers = context.Queue()
+    for number in range(arguments.jobs):
+        numbers.put(number)
+    with context.Pool(arguments.jobs, take_own_cores, (arguments.jobs, numbers)) as pool:
         missing = [(run, arguments.data, flags) for run in runs if not run.result]
         pool.starmap(train, missing, chunksize=len(arguments.seeds))
         pool.close()

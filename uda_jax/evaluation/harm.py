@@ -6,18 +6,18 @@ import numpy as np
 from uda_jax.methods.probes import linear_probes, overturned
 from uda_jax.models.backbones import jit_for_one_call
 
-_LIMIT = 0.1
+_LIMIT = 0.33
 _LEAST_IMAGES = 20
 
 
 def disagreement(
     source: np.ndarray, source_labels: np.ndarray, target: np.ndarray, predicted: np.ndarray, num_classes: int
 ) -> float:
-    """Returns how far `predicted` overturns two linear probes on the pretrained features. The milder one counts."""
+    """Returns how far `predicted` overturns two linear probes on the pretrained features, on average."""
 
     def compute(source: jax.Array, source_labels: jax.Array, target: jax.Array, predicted: jax.Array) -> jax.Array:
         probes = linear_probes(source, jax.nn.one_hot(source_labels, num_classes), target)
-        return jax.numpy.minimum(overturned(probes.plain, predicted), overturned(probes.centred, predicted))
+        return (overturned(probes.plain, predicted) + overturned(probes.centred, predicted)) / 2
 
     with jax.default_matmul_precision("highest"):
         return float(jit_for_one_call(compute)(source, source_labels, target, predicted))
@@ -32,8 +32,8 @@ def harm_warnings(
     if (found := disagreement(source, source_labels, target, predicted, num_classes)) <= _LIMIT:
         return []
     message = (
-        "Adaptation may have done harm. The model contradicts predictions of which a linear classifier, trained on the "
-        f"source alone, is confident (disagreement {found:.2f}, limit {_LIMIT}). This happens when the method follows "
-        "something other than the classes. Use method=auto or source_only, or label a few target images and compare."
+        "Adaptation may have done harm. The model contradicts predictions of which linear classifiers, trained on the "
+        f"source alone, are confident (disagreement {found:.2f}, limit {_LIMIT}). This happens when the method follows "
+        "something other than the classes. Prefer source_only, or label a few target images and compare the two."
     )
     return [{"kind": "harm", "message": message}]

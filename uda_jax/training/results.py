@@ -105,7 +105,11 @@ def write_results(
     even = len(set(inputs.class_prior)) <= 1
     balancing = [name for name, its in settings.methods if even and METHODS[name].assumes_balance(its)]
     warnings = warnings_of(records, outcome.step, len(classes), len(outcome.target_indices), balancing)
-    warnings += harm_of(settings, inputs, examples, outcome.target_indices, outcome.sample.target.logits.argmax(axis=1))
+    chosen = classifier_class(model.classifier).explain_choice(own)
+    candidate = chosen["candidate"] if chosen else model.classifier
+    if candidate != BASELINE or len(settings.methods) > 1:
+        predicted = outcome.sample.target.logits.argmax(axis=1)
+        warnings += harm_of(settings, inputs, examples, outcome.target_indices, predicted)
     result = {
         "method": settings.run.method,
         "source": settings.data.source,
@@ -114,7 +118,7 @@ def write_results(
         "steps": settings.total_steps,
         "accuracy": accuracy,
         "selection": {"validator": validator, "step": outcome.step, "score": selected.get(metric_of(validator))},
-        "chosen": classifier_class(model.classifier).explain_choice(own),
+        "chosen": chosen,
         "zero_shot_accuracy": zero_shot_accuracy(examples, analysis.labels),
         "warnings": warnings,
         "classes": classes,

@@ -6,7 +6,6 @@ import numpy as np
 
 from uda_jax.evaluation.harm import harm_warnings
 from uda_jax.evaluation.scores import accuracy
-from uda_jax.methods.registry import BASELINE
 from uda_jax.models.backbones import NO_WEIGHTS
 from uda_jax.progress import progress_bar
 from uda_jax.training.config import Settings
@@ -27,7 +26,7 @@ def harm_of(
     """
     model = settings.model
     from_scratch = not model.freeze_backbone and model.weights == NO_WEIGHTS and not settings.train.start_from
-    if settings.run.method == BASELINE or from_scratch or not len(examples.source):
+    if from_scratch or not len(examples.source):
         return []
     # Images are ordered by their hashes, so the first ones are a random sample.
     first = slice(_CACHED if model.freeze_backbone else _TO_EXTRACT)
