@@ -37,7 +37,8 @@ class Auto(Consensus):
 
         1. If the domains' features already mix, nothing is adapted.
         2. Consensus's vote is taken if it keeps the confident predictions of the centred probe.
-        3. The centred probe is taken, blended with the network, if the network shares its confident predictions.
+        3. The centred probe is taken, blended with the network, if that or the plain probe shares its confident
+           predictions.
         4. Otherwise nothing is adapted.
 
         If one class dominates the target, centring would remove that class. Then rule 2 compares the vote with the
@@ -49,7 +50,7 @@ class Auto(Consensus):
         voted, state = self.voted(outputs, jnp.where(dominated, 0, self.settings.balance))
         centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(outputs.target.extras)
         by_vote = overturned(jnp.where(dominated, network, centred), voted.argmax(axis=1))
-        by_centring = overturned(centred, network.argmax(axis=1))
+        by_centring = jnp.minimum(*(overturned(centred, it.argmax(axis=1)) for it in (network, probes.plain)))
         rules = state["trust"] == 0, by_vote <= _VOTE_MAY_OVERTURN, ~dominated & (by_centring <= _CENTRING_MAY_OVERTURN)
         candidate = jnp.select(rules, [_NONE, _CONSENSUS, _CENTRED], _NONE)
 
@@ -93,7 +94,7 @@ def _reason(candidate: int, by_vote: float, by_centring: float, dominated: float
         return f"{start} So nothing was adapted."
     if by_vote > _VOTE_MAY_OVERTURN and by_centring > _CENTRING_MAY_OVERTURN:
         return (
-            f"{start} Removing the mean shift contradicts the unadapted model too (disagreement {by_centring:.2f}, "
+            f"{start} Removing the mean shift contradicts the unadapted models too (disagreement {by_centring:.2f}, "
             f"limit {_CENTRING_MAY_OVERTURN}). So nothing was adapted."
         )
     return "The features of the two domains already overlap, so there is no shift to adapt to."
