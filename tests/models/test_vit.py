@@ -19,6 +19,8 @@ from uda_jax.evaluation.model import Forward
 from uda_jax.evaluation.model_file import flattened, read_model
 from uda_jax.main import main
 from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.layers import unit_length
+from uda_jax.models.texts import embed_texts
 
 # For each of scikit-learn's two photos, the mean of the transformers library's features and the strongest of them.
 # benchmarks/parity.py prints these.
@@ -26,6 +28,14 @@ REFERENCE = {
     "dinov2_small": [
         (-0.01325, {88: 7.5544, 373: 6.8039, 29: 6.486, 340: 6.4612, 325: 5.8055, 61: 5.6748}),
         (0.01608, {22: 8.5555, 73: 8.237, 334: 8.2081, 365: 7.4255, 135: 6.5211, 18: 6.0712}),
+    ],
+    "dinov2_base": [
+        (-0.01033, {280: 6.2943, 147: 5.0165, 441: 5.0011, 516: 4.7369, 317: 4.722, 383: 4.4984}),
+        (-0.00454, {4: 6.842, 661: 5.2792, 385: 4.7432, 28: 4.7245, 571: 4.7195, 64: 4.6942}),
+    ],
+    "siglip_base": [
+        (0.03602, {78: 5.2323, 759: 4.9285, 153: 3.9079, 650: 3.0913, 301: 3.055, 523: 2.7399}),
+        (0.05014, {78: 7.114, 759: 6.8236, 153: 4.2346, 301: 3.966, 650: 3.8863, 535: 1.8085}),
     ],
     "vit_b16": [
         (-0.01974, {416: 4.889, 577: 3.0165, 240: 2.9614, 668: 2.6114, 553: 2.4823, 634: 2.3837}),
@@ -43,16 +53,34 @@ def tiny(monkeypatch, make_config):
     return functools.partial(make_config, model__backbone="dinov2_small", train__steps=2)
 
 
-@pytest.mark.usefixtures("full_precision")
-@pytest.mark.parametrize("name", ["dinov2_small", pytest.param("vit_b16", marks=pytest.mark.full)])
-def test_pretrained_features_equal_the_references(name):
+def features_of_the_photos(name, **options):
     variables = initial_variables(ModelSettings(name, hub_weights_or_skip(BACKBONES[name].weights)), 224, seed=0)
     photos = np.stack([photo[100:324, 200:424] for photo in load_sample_images().images])
-    encode = jax.jit(BACKBONES[name].build().apply, static_argnames="train")
-    encoding = encode(variables, evaluation_view(photos, DataSettings()), train=False)
-    for features, (mean, strongest) in zip(np.asarray(encoding.pooled), REFERENCE[name], strict=True):
+    encode = jax.jit(BACKBONES[name].build(**options).apply, static_argnames="train")
+    return np.asarray(encode(variables, evaluation_view(photos, DataSettings()), train=False).pooled)
+
+
+@pytest.mark.usefixtures("full_precision")
+@pytest.mark.parametrize(
+    ("name", "on_one_cpu"),
+    [("dinov2_small", True), *(pytest.param(name, False, marks=pytest.mark.full) for name in REFERENCE)],
+)
+def test_pretrained_features_equal_the_references(name, on_one_cpu):
+    for features, (mean, strongest) in zip(
+        features_of_the_photos(name, on_one_cpu=on_one_cpu), REFERENCE[name], strict=True
+    ):
         assert features.mean() == pytest.approx(mean, abs=1e-4)
         assert {index: features[index] for index in strongest} == pytest.approx(strongest, abs=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("full_precision")
+def test_siglips_logits_equal_those_of_transformers():
+    texts = ["this is a photo of a temple", "A Desk-Lamp, (LED); 40 W!", "  crème   brûlée_2 ", "very " * 70 + "long"]
+    features = unit_length(features_of_the_photos("siglip_base", on_one_cpu=True))
+    model = ModelSettings("siglip_base", BACKBONES["siglip_base"].weights)
+    expected = [[9.495, -7.683, -7.971, 1.353], [-0.502, -5.522, -1.049, 3.707]]
+    np.testing.assert_allclose(features @ embed_texts(model, texts, lambda count: None).T, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(("name", "width", "grid"), [("vit_b16", 768, 7), ("dinov2_base", 768, 8)])

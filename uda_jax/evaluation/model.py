@@ -38,11 +38,11 @@ class Forward:
     """
 
     def __init__(self, stored: StoredModel, precision: str | None = None, *, runs_here: bool = False) -> None:
-        for kind, name, known in (
-            ("classifier is your own method", stored.classifier, METHODS),
-            *(("backbone is your own", name, BACKBONES) for name in stored.config["model.backbone"].split("+")),
+        for kind, name, is_known in (
+            ("classifier is your own method", stored.classifier, stored.classifier in METHODS),
+            *(("backbone is your own", it, it in BACKBONES) for it in stored.config["model.backbone"].split("+")),
         ):
-            if name not in known:
+            if not is_known:
                 raise InputError(
                     f"The run's {kind}, {name}. Pass the --config file that defines it. "
                     "In Python, import the module that defines it first."

@@ -132,7 +132,9 @@ class Consensus(Classifier):
 
     def describe_round(self) -> RoundSummary:
         figures = {"trust": self.trust.value, "confidence": self.confidence.value.mean()}
-        names = {"names_weight": self.get_variable(STATE, "names_weight")} if self.uses_names else {}
+        names: dict[str, jax.Array] = (
+            {"names_weight": self.get_variable(STATE, "names_weight")} if self.uses_names else {}
+        )
         return RoundSummary(figures | names, self.labels.value)
 
     def loss(self, record: Record) -> dict[str, Term]:

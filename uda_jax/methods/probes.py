@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
 
 from uda_jax.losses.rows import directions
 from uda_jax.methods.voting import within_class_covariance
@@ -25,7 +26,7 @@ class Probes(NamedTuple):
     shares: jax.Array  # `[classes]`, the target's class shares that the shift was computed with.
 
 
-def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior: jax.Array | None = None) -> Probes:
+def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior: ArrayLike | None = None) -> Probes:
     """Fits a ridge regression to the source's one-hot labels `known`, and applies it to the target in two ways.
 
     With `s̄`, `t̄` and `ȳ` the means over all images, and `μ_k` the source's mean of class `k`:
@@ -40,7 +41,7 @@ def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior:
     middle, frequencies = source.mean(axis=0, keepdims=True), known.mean(axis=0, keepdims=True)
     rows = directions(source - middle)
     weights = jnp.linalg.solve(rows.T @ rows + _RIDGE * jnp.eye(rows.shape[1]), rows.T @ (known - frequencies))
-    shares = estimated_shares(source, known, target) if prior is None else prior
+    shares = estimated_shares(source, known, target) if prior is None else jnp.asarray(prior)
     shift = target.mean(axis=0, keepdims=True) - shares[None] @ _class_means(source, known)
     plain, centred = (directions(it - middle) @ weights + frequencies for it in (target, target - shift))
     return Probes(plain, centred, shares)

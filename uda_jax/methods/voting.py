@@ -184,7 +184,7 @@ def _shift_towards_prior(logits: jax.Array, prior: jax.Array, balance: ArrayLike
 
     def corrected(_: int, bias: jax.Array) -> jax.Array:
         shares = jax.nn.softmax(logits + log_prior + bias).mean(axis=0, keepdims=True)
-        return balance * (bias + log_prior - jnp.log(shares + _TINY))
+        return jnp.multiply(balance, bias + log_prior - jnp.log(shares + _TINY))
 
     return logits + log_prior + jax.lax.fori_loop(0, 4, corrected, jnp.zeros_like(log_prior))
 

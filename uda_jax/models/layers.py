@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class Encoding(NamedTuple):
@@ -88,8 +89,8 @@ class Bottleneck(nn.Module):
         return features if self.bare else nn.relu(batch_norm(train, name="norm")(features, mask=mask))
 
 
-def unit_length(rows: jax.Array) -> jax.Array:
-    return rows / jnp.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+def unit_length(rows: jax.Array | np.ndarray) -> jax.Array:
+    return jnp.divide(rows, jnp.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))
 
 
 def linear(width: int, **options: Any) -> nn.Dense:

@@ -30,7 +30,7 @@ def token_numbers(weights: str, texts: Sequence[str], length: int) -> np.ndarray
 
     path = locate(weights, _REMEDY, _TOKENIZER_FILE)
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(path)
+        tokenizer: Any = tokenizers.Tokenizer.from_file(path)
         # From its release 1.0 on, the library needs this step. The transformers library still requires an older one.
         tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # The library raises plain exceptions.
