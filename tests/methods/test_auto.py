@@ -6,7 +6,7 @@ import pytest
 
 from tests.methods.test_consensus import CLASSES, domains
 from tests.support import SHARED_DATA, hub_weights_or_skip
-from uda_jax import train_and_evaluate
+from uda_jax import load, train_and_evaluate
 from uda_jax.evaluation.harm import harm_warnings
 from uda_jax.evaluation.summary import lines_of
 from uda_jax.losses.rows import directions
@@ -62,6 +62,22 @@ def test_it_votes_on_clusters_and_leaves_mixed_domains_alone(tmp_path, shift, ca
     assert result["chosen"]["candidate"] == candidate
     assert (result["chosen"]["evidence"]["trust"] > 0) == (shift > 0)
     assert result["accuracy"]["selected"] > 0.98
+
+
+@full
+def test_if_it_adapts_nothing_its_model_is_that_of_source_only(tmp_path):
+    features = domains(shift=0)
+    for method in ("auto", "source_only"):
+        run(tmp_path, features, method)
+    found, expected = (load(tmp_path / it).predict(features[2]).probabilities for it in ("auto", "source_only"))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@full
+def test_a_target_of_nearly_one_class_keeps_its_rare_images(tmp_path):
+    result = run(tmp_path, domains((190, 2, 2, 2, 2, 2), shift=1.0, width=40))
+    assert result["chosen"]["evidence"]["one_class_dominates"]
+    assert result["scores"]["balanced_accuracy"] > 0.9
 
 
 @full

@@ -21,12 +21,14 @@ _EVIDENCE = ("candidate", "vote_overturns", "centring_overturns", "one_class_dom
 
 _VOTE_MAY_OVERTURN = 0.05
 _CENTRING_MAY_OVERTURN = 0.5  # Halfway between agreeing with the unadapted network and guessing.
-_DOMINANT = 1 / 3  # A class that dominates the target gets at least this share of the network's predictions.
+# A class dominates the target if its predicted share has gone this far from its share of the source towards 1.
+_DOMINANT = 0.4
 _SHARPNESS = 10.0  # It turns a probe's scores into logits.
 
 
 class Auto(Consensus):
     section = "consensus"
+    starts_as_baseline = True  # So if it adapts nothing, it gives the model that `source_only` would.
 
     def setup(self) -> None:
         super().setup()
@@ -55,6 +57,8 @@ class Auto(Consensus):
         candidate = jnp.select(rules, [_NONE, _CONSENSUS, _CENTRED], _NONE)
 
         blended = (2 * jax.nn.softmax(centred) + jax.nn.softmax(network)) / 3
+        # The vote is nearly certain of every image. The blend lets the other two overrule it where they are sure.
+        voted = jnp.where(dominated, voted, (2 * voted + 3 * blended) / 5)
         evidence = dict(zip(_EVIDENCE, jnp.array([candidate, by_vote, by_centring, dominated], float), strict=True))
         state |= {"trust": jnp.where(candidate == _NONE, 0, state["trust"]), "evidence": evidence}
         return jnp.where(candidate == _CONSENSUS, voted, blended), state
@@ -78,7 +82,7 @@ class Auto(Consensus):
 def _one_class_dominates(logits: jax.Array, estimated: jax.Array, in_source: jax.Array) -> jax.Array:
     """A shift can also make a network favour one class, so the `estimated` class shares must agree."""
     predicted = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0)
-    return jnp.any((predicted >= jnp.maximum(_DOMINANT, 2 * in_source)) & (estimated >= 1.5 * in_source))
+    return jnp.any((predicted >= in_source + _DOMINANT * (1 - in_source)) & (estimated >= 1.5 * in_source))
 
 
 def _reason(candidate: int, by_vote: float, by_centring: float, dominated: float) -> str:

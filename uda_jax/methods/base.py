@@ -233,6 +233,7 @@ class Classifier(Method):
     """
 
     provides: ClassVar[frozenset[str]] = frozenset({"features", "logits", "head"})
+    starts_as_baseline: ClassVar[bool] = False  # Private. Whether its random weights are those of `source_only`.
 
     @classmethod
     def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
