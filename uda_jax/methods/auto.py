@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary
 from uda_jax.methods.consensus import Consensus
-from uda_jax.methods.probes import linear_probes, overturned
+from uda_jax.methods.probes import Probes, linear_probes, overturned
 
 CANDIDATES = ("source_only", "centred", "consensus")
 _NONE, _CENTRED, _CONSENSUS = range(3)
@@ -23,6 +23,7 @@ _VOTE_MAY_OVERTURN = 0.05
 _CENTRING_MAY_OVERTURN = 0.5  # Halfway between agreeing with the unadapted network and guessing.
 # A class dominates the target if its predicted share has gone this far from its share of the source towards 1.
 _DOMINANT = 0.4
+_SIGNIFICANT = 1.0  # By Akaike's criterion, one more parameter must add this much to the log-likelihood.
 _SHARPNESS = 10.0  # It turns a probe's scores into logits.
 
 
@@ -48,7 +49,7 @@ class Auto(Consensus):
         """
         known, network = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), outputs.target.logits
         probes = linear_probes(outputs.source.extras, known, outputs.target.extras, self.class_prior)
-        dominated = _one_class_dominates(network, probes.shares, known.mean(axis=0)) & (self.class_prior is None)
+        dominated = _one_class_dominates(network, probes, known.mean(axis=0))
         voted, state = self.voted(outputs, jnp.where(dominated, 0, self.settings.balance))
         centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(outputs.target.extras)
         by_vote = overturned(jnp.where(dominated, network, centred), voted.argmax(axis=1))
@@ -79,10 +80,11 @@ class Auto(Consensus):
         return {"candidate": CANDIDATES[int(candidate)], "reason": reason, "evidence": shown}
 
 
-def _one_class_dominates(logits: jax.Array, estimated: jax.Array, in_source: jax.Array) -> jax.Array:
-    """A shift can also make a network favour one class, so the `estimated` class shares must agree."""
+def _one_class_dominates(logits: jax.Array, probes: Probes, in_source: jax.Array) -> jax.Array:
+    """A shift can also make a network favour one class, so the estimated shares must agree, and be significant."""
     predicted = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0)
-    return jnp.any((predicted >= in_source + _DOMINANT * (1 - in_source)) & (estimated >= 1.5 * in_source))
+    favoured = predicted >= in_source + _DOMINANT * (1 - in_source)
+    return jnp.any(favoured & (probes.shares >= 1.5 * in_source)) & (probes.support > _SIGNIFICANT)
 
 
 def _reason(candidate: int, by_vote: float, by_centring: float, dominated: float) -> str:

@@ -24,6 +24,7 @@ class Probes(NamedTuple):
     plain: jax.Array  # For the target's features as they are.
     centred: jax.Array  # For the target's features less the shift between the domains.
     shares: jax.Array  # `[classes]`, the target's class shares that the shift was computed with.
+    support: jax.Array  # How strongly the means speak for other shares than the source's. See `estimated_shares`.
 
 
 def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior: ArrayLike | None = None) -> Probes:
@@ -41,13 +42,13 @@ def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior:
     middle, frequencies = source.mean(axis=0, keepdims=True), known.mean(axis=0, keepdims=True)
     rows = directions(source - middle)
     weights = jnp.linalg.solve(rows.T @ rows + _RIDGE * jnp.eye(rows.shape[1]), rows.T @ (known - frequencies))
-    shares = estimated_shares(source, known, target) if prior is None else jnp.asarray(prior)
+    shares, support = estimated_shares(source, known, target) if prior is None else (jnp.asarray(prior), jnp.zeros(()))
     shift = target.mean(axis=0, keepdims=True) - shares[None] @ _class_means(source, known)
     plain, centred = (directions(it - middle) @ weights + frequencies for it in (target, target - shift))
-    return Probes(plain, centred, shares)
+    return Probes(plain, centred, shares, support)
 
 
-def estimated_shares(source: jax.Array, known: jax.Array, target: jax.Array) -> jax.Array:
+def estimated_shares(source: jax.Array, known: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Estimates the target's class shares from the difference `D` between the two domains' means.
 
     Other class shares can move the mean only within the span of the class means, but a domain shift moves it in any
@@ -57,7 +58,8 @@ def estimated_shares(source: jax.Array, known: jax.Array, target: jax.Array) -> 
         D = δ + Mᵀ (π − ȳ),    δ ~ N(0, σ² I),    π − ȳ ~ N(0, τ² I)
 
     The rows of `M` are the centred class means. `σ²` is the mean square of `D` outside their span, and `τ²` has the
-    greatest likelihood on a grid. The result is the posterior mean of `π`, without its negative entries.
+    greatest likelihood on a grid. It returns the posterior mean of `π`, without its negative entries, and the logarithm
+    of the ratio between that likelihood and the one for `τ² = 0`.
     """
     classes, width = known.shape[1], source.shape[1]
     scatter = within_class_covariance(source, known)
@@ -74,9 +76,10 @@ def estimated_shares(source: jax.Array, known: jax.Array, target: jax.Array) -> 
 
     grid = jnp.append(0, jnp.geomspace(1e-3, 1, 30)) / classes
     variances = of_shift + jnp.outer(grid, lengths**2)
-    best = jnp.argmin(jnp.sum(jnp.log(variances) + inside[None] ** 2 / variances, axis=1))
+    likelihoods = -jnp.sum(jnp.log(variances) + inside[None] ** 2 / variances, axis=1) / 2
+    best = likelihoods.argmax()
     shares = (known.mean(axis=0) + left @ (grid[best] * lengths / variances[best] * inside)).clip(min=0)
-    return shares / shares.sum()
+    return shares / shares.sum(), likelihoods[best] - likelihoods[0]
 
 
 def overturned(scores: jax.Array, labels: jax.Array) -> jax.Array:
