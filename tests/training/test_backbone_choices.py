@@ -62,7 +62,7 @@ def test_auto_takes_the_best_backbone_that_it_has_time_for_and_keeps_it(
     ("changes", "message"),
     [
         ({"model__backbone": "auto", "model__weights": "mine.safetensors"}, "belongs to one backbone"),
-        ({"model__backbone": "small_cnn+lenet"}, "cannot be trained"),
+        ({"model__backbone": "small_cnn+lenet", "model__freeze_backbone": False}, "cannot be trained"),
         ({"model__backbone": "lenet+lenet"}, "each once"),
         ({"model__lora_rank": 4}, "is for transformers"),
         ({"method": "zero_shot"}, "Set model.backbone=siglip_base"),

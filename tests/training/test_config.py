@@ -36,9 +36,17 @@ def test_the_paper_configs_weights_follow_the_backbone(overrides, weights):
     assert resolved("scda_office31", **overrides)["model.weights"] == weights
 
 
+def test_bfloat16_instructions_are_used_only_for_a_frozen_transformer(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr("uda_jax.models.precision.cpu_has_bfloat16", lambda: True)
+    changes = {}, {"model.backbone": "resnet18"}, {"model.lora_rank": "4"}
+    assert [resolved("custom", **each)["train.precision"] for each in changes] == ["bfloat16", "float32", "float32"]
+
+
 @pytest.mark.parametrize(("backend", "precision"), [("cpu", "float32"), ("gpu", "bfloat16"), ("tpu", "bfloat16")])
 def test_precision_follows_the_hardware_unless_a_run_resumes(monkeypatch, backend, precision):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr("uda_jax.models.precision.cpu_has_bfloat16", lambda: False)
     assert resolved("custom")["train.precision"] == precision
     assert resolved("custom", stored={"train.precision": "float32"})["train.precision"] == "float32"
 

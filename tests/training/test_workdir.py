@@ -48,6 +48,8 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
         "accuracy": {"last": history[-1], "selected": selected, "oracle": max(history)},
         "selection": {"validator": "auto", "step": 6, "score": log[-1]["validator/bnm"]},
         "scores": result["scores"] | {"images": 39, "accuracy": selected},
+        "chosen": None,
+        "zero_shot_accuracy": None,
         "warnings": result["warnings"],
     }
     stored = json.loads((workdir / "config.json").read_text())
