@@ -61,7 +61,7 @@ def test_the_commands_on_own_data_run(tmp_path, monkeypatch):
     for words in training:
         assert main([*words, *SHRUNK]) == 0, words
     for name in ("NAME", "a2w", "scda", "pfan"):
-        shutil.copytree("runs/custom-consensus-studio-field-seed0", f"runs/{name}")
+        shutil.copytree("runs/custom-auto-studio-field-seed0", f"runs/{name}")
     afterwards = [words for words in COMMANDS if is_on_own_data(words) and words not in training]
     assert {words[0] for words in afterwards} == {"predict", "report", "export"}
     for words in afterwards:

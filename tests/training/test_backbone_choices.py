@@ -26,11 +26,11 @@ def assert_it_predicts_as_in_the_run(workdir, target):
 
 @full
 def test_joined_backbones_share_the_cache_of_their_parts(make_config, folders, tmp_path, capsys):
-    train_and_evaluate(make_config(model__freeze_backbone=True), tmp_path / "alone")
-    capsys.readouterr()
-    train_and_evaluate(make_config(model__freeze_backbone=True, model__backbone="small_cnn+lenet"), tmp_path / "run")
-    output = capsys.readouterr().err
-    assert ("(lenet)" in output, "(small_cnn)" in output) == (True, False)
+    extracted = []
+    for name, backbone in (("other", "lenet+small_cnn"), ("run", "small_cnn+lenet")):
+        train_and_evaluate(make_config(model__freeze_backbone=True, model__backbone=backbone), tmp_path / name)
+        extracted.append("Features of" in capsys.readouterr().err)
+    assert extracted == [True, False]
     assert_it_predicts_as_in_the_run(tmp_path / "run", folders[1])
 
 

@@ -80,6 +80,16 @@ def test_two_hosts_go_back_to_an_earlier_checkpoint_and_one_writes_the_report(ma
 
 
 @full
+def test_no_host_polls_the_preemption_service_after_it_is_shut_down(make_config, launch, tmp_path):
+    slow_exit = """
+import atexit, time
+from jax._src.distributed import global_state
+atexit.register(lambda: global_state.preemption_sync_manager.shutdown() or time.sleep(1))
+"""
+    succeed(launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=slow_exit))
+
+
+@full
 def test_each_host_extracts_its_share_of_the_features(make_config, launch, tmp_path):
     config = make_config(model__freeze_backbone=True)
     outputs = succeed(launch.two_hosts(config, tmp_path / "two", devices=1))

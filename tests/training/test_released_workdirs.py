@@ -28,7 +28,8 @@ def run_first_release(launch, tmp_path):
 
     def run(config, workdir):
         config = config.to_dict()
-        del config["fixmatch"], config["train"]["checkpoint_minutes"]
+        del config["fixmatch"], config["train"]["checkpoint_minutes"], config["consensus"]["class_names"]
+        del config["data"]["class_descriptions"], config["model"]["lora_rank"]
         launch.one(config, workdir, PYTHONPATH=str(folder)).ends_with(0)
 
     return run

@@ -5,6 +5,7 @@ exist on a single host, it ignores Ctrl-C, and it catches SIGTERM, so a run that
 """
 
 import _thread
+import atexit
 import contextlib
 import os
 import signal
@@ -80,6 +81,8 @@ def pass_sigterm_on_to_python() -> None:
 
     if _uses_service():
         threading.Thread(target=watch, daemon=True).start()
+        # A poll aborts the process once JAX has begun to shut the service down. This hook runs before JAX's own.
+        atexit.register(_polling.acquire, timeout=5)
     elif jax.distributed.is_initialized():
         signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
