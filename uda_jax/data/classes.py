@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
-from uda_jax.data.domain import Domain, Domains
+from uda_jax.data.domain import UNKNOWN, Domain, Domains
 from uda_jax.errors import InputError, first_few
 
 _log = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def aligned(
-    sources: Sequence[Domain], target: Domain, test: Domain | None, known_classes: Sequence[str] = ()
+    sources: Sequence[Domain], target: Domain, test: Domain | None, known_classes: Sequence[str], has_unknown: bool
 ) -> Domains:
     """Gives all the domains the same classes, with the same spelling.
 
     The sources decide which classes there are, and the first source that has a class decides how it is spelt. If there
-    are no sources, the classes are `known_classes`.
+    are no sources, the classes are `known_classes`. With `has_unknown`, the target's other labels become `UNKNOWN`.
     """
     classes = [] if sources else list(known_classes)
     spelt = []
@@ -70,9 +70,16 @@ def aligned(
                 " and ".join(names),
             )
 
-    domains = Domains(spelt, _respelt(target, classes), test and _respelt(test, classes), classes)
+    if has_unknown and (name := matcher(classes)(UNKNOWN)):
+        raise InputError(
+            f"data.unknown_classes labels images of no class as {UNKNOWN}, but the source has a class named {name}. "
+            "Rename that class, or unset data.unknown_classes."
+        )
+    other = UNKNOWN if has_unknown else None
+    target, test = _respelt(target, classes, other), test and _respelt(test, classes, other)
+    domains = Domains(spelt, target, test, classes, has_unknown)
     for domain in filter(None, (domains.target, domains.test)):
-        if unmatched := set(filter(None, domain.labels)) - set(classes):
+        if unmatched := set(filter(None, domain.labels)) - set(domains.predicted_classes):
             _log.warning(
                 "These classes of %s match no source class, so their %d images get no score: %s",
                 domain.name,
@@ -82,10 +89,10 @@ def aligned(
     return domains
 
 
-def _respelt(domain: Domain, classes: Sequence[str]) -> Domain:
+def _respelt(domain: Domain, classes: Sequence[str], other: str | None = None) -> Domain:
     match = matcher(classes)
     names = {*filter(None, domain.labels), *domain.classes}
-    spelling: dict[str | None, str] = {name: match(name) or name for name in names}
+    spelling: dict[str | None, str] = {name: match(name) or other or name for name in names}
     labels = tuple(spelling.get(label) for label in domain.labels)
     return dataclasses.replace(domain, labels=labels, classes=[spelling[name] for name in domain.classes])
 

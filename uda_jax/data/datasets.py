@@ -14,6 +14,7 @@ from uda_jax.data.benchmarks.load import Splits, locate_digits, locate_domainnet
 from uda_jax.data.benchmarks.photos import IMAGECLEF, OFFICE31, OFFICE_HOME, list_imageclef, list_office
 from uda_jax.data.classes import aligned
 from uda_jax.data.domain import Domain, Domains
+from uda_jax.data.labelled import locate_labelled
 from uda_jax.data.listing import unreadable
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError, first_few, unknown
@@ -47,7 +48,7 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
     if settings.source.strip():
         known_classes = ()
     if settings.dataset not in _BENCHMARKS:
-        sources = _once_each(own_data.source_names(settings))
+        sources = _once_each(own_data.split_names(settings.source))
         prepare = (own_data if settings.has_images else feature_files).locate(settings, sources, known_classes)
     else:
         benchmark = _BENCHMARKS[settings.dataset]
@@ -60,13 +61,16 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
         wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
         prepare = benchmark.locate(settings, wanted, seed)
 
+    with_labelled = locate_labelled(settings)
+
     def finish() -> Domains:
         parts = prepare()
         problems = sorted({problem for part in parts for problem in part.unreadable})
         if problems and not settings.skip_unreadable:
             raise unreadable(problems)
         target, *test = parts[len(sources) :]
-        return aligned(parts[: len(sources)], target, next(iter(test), None), known_classes)
+        roles = parts[: len(sources)], target, next(iter(test), None)
+        return with_labelled(aligned(*roles, known_classes, settings.unknown_classes))
 
     return finish
 

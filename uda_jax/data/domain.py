@@ -11,6 +11,8 @@ import numpy as np
 from uda_jax.data.cache import digest
 from uda_jax.data.rows import StoredRows, concatenated
 
+UNKNOWN = "unknown"  # With `data.unknown_classes`, the label of an image that belongs to no source class.
+
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
@@ -27,7 +29,7 @@ class Domain:
         """A hash of the images' content. It does not depend on their names or labels."""
         return digest(list(self.hashes))
 
-    def selection(self, indices: Sequence[int]) -> "Domain":
+    def selection(self, indices: Sequence[int] | np.ndarray) -> "Domain":
         return dataclasses.replace(
             self,
             pixels=self.pixels.selection(indices),
@@ -56,22 +58,20 @@ class Domains:
     target: Domain  # An image may have no label, or one that is not among `classes`.
     test: Domain | None
     classes: Sequence[str]
+    has_unknown: bool = False  # If set, every label that is not among `classes` is `UNKNOWN`.
+    labelled: Domain | None = None  # The target images whose labels may train. They have none in `target` and `test`.
+
+    @property
+    def predicted_classes(self) -> list[str]:
+        """The labels that the model can give."""
+        return [*self.classes, *[UNKNOWN] * self.has_unknown]
 
     @functools.cached_property
     def source(self) -> Domain:
         """All the sources joined into one domain. In a run without sources, it has no rows."""
         if not self.sources:
             return Domain("no source", self.target.pixels.selection(np.empty(0, int)), (), (), ())
-        first, *others = parts = self.sources
-        if not others:
-            return first
-        return Domain(
-            name=", ".join(part.name for part in parts),
-            pixels=concatenated([part.pixels for part in parts]),
-            paths=[path for part in parts for path in part.paths],
-            labels=[label for part in parts for label in part.labels],
-            hashes=[text for part in parts for text in part.hashes],
-        ).in_content_order()
+        return joined(self.sources) if len(self.sources) > 1 else self.sources[0]
 
     @property
     def scored(self) -> Domain:
@@ -86,7 +86,19 @@ class Domains:
 
     @property
     def unreadable(self) -> list[str]:
-        return sorted({problem for domain in self.by_role.values() for problem in domain.unreadable})
+        parts = filter(None, [*self.by_role.values(), self.labelled])
+        return sorted({problem for domain in parts for problem in domain.unreadable})
+
+
+def joined(parts: Sequence[Domain]) -> Domain:
+    return Domain(
+        name=", ".join(part.name for part in parts),
+        pixels=concatenated([part.pixels for part in parts]),
+        paths=[path for part in parts for path in part.paths],
+        labels=[label for part in parts for label in part.labels],
+        hashes=[text for part in parts for text in part.hashes],
+        unreadable=[problem for part in parts for problem in part.unreadable],
+    ).in_content_order()
 
 
 def content_hash(content: bytes) -> str:

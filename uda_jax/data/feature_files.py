@@ -47,7 +47,7 @@ def locate(
     if len(widths := {file.rows.shape[1]: file.name for file in files}) > 1:
         found = " and ".join(f"{width} in {name}" for width, name in widths.items())
         raise InputError(f"The features' widths differ: {found}. Compute them all with one network.")
-    return functools.partial(list, map(_as_domain, files))
+    return functools.partial(list, map(as_domain, files))
 
 
 def read_features(key: str, name: str | os.PathLike[str]) -> FeatureFile:
@@ -93,7 +93,7 @@ def _texts(array: np.ndarray, count: int) -> list[str]:
     return [(it.decode() if isinstance(it, bytes) else str(it)).strip() for it in array.ravel().tolist()]
 
 
-def _as_domain(file: FeatureFile) -> Domain:
+def as_domain(file: FeatureFile) -> Domain:
     hashes = [content_hash(row.tobytes()) for row in file.rows]
     entry = built(cache_entry("given_features", hashes), lambda folder: np.save(folder / ROWS_FILE, file.rows))
     return Domain(file.name, stored_rows(entry), file.paths, file.labels, hashes).in_content_order()

@@ -77,8 +77,14 @@ def as_text(content: bytes) -> str:
 
 
 def list_lines(path: Location, root: Location | None, *, needs_labels: bool) -> Listing:
-    """Lists the images that the file at `path` names. If none is at its stated path, it searches below `root`."""
-    lines = read_list(folder_at(path.parent), path.name)
+    """Lists the images that the file at `path` names."""
+    return listing_of_lines(path, read_list(folder_at(path.parent), path.name), root, needs_labels=needs_labels)
+
+
+def listing_of_lines(
+    path: Location, lines: Sequence[Line], root: Location | None, *, needs_labels: bool = False
+) -> Listing:
+    """Finds the images of some lines of the list at `path`. If none is where it says, it searches below `root`."""
     lines = [line for line in lines if not posixpath.basename(line.path).startswith(".")]
     store = ListedFiles(path.parent)
     names_in = functools.cache(functools.partial(_names_by_spelling, store))

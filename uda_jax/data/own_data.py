@@ -16,9 +16,9 @@ from uda_jax.files import Location, located
 TFDS = "tfds:"
 
 
-def source_names(settings: DataSettings) -> list[str]:
-    """Splits `data.source` at its commas, except for commas that are part of an existing file's or folder's name."""
-    pieces, names = settings.source.split(","), []
+def split_names(setting: str) -> list[str]:
+    """Splits a setting at its commas, except for commas that are part of an existing file's or folder's name."""
+    pieces, names = setting.split(","), []
     while pieces:
         joined = (",".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1))
         name = next((name for name in joined if os.path.exists(os.path.expanduser(name))), pieces[0].strip())
@@ -61,7 +61,7 @@ def list_target(
 
     `numbering` maps each numeric label in the sources' lists to the name of its class.
     """
-    listing, written_out = _listing(key, name, root)
+    listing, written_out = listing_of(key, name, root)
     if written_out:
         return lists.label_target(listing, classes, numbering)
     return folders.label_by_known_classes(listing, classes)
@@ -69,7 +69,7 @@ def list_target(
 
 def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing], dict[str, str]]:
     """Lists and labels the sources. Also returns the class name of each numeric label, if their lists agree on it."""
-    listings = [_listing("data.source", name, root) for name in names]
+    listings = [listing_of("data.source", name, root) for name in names]
     numberings = [lists.folders_behind_numbers(listing) for listing, _ in listings]
     # If all the images are in one folder, its name may be something like `images` rather than a class.
     numberings = [numbering if len(numbering) > 1 else {} for numbering in numberings]
@@ -86,7 +86,7 @@ def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing]
     return labelled, agreed
 
 
-def _listing(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
+def listing_of(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
     """Lists the images at `name`. Also returns True if it states their labels, and False if folders must give them."""
     if name.lower().startswith(TFDS):
         from uda_jax.data.tfds_datasets import list_dataset  # tfds is slow to import.

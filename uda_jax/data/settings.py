@@ -27,6 +27,8 @@ class DataSettings:
     class_descriptions: str = ""
     skip_unreadable: bool = False
     stream: bool = False
+    unknown_classes: bool = False
+    target_labelled: str = ""
 
     @property
     def has_images(self) -> bool:

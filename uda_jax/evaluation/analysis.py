@@ -5,7 +5,6 @@ import zipfile
 
 import numpy as np
 from PIL import Image
-from scipy import special
 
 from uda_jax.data.domain import Domains
 from uda_jax.errors import InputError
@@ -48,25 +47,25 @@ class Analysis:
     uncertain_pixels: np.ndarray  # Empty if the run was given features instead of images.
 
     @classmethod
-    def of(cls, domains: Domains, logits: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
-        """Builds the analysis from the `logits` of the scored images and the validation `sample`.
+    def of(cls, domains: Domains, probabilities: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
+        """Builds the analysis from the `probabilities` of the scored images and the validation `sample`.
 
         `target_indices` gives the position in the target of each image in `sample.target`.
         """
-        scored, confidence = domains.scored, special.softmax(logits, axis=1).max(axis=1)
+        scored, confidence = domains.scored, probabilities.max(axis=1)
         uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
         num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
         side, has_images = min(_THUMBNAIL_SIDE, scored.pixels.shape[1]), len(scored.pixels.row_shape) == 3
         thumbnails = [Image.fromarray(it).resize((side, side)) for it in scored.pixels[uncertain] if has_images]
         return cls(
-            predicted=logits.argmax(axis=1).astype(np.int32),
+            predicted=probabilities.argmax(axis=1).astype(np.int32),
             confidence=confidence,
-            labels=positions(scored.labels, domains.classes),
+            labels=positions(scored.labels, domains.predicted_classes),
             source_features=sample.source.features[:_POINTS],
             source_labels=sample.source_labels[:_POINTS],
             target_features=sample.target.features[:_POINTS],
             target_predicted=sample.target.logits[:_POINTS].argmax(axis=1),
-            target_labels=positions(domains.target.labels, domains.classes)[target_indices[:_POINTS]],
+            target_labels=positions(domains.target.labels, domains.predicted_classes)[target_indices[:_POINTS]],
             probes=scored.pixels[: num_probes * has_images],
             uncertain=uncertain,
             uncertain_paths=np.array([scored.paths[row] for row in uncertain]),

@@ -47,8 +47,8 @@ This model has {num_classes} classes and a {backbone} backbone. It was trained b
 ## Limits
 
 - The model is meant for images that resemble the unlabelled images above.
-- It assigns one of its classes to every image, even to an image that belongs to none of them.
-- Its probabilities are uncalibrated. After adaptation, a model's confidence is usually higher than its accuracy.
+- {rejection}
+- {calibration}
 {warnings}
 ## Files
 
@@ -120,7 +120,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
         "mean": IMAGENET_MEAN,
         "std": IMAGENET_STD,
     }
-    description = {"format_version": FORMAT_VERSION, "classes": stored.classes, "preprocessing": preprocessing}
+    description = {"format_version": FORMAT_VERSION, "classes": stored.predicted_classes}
+    description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
     description["settings"] = {key: it for key, it in stored.config.items() if key.startswith(f"{stored.classifier}.")}
 
@@ -205,6 +206,12 @@ def _card(run: FinishedRun, forward: Forward, onnx: bool) -> str:
         backbone=_as_code(stored.config["model.backbone"]),
         weights=_as_code(stored.config["train.start_from"] or stored.config["model.weights"]),
         num_classes=len(stored.classes),
+        rejection="Its last probability is for `unknown`, which stands for every class that it was not trained on."
+        if stored.head and stored.head.rejector
+        else "It assigns one of its classes to every image, even to an image that belongs to none of them.",
+        calibration="Its probabilities were calibrated without labels, so they are only an estimate."
+        if stored.head
+        else "Its probabilities are uncalibrated. After adaptation, confidence is usually higher than accuracy.",
         version=uda_jax.__version__,
         seed=result["seed"],
         results="\n".join(f"- {line}" for line in results),

@@ -19,8 +19,9 @@ from uda_jax.data.feature_files import checked_rows, read_features
 from uda_jax.data.new_images import NewImage, decoded, list_new_images, pixels_of
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
+from uda_jax.evaluation.head import Head
 from uda_jax.evaluation.inference import ROWS_PER_DEVICE, for_inference, map_on_cores
-from uda_jax.evaluation.model_file import StoredModel, Variables, read_model
+from uda_jax.evaluation.model_file import HEAD, StoredModel, Variables, read_model
 from uda_jax.evaluation.predictions import Predictions
 from uda_jax.files import located
 from uda_jax.methods.base import Outputs, Sizes
@@ -57,12 +58,14 @@ class Forward:
             stored.section(METHODS[stored.classifier].Settings, section_of(stored.classifier)),
         )
         sizes = Sizes(len(stored.classes), stored.num_targets, model.bottleneck, model.discriminator)
-        self._network = Network(None if stored.frozen_backbone else self._backbone, (classifier,), sizes)
+        self._is_frozen = model.freeze_backbone
+        self._network = Network(None if self._is_frozen else self._backbone, (classifier,), sizes)
 
     @property
     def weights(self) -> Variables:
-        """All of the model's Flax variables. Those of a frozen backbone are merged in under `backbone`."""
-        frozen, trained = self.stored.frozen_backbone, self.stored.variables
+        """All of the model's Flax variables. A frozen backbone's are merged in under `backbone`, and so is the head."""
+        frozen, head = self.stored.frozen_backbone, self.stored.head
+        trained = self.stored.variables | ({HEAD: head.as_arrays()} if head else {})
         return trained | {name: trained.get(name, {}) | {"backbone": held} for name, held in frozen.items()}
 
     def on_batches(self, function: Callable[..., Any]) -> Callable[[np.ndarray], Any]:
@@ -83,11 +86,15 @@ class Forward:
         return on_padded
 
     def __call__(self, weights: Variables, pixels: jax.Array) -> dict[str, jax.Array]:
-        outputs = self._outputs(weights, evaluation_view(pixels, self.data))
-        return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
+        outputs, for_head = self._outputs(weights, evaluation_view(pixels, self.data))
+        if HEAD not in weights:
+            return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
+        with jax.default_matmul_precision("highest"):
+            head = Head.from_arrays(jax.tree.map(jnp.asarray, weights[HEAD]))
+            return {"probabilities": head.probabilities(for_head, outputs.logits), "features": outputs.features}
 
     def explained(self, weights: Variables, views: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the probabilities, and each image's activation map for its predicted class.
+        """Returns the uncalibrated probabilities, and each image's activation map for its predicted class.
 
         `views` are normalised images. The activation map is the backbone's last feature maps multiplied by the gradient
         of the largest logit. For a backbone that ends in average pooling, this equals Grad-CAM.
@@ -106,33 +113,36 @@ class Forward:
                 return seen[0]
 
             with nn.intercept_methods(with_nudged_maps):
-                logits = self._outputs(weights, views).logits
+                logits = self._outputs(weights, views)[0].logits
             return logits.max(axis=1).sum(), (logits, seen[0].maps)
 
         _, (_, shape) = jax.eval_shape(best_logits, jnp.zeros(()))
         gradient, (logits, maps) = jax.grad(best_logits, has_aux=True)(jnp.zeros(shape.shape))
         return jax.nn.softmax(logits), jax.nn.relu(jnp.sum(gradient * maps, axis=-1))
 
-    def _outputs(self, weights: Variables, inputs: jax.Array) -> Outputs:
+    def _outputs(self, weights: Variables, inputs: jax.Array) -> tuple[Outputs, jax.Array]:
+        """Also returns the features that the head takes."""
         with jax.default_matmul_precision("highest" if self._precision == "float32" else "default"):
-            if frozen := {name: weights[name]["backbone"] for name in self.stored.frozen_backbone}:
+            if self._is_frozen:
+                frozen = {name: weights[name]["backbone"] for name in self.stored.frozen_backbone}
                 encoding: Any = self._backbone.apply(frozen, inputs, train=False)
                 inputs = encoding.pooled
             outputs: Any = self._network.apply(weights, inputs)
-        return outputs
+        return outputs, inputs if self._is_frozen else outputs.features
 
 
 class Model:
     """A trained model. Use `uda_jax.load` to get one.
 
     Attributes:
-        classes: The names of its classes.
+        classes: The names of its classes. If it was trained with `data.unknown_classes`, the last one is `unknown`.
         step: The training step at which its weights were saved.
     """
 
     def __init__(self, stored: StoredModel) -> None:
         forward = Forward(stored, runs_here=True)
-        self.classes, self.step = list(stored.classes), stored.step
+        self.classes, self.step = stored.predicted_classes, stored.step
+        self._is_calibrated, self._has_unknown = stored.head is not None, len(self.classes) > len(stored.classes)
         self._data, self._forward = forward.data, forward.on_batches(forward)
 
     def predict(self, images: NewImage | Iterable[NewImage]) -> Predictions:

@@ -14,12 +14,15 @@ import safetensors
 import safetensors.numpy
 from flax import traverse_util
 
+from uda_jax.data.domain import UNKNOWN
 from uda_jax.errors import InputError, unknown
+from uda_jax.evaluation.head import Head
 from uda_jax.files import Location, atomically, on_disk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no head.
 FILE = "model.safetensors"
 CHECKPOINTS = ("selected", "last")
+HEAD = "head"  # The head's arrays are stored like one more Flax collection.
 _DESCRIBED = ("config", "classes", "num_targets")
 
 Variables = dict[str, Any]  # Flax's collections, as nested dictionaries of NumPy arrays.
@@ -34,6 +37,12 @@ class StoredModel:
     step: int
     variables: Variables
     frozen_backbone: Variables  # Empty if the backbone was trained, because it is then part of `variables`.
+    head: Head | None = None  # Without it, the probabilities are the plain softmax.
+
+    @property
+    def predicted_classes(self) -> list[str]:
+        """The names of the probabilities' columns."""
+        return [*self.classes, *[UNKNOWN] * bool(self.head and self.head.rejector)]
 
     def section(self, kind: type, name: str) -> Any:
         """Returns the config's section `name` as the dataclass `kind`.
@@ -48,10 +57,12 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {path: np.asarray(array, order="C") for path, array in traverse_util.flatten_dict(tree, sep="/").items()}
 
 
-def write_model(folder: Location, selected: StoredModel, last_step: int, last: Variables) -> None:
+def write_model(folder: Location, selected: StoredModel, last: StoredModel) -> None:
     description = {name: getattr(selected, name) for name in _DESCRIBED} | {"host": selected.classifier}
-    description |= {"format_version": FORMAT_VERSION, "steps": {"selected": selected.step, "last": last_step}}
-    arrays = {str(selected.step): selected.variables, str(last_step): last, "frozen": selected.frozen_backbone}
+    description |= {"format_version": FORMAT_VERSION, "steps": {"selected": selected.step, "last": last.step}}
+    arrays = {"frozen": selected.frozen_backbone}
+    for model in (selected, last):
+        arrays[str(model.step)] = model.variables | ({HEAD: model.head.as_arrays()} if model.head else {})
     with atomically(folder / FILE) as scratch:
         scratch.write_bytes(safetensors.numpy.save(flattened(arrays), {"uda_jax": json.dumps(description)}))
 
@@ -77,7 +88,9 @@ def read_model(folder: Location, checkpoint: str = "selected") -> StoredModel:
                     "classifier": description["host"],
                     "step": step,
                 }
-                return StoredModel(**fields, variables=arrays[str(step)], frozen_backbone=arrays.get("frozen", {}))
+                variables = arrays[str(step)]
+                head = Head.from_arrays(variables.pop(HEAD)) if HEAD in variables else None
+                return StoredModel(**fields, variables=variables, frozen_backbone=arrays.get("frozen", {}), head=head)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not from a uda-jax run. Restore it from a copy.") from error
     raise InputError(f"{path} was written by a newer uda-jax. Upgrade uda-jax to open it.")

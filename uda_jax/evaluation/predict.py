@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from uda_jax.data.classes import in_order, matcher
+from uda_jax.data.domain import UNKNOWN
 from uda_jax.data.feature_files import FeatureFile, read_features
 from uda_jax.data.listing import Listing
 from uda_jax.data.new_images import decoded, list_new_images
@@ -54,6 +55,9 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
     if not 0 <= options.min_confidence <= 1:
         raise InputError(f"--min_confidence is {options.min_confidence}. Set it to a probability, such as 0.8.")
     listing = _read_input(model, options.input)
+    if model._has_unknown:
+        labels = [label and (label if label in classes else UNKNOWN) for label in listing.labels]
+        listing = listing._replace(labels=labels) if isinstance(listing, FeatureFile) else listing.labelled(labels)
     outputs = _outputs(options, listing)
     if options.scores and set(classes).isdisjoint(listing.labels):
         raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
@@ -71,13 +75,17 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
             np.savez(scratch, paths=np.array(predictions.paths), features=predictions.features)
 
     _log.info("Predicted %d images with the model from step %d.", len(predictions.paths), model.step)
-    _log.info("The confidence is uncalibrated. After adaptation, it is usually higher than the accuracy.")
+    if model._is_calibrated:
+        expected = 100 * predictions.confidence.mean()
+        _log.info("If they are like the run's target, about %.0f%% of the labels are right.", expected)
+    else:
+        _log.info("This model is from an earlier release, so its confidence is uncalibrated, and usually too high.")
     if options.min_confidence:
         _log.info(
             "%d images have a confidence below --min_confidence, so their label is blank.",
             np.sum(predictions.confidence < options.min_confidence),
         )
-    if result := _scored(workdir, listing, predictions, options):
+    if result := _scored(workdir, model, listing, predictions, options):
         _log.info("%s", scores_in_words(result))
         if "gain" in result:
             _log.info("%s", gain_in_words(result["gain"]))
@@ -122,7 +130,7 @@ def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence
 
 
 def _scored(
-    workdir: str, listing: Listing | FeatureFile, predictions: Predictions, options: PredictOptions
+    workdir: str, model: Model, listing: Listing | FeatureFile, predictions: Predictions, options: PredictOptions
 ) -> dict[str, Any] | None:
     """Scores the predictions against the input's labels. Returns None if no image has a label that the model knows.
 
@@ -134,7 +142,7 @@ def _scored(
         _log.warning("The model does not know these classes, so their images get no score: %s", first_few(unknown))
     labels = positions(_labels_of(listing, predictions.paths), classes)
     predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
-    result = scores(predicted, labels, classes)
+    result = scores(predicted, labels, classes, model._has_unknown)
     if result and (baseline / FILE).exists():
         before = _predicted(load(baseline, options.checkpoint), listing, options, "Before adaptation")
         result["gain"] = gain(before.probabilities.argmax(axis=1), predicted, labels)

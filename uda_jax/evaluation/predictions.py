@@ -13,8 +13,8 @@ class Predictions:
     Attributes:
         classes: The names of the columns of `probabilities`.
         paths: The path of each image. For an image that is not a file, this is its position among the inputs.
-        probabilities: `[images, classes]`. They are uncalibrated: after adaptation, a model's confidence is usually
-            higher than its accuracy.
+        probabilities: `[images, classes]`. They are calibrated for images like the run's target, unless the model's
+            file has format version 1.
         features: `[images, width]`, the input of the model's classification layer.
     """
 

@@ -27,10 +27,13 @@ def confusion(predicted: np.ndarray, labels: np.ndarray, num_classes: int) -> np
     return np.bincount(pairs, minlength=num_classes**2).reshape(num_classes, num_classes)
 
 
-def scores(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any] | None:
+def scores(
+    predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str], has_unknown: bool = False
+) -> dict[str, Any] | None:
     """Returns the `scores` entry of `result.json`, or None if no image has a label.
 
-    A class's precision is None if the class was never predicted, and its recall is None if it has no images.
+    A class's precision is None if the class was never predicted, and its recall is None if it has no images. With
+    `has_unknown`, the last class stands for all classes that the source lacks.
     """
     predicted, labels = predicted[labels >= 0], labels[labels >= 0]
     if not len(labels):
@@ -51,8 +54,17 @@ def scores(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) ->
         "accuracy": sum(right) / len(labels),
         "interval": _wilson_interval(sum(right), len(labels)),
         "balanced_accuracy": float(np.mean([each["recall"] for each in per_class.values() if each["images"]])),
+        **(_open_set_scores([each["recall"] for each in per_class.values()]) if has_unknown else {}),
         "per_class": per_class,
     }
+
+
+def _open_set_scores(recalls: Sequence[Any]) -> dict[str, float | None]:
+    """The H-score of Fu et al. (ECCV 2020), and its two parts. Each is None if the images that it needs are lacking."""
+    shared, unknown = [recall for recall in recalls[:-1] if recall is not None], recalls[-1]
+    known = float(np.mean(shared)) if shared else None
+    harmonic = None if known is None or unknown is None else 2 * known * unknown / (known + unknown or 1)
+    return {"h_score": harmonic, "known_accuracy": known, "unknown_recall": unknown}
 
 
 def gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any] | None:

@@ -36,11 +36,35 @@ def zero_shot_in_words(result: Result) -> list[str]:
     return [] if accuracy is None else [f"Target accuracy from the class names alone (zero_shot): {accuracy:.1%}."]
 
 
+def estimate_in_words(result: Result) -> list[str]:
+    """Returns what can be said without target labels. The results of earlier releases have no estimate."""
+
+    def in_words(estimate: Result) -> str:
+        return "{:.0%} (likely range {:.0%} to {:.0%})".format(estimate["value"], *estimate["interval"])
+
+    if not (estimate := result.get("estimated_accuracy")):
+        return []
+    lines = [f"The accuracy is estimated at {in_words(estimate)}, without the labels that score it."]
+    if before := result["before_adaptation"]:
+        model = "a linear classifier" if before["model"] == "linear_probe" else before["model"]
+        lines.append(
+            f"Before adaptation, {model} is estimated at {in_words(before['estimated_accuracy'])}. "
+            f"Adaptation changed {before['changed_share']:.0%} of the predictions."
+        )
+    return lines
+
+
 def scores_in_words(scores: Result) -> str:
     low, high = scores["interval"]
+    open_set = ""
+    if scores.get("h_score") is not None:
+        open_set = (
+            f" The H-score is {scores['h_score']:.1%}: the known classes' mean accuracy is "
+            f"{scores['known_accuracy']:.1%}, and {scores['unknown_recall']:.1%} of the unknown images are rejected."
+        )
     return (
         f"On {scores['images']} labelled images: accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to "
-        f"{high:.1%}), balanced accuracy {scores['balanced_accuracy']:.1%}."
+        f"{high:.1%}), balanced accuracy {scores['balanced_accuracy']:.1%}.{open_set}"
     )
 
 
@@ -55,7 +79,7 @@ def gain_in_words(gain: Result) -> str:
 def lines_of(result: Result) -> list[str]:
     """Returns the lines that summarise a result: which checkpoint was selected, and how accurate it is."""
     accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
-    lines = [*choice_in_words(result), selection_in_words(result)]
+    lines = [*choice_in_words(result), selection_in_words(result), *estimate_in_words(result)]
     if accuracy is None:
         return [*lines, "The target has no labels, so the accuracy cannot be measured."]
     if baseline:

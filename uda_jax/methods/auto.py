@@ -13,17 +13,15 @@ import jax.numpy as jnp
 
 from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary
 from uda_jax.methods.consensus import Consensus
-from uda_jax.methods.probes import Probes, linear_probes, overturned
+from uda_jax.methods.dominance import dominant_class, with_strays_returned
+from uda_jax.methods.probes import linear_probes, overturned
 
-CANDIDATES = ("source_only", "centred", "consensus")
-_NONE, _CENTRED, _CONSENSUS = range(3)
+CANDIDATES = ("source_only", "centred", "consensus", "dominant_class")
+_NONE, _CENTRED, _CONSENSUS, _DOMINANT_CLASS = range(4)
 _EVIDENCE = ("candidate", "vote_overturns", "centring_overturns", "one_class_dominates")
 
 _VOTE_MAY_OVERTURN = 0.05
 _CENTRING_MAY_OVERTURN = 0.5  # Halfway between agreeing with the unadapted network and guessing.
-# A class dominates the target if its predicted share has gone this far from its share of the source towards 1.
-_DOMINANT = 0.4
-_SIGNIFICANT = 1.0  # By Akaike's criterion, one more parameter must add this much to the log-likelihood.
 _SHARPNESS = 10.0  # It turns a probe's scores into logits.
 
 
@@ -39,30 +37,40 @@ class Auto(Consensus):
         """Returns the chosen candidate's probabilities for the target, and the new state. The first true rule wins:
 
         1. If the domains' features already mix, nothing is adapted.
-        2. Consensus's vote is taken if it keeps the confident predictions of the centred probe.
-        3. The centred probe is taken, blended with the network, if that or the plain probe shares its confident
+        2. If one class dominates the target, the network's predictions are kept, but for that class's strays.
+        3. Consensus's vote is taken if it keeps the confident predictions of the centred probe.
+        4. The centred probe is taken, blended with the network, if that or the plain probe shares its confident
            predictions.
-        4. Otherwise nothing is adapted.
+        5. Otherwise nothing is adapted.
 
-        If one class dominates the target, centring would remove that class. Then rule 2 compares the vote with the
-        network, rule 3 is skipped, and the vote does not balance the classes.
+        Centring would remove a dominant class, and the vote would give it the rare images. But if a given prior says
+        that a class dominates and the network does not see that, rule 4 applies, since the prior gives the true shift.
         """
-        known, network = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), outputs.target.logits
-        probes = linear_probes(outputs.source.extras, known, outputs.target.extras, self.class_prior)
-        dominated = _one_class_dominates(network, probes, known.mean(axis=0))
-        voted, state = self.voted(outputs, jnp.where(dominated, 0, self.settings.balance))
-        centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(outputs.target.extras)
-        by_vote = overturned(jnp.where(dominated, network, centred), voted.argmax(axis=1))
+        source, target, network = outputs.source.extras, outputs.target.extras, outputs.target.logits
+        known, prior = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), self.class_prior
+        probes = linear_probes(source, known, target, prior)
+        possible = 0.0 if prior is None else jnp.where(prior > 0, 0, -1e4)[None]
+        dominant, dominates, is_seen = dominant_class(network + possible, probes, known.mean(axis=0), prior is not None)
+        voted, state = self.voted(outputs, self.settings.balance)
+        centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(target) + possible
+        by_vote = overturned(centred, voted.argmax(axis=1))
         by_centring = jnp.minimum(*(overturned(centred, it.argmax(axis=1)) for it in (network, probes.plain)))
-        rules = state["trust"] == 0, by_vote <= _VOTE_MAY_OVERTURN, ~dominated & (by_centring <= _CENTRING_MAY_OVERTURN)
-        candidate = jnp.select(rules, [_NONE, _CONSENSUS, _CENTRED], _NONE)
+        rules = {
+            _NONE: state["trust"] == 0,
+            _DOMINANT_CLASS: dominates & is_seen,
+            _CONSENSUS: ~dominates & (by_vote <= _VOTE_MAY_OVERTURN),
+            _CENTRED: dominates | (by_centring <= _CENTRING_MAY_OVERTURN),
+        }
+        candidate = jnp.select([*rules.values()], [*rules], _NONE)
 
-        blended = (2 * jax.nn.softmax(centred) + jax.nn.softmax(network)) / 3
+        unadapted = jax.nn.softmax(network + possible)
+        blended = (2 * jax.nn.softmax(centred) + unadapted) / 3
         # The vote is nearly certain of every image. The blend lets the other two overrule it where they are sure.
-        voted = jnp.where(dominated, voted, (2 * voted + 3 * blended) / 5)
-        evidence = dict(zip(_EVIDENCE, jnp.array([candidate, by_vote, by_centring, dominated], float), strict=True))
+        voted = (2 * voted + 3 * blended) / 5
+        guesses = [unadapted, blended, voted, with_strays_returned(unadapted, dominant, source, known, target)]
+        evidence = dict(zip(_EVIDENCE, jnp.array([candidate, by_vote, by_centring, dominates], float), strict=True))
         state |= {"trust": jnp.where(candidate == _NONE, 0, state["trust"]), "evidence": evidence}
-        return jnp.where(candidate == _CONSENSUS, voted, blended), state
+        return jnp.stack(guesses)[candidate], state
 
     def describe_round(self) -> RoundSummary:
         summary = super().describe_round()
@@ -74,31 +82,26 @@ class Auto(Consensus):
             return None
         candidate, *evidence = (figures[name] for name in _EVIDENCE)
         reason = _reason(int(candidate), *evidence)
-        if figures.get("names_weight") and candidate != _NONE:
+        if figures.get("names_weight") and candidate in (_CENTRED, _CONSENSUS):
             reason += " The class names voted too, because they classify the source well."
         shown = {name: figures[name] for name in (*_EVIDENCE[1:], "trust", "names_weight") if name in figures}
         return {"candidate": CANDIDATES[int(candidate)], "reason": reason, "evidence": shown}
 
 
-def _one_class_dominates(logits: jax.Array, probes: Probes, in_source: jax.Array) -> jax.Array:
-    """A shift can also make a network favour one class, so the estimated shares must agree, and be significant."""
-    predicted = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0)
-    favoured = predicted >= in_source + _DOMINANT * (1 - in_source)
-    return jnp.any(favoured & (probes.shares >= 1.5 * in_source)) & (probes.support > _SIGNIFICANT)
-
-
 def _reason(candidate: int, by_vote: float, by_centring: float, dominated: float) -> str:
-    witness = "the unadapted model" if dominated else "a linear classifier"
-    start = "One class seems to dominate the target. " if dominated else ""
-    vote = f"the confident predictions of {witness} (disagreement {by_vote:.2f}, limit {_VOTE_MAY_OVERTURN})."
+    vote = f"the confident predictions of a linear classifier (disagreement {by_vote:.2f}, limit {_VOTE_MAY_OVERTURN})."
+    start = f"The target's clusters do not follow the classes: voting on them contradicts {vote}"
+    if candidate == _DOMINANT_CLASS:
+        return (
+            "One class seems to dominate the target. So the unadapted model's predictions were kept, except that "
+            "images inside that class's cluster were given to it."
+        )
     if candidate == _CONSENSUS:
-        return f"{start}The target's clusters follow the classes: voting on them keeps {vote}"
-    start += f"The target's clusters do not follow the classes: voting on them contradicts {vote}"
+        return f"The target's clusters follow the classes: voting on them keeps {vote}"
     if candidate == _CENTRED:
+        start = "The prior says that one class dominates the target." if dominated else start
         return f"{start} So only the mean shift between the domains was removed."
-    if by_vote > _VOTE_MAY_OVERTURN and dominated:
-        return f"{start} So nothing was adapted."
-    if by_vote > _VOTE_MAY_OVERTURN and by_centring > _CENTRING_MAY_OVERTURN:
+    if not dominated and by_vote > _VOTE_MAY_OVERTURN and by_centring > _CENTRING_MAY_OVERTURN:
         return (
             f"{start} Removing the mean shift contradicts the unadapted models too (disagreement {by_centring:.2f}, "
             f"limit {_CENTRING_MAY_OVERTURN}). So nothing was adapted."

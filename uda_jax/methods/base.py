@@ -41,6 +41,9 @@ class Sizes(NamedTuple):
     discriminator: int
     class_prior: tuple[float, ...] = ()
     class_texts: ClassTexts | None = None  # Private. Only a frozen backbone with a text tower gives them.
+    # Private. The last `labelled_rows` rows of the source are `labelled` images of the target, repeated in turn.
+    labelled: int = 0
+    labelled_rows: int = 0
 
 
 class Batch(NamedTuple):

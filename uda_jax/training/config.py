@@ -90,6 +90,7 @@ PATHS = frozenset(
         "data.source",
         "data.target",
         "data.target_test",
+        "data.target_labelled",
         "data.class_descriptions",
         "model.weights",
         "train.start_from",

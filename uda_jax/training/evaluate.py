@@ -33,14 +33,14 @@ class Evaluator:
     """Runs the network on one seeded sample of each domain, and on the images that are scored. All hosts take part."""
 
     def __init__(self, state: TrainState, examples: Examples, parallelism: Parallelism) -> None:
-        self._examples, self._parallelism, self._settings = examples, parallelism, state.settings
+        self.examples, self._parallelism, self._settings = examples, parallelism, state.settings
         self.num_classes = examples.num_classes
         self._predict = features_and_logits(state, parallelism)
         random, limit = np.random.default_rng(state.settings.run.seed), state.settings.train.validation_images
         self.target_indices = random.permutation(len(examples.target))[:limit]
         self._source_indices = random.permutation(len(examples.source))[: min(limit, _SOURCE_IMAGES)]
         self._held_out_indices = random.permutation(len(examples.held_out_labels))[:limit]
-        self.sample, self.logits = _once_per_step(self._sample), _once_per_step(self._logits)
+        self.sample, self.scored = _once_per_step(self._sample), _once_per_step(self._scored)
 
     def validate(self, state: TrainState) -> tuple[float, dict[str, float]]:
         """Returns the score by which checkpoints are ranked, and figures for the log."""
@@ -55,7 +55,7 @@ class Evaluator:
         return 0.0 if chosen == LAST else values.get(metric_of(chosen), -math.inf), values
 
     def _sample(self, state: TrainState) -> Sample:
-        examples, variables = self._examples, self._parallelism.unshard(state.variables)
+        examples, variables = self.examples, self._parallelism.unshard(state.variables)
         target = Rows(*self._predict(variables, examples.target.selection(self.target_indices)))
 
         def outputs(rows: StoredRows | None, indices: np.ndarray) -> Rows:
@@ -72,12 +72,19 @@ class Evaluator:
             seed=self._settings.run.seed,
         )
 
-    def _logits(self, state: TrainState) -> np.ndarray:
-        """The logits of all scored images. They are computed in parts, since the features may not fit in memory."""
-        rows = self._examples.target if self._examples.test is None else self._examples.test
+    def _scored(self, state: TrainState) -> Rows:
+        return self.outputs(state, self.examples.scored)
+
+    def outputs(self, state: TrainState, rows: StoredRows) -> Rows:
+        """Above a frozen backbone, the features are dropped: nothing needs them, and they may not fit in memory."""
         variables = self._parallelism.unshard(state.variables)
+
+        def of_part(part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            features, logits = self._predict(variables, rows.selection(part))
+            return (features[:, :0].copy() if self._settings.model.freeze_backbone else features), logits
+
         parts = np.array_split(np.arange(len(rows)), -(-len(rows) // _ROWS_PER_PART))
-        return np.concatenate([self._predict(variables, rows.selection(part))[1] for part in parts])
+        return Rows(*map(np.concatenate, zip(*map(of_part, parts), strict=True)))
 
 
 def features_and_logits(state: TrainState, parallelism: Parallelism) -> RowMapper:
@@ -103,14 +110,15 @@ def target_accuracy(evaluator: Evaluator, state: TrainState, domains: Domains | 
     """The entry for the log, if the scored images have labels. Only the primary host has `domains`."""
     if not distributed.from_primary(lambda: domains is not None and any(domains.scored.labels)):
         return {}
-    predicted = evaluator.logits(state).argmax(axis=-1)
+    predicted = evaluator.scored(state).logits.argmax(axis=-1)
     found = None if domains is None else accuracy(predicted, positions(domains.scored.labels, domains.classes))
     return {} if found is None else {TARGET_ACCURACY: found}
 
 
-def pseudo_label_accuracy(summary: RoundSummary, domains: Domains | None) -> dict[str, float]:
+def pseudo_label_accuracy(summary: RoundSummary, evaluator: Evaluator, domains: Domains | None) -> dict[str, float]:
     """The entry for the log, if the round has pseudo-labels and the target has labels."""
     if summary.pseudo_labels is None or domains is None:
         return {}
-    found = accuracy(np.asarray(summary.pseudo_labels), positions(domains.target.labels, domains.classes))
+    labels = positions(domains.target.labels, domains.classes)[evaluator.examples.kept]
+    found = accuracy(np.asarray(summary.pseudo_labels), labels)
     return {} if found is None else {"pseudo_label_accuracy": found}

@@ -15,7 +15,7 @@ from uda_jax.data.datasets import downloads_when_located, locate_domains, warn_o
 from uda_jax.data.descriptions import class_texts
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.prior import class_prior
-from uda_jax.data.rows import StoredRows
+from uda_jax.data.rows import StoredRows, concatenated
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
 from uda_jax.methods.own import own_fingerprints
@@ -28,14 +28,17 @@ from uda_jax.training.features import FrozenFeatures, weights_fingerprint
 from uda_jax.training.hardware import announce_time_on_cpu
 from uda_jax.training.state import needs_source
 from uda_jax.training.warm_start import WarmStart, load_warm_start
+from uda_jax.training.workdir import LABELLED
+
+_MOST_REPEATS = 50
 
 _log = logging.getLogger(__name__)
 
 
 class Examples(NamedTuple):
-    """All that a host needs to know of the data. It holds no target label and none of the user's paths.
+    """All that a host needs to know of the data. It holds none of the user's paths.
 
-    The rows are pixels, or the features of a frozen backbone.
+    Its only target labels are those of `data.target_labelled`. The rows are pixels, or a frozen backbone's features.
     """
 
     source: StoredRows
@@ -47,6 +50,31 @@ class Examples(NamedTuple):
     held_out_labels: np.ndarray = np.zeros(0, np.int32)
     class_prior: np.ndarray = np.zeros(0)  # The shares of the target's classes, if the user gives them.
     class_texts: np.ndarray | None = None  # `[classes, width]`, the class names in the space of the features.
+    labelled: StoredRows | None = None  # The images of `data.target_labelled`.
+    labels: np.ndarray = np.zeros(0, np.int32)  # Theirs. The label `num_classes` means unknown.
+    whole_target: Any = None  # `target`, together with the unknown images that were left out of it.
+    kept: np.ndarray = np.zeros(0, int)  # The position in `whole_target` of each row of `target`.
+
+    @property
+    def scored(self) -> StoredRows:
+        return self.whole_target if self.test is None else self.test
+
+    @property
+    def teaching(self) -> tuple[np.ndarray, int]:
+        """The rows of `labelled` that have a class, and how often the source repeats them.
+
+        A few labels would seldom be drawn among a large source, so they make up a fifth of it, within limits.
+        """
+        rows = np.flatnonzero(self.labels < self.num_classes)
+        return rows, int(np.clip(len(self.source) // max(4 * len(rows), 1), 1, _MOST_REPEATS))
+
+    def source_for_training(self) -> tuple[StoredRows, np.ndarray]:
+        """The source's rows and labels, followed by those of the labelled target images."""
+        if self.labelled is None:
+            return self.source, self.source_labels
+        rows = np.tile(*self.teaching)
+        labels = np.concatenate([self.source_labels, self.labels[rows]])
+        return concatenated([self.source, self.labelled.selection(rows)]), labels
 
     def holding_out(self, share: float, seed: int) -> "Examples":
         """Moves that share of each class out of the source. A class keeps at least one image."""
@@ -75,7 +103,7 @@ class Examples(NamedTuple):
         fields: dict[str, Any] = {
             name: StoredRows.from_description(it) if isinstance(it, dict) else it for name, it in described.items()
         }
-        parts = [rows for rows in fields.values() if isinstance(rows, StoredRows)]
+        parts = [rows for name, rows in fields.items() if isinstance(rows, StoredRows) and name != "target"]
         missing = [sum(not entry.exists() for entry in rows.entries) / max(len(rows.entries), 1) for rows in parts]
         require_space(sum(round(share * rows.nbytes) for share, rows in zip(missing, parts, strict=True)))
         synchronise(entry for rows in parts for entry in rows.entries)
@@ -95,7 +123,7 @@ class Inputs:
     class_texts: Sequence[Sequence[str]]
 
     def features_to_extract(self) -> tuple[Any, list[Domain]]:
-        domains = self.domains.source, self.domains.target, self.domains.test
+        domains = self.domains.source, self.domains.target, self.domains.test, self.domains.labelled
         return self.features, [domain for domain in domains if domain and domain.paths]
 
     def examples(self, settings: Settings) -> Examples:
@@ -110,6 +138,10 @@ class Inputs:
         source, target = rows("source", domains.source), rows("target", domains.target)
         test = rows("test set", domains.test) if domains.test else None
         examples = Examples(source, labels, target, test, len(domains.classes))
+        examples = examples._replace(whole_target=target, kept=np.arange(len(target)))
+        if domains.labelled:
+            given = positions(domains.labelled.labels, domains.predicted_classes)
+            examples = examples._replace(labelled=rows("labelled images", domains.labelled), labels=given)
         examples = examples._replace(class_prior=np.array(self.class_prior), class_texts=texts)
         return examples.holding_out(settings.train.holdout, settings.run.seed)
 
@@ -126,6 +158,7 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
             "model.lora_rank adds layers to train, but the backbone is frozen. Set model.freeze_backbone=False."
         )
     _check_texts(settings)
+    _check_source_is_used(settings)
     own_code = architecture_of(model.backbone).own_code
     if own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
         raise InputError("Under pmap, a backbone of your own would see one device's images alone. Set parallel=jit.")
@@ -157,6 +190,8 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     for role, domain in {"source": domains.source, "target": domains.target, "test": domains.test}.items():
         images, classes = (domain.fingerprint, digest(domain.labels)) if domain else ("none", "none")
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
+    given = domains.labelled
+    fingerprints[LABELLED] = digest([list(given.hashes), list(given.labels)]) if given else "none"
     texts = class_texts(settings.data.class_descriptions, domains.classes)
     if part_with_texts(settings.model):
         fingerprints["class_descriptions"] = digest(texts)
@@ -173,11 +208,13 @@ def describe_run(settings: Settings, domains: Domains) -> None:
     classes, model = domains.classes, settings.model
     names = first_few(classes, limit=4)
     _log.info("Source: %d images in %d classes (%s).", len(domains.source.paths), len(classes), names)
-    labelled = sum(map(set(classes).__contains__, domains.scored.labels))
+    labelled = sum(map(set(domains.predicted_classes).__contains__, domains.scored.labels))
     test_set = f", and a test set of {len(domains.test.paths)}" if domains.test else ""
     _log.info(
         "Target: %d images%s, %d of them with a label to score against.", len(domains.target.paths), test_set, labelled
     )
+    if domains.labelled:
+        _log.info("%d labelled target images will train, and are not scored.", len(domains.labelled.paths))
     trained = "low-rank layers in" if model.lora_rank else "part of" if model.frozen_blocks else "all of"
     extent = "frozen" if model.freeze_backbone else trained
     network = f"{extent} {model.backbone} (weights: {settings.train.start_from or model.weights})"
@@ -201,6 +238,15 @@ def _check_texts(settings: Settings) -> None:
         raise InputError(f"{lacking[0]} compares images with class names, which this backbone cannot do. {remedy}")
     if settings.data.class_descriptions and not part_with_texts(settings.model):
         _log.warning("data.class_descriptions has no effect, because this backbone reads no texts. %s", remedy)
+
+
+def _check_source_is_used(settings: Settings) -> None:
+    if settings.data.target_labelled.strip() and not needs_source(settings):
+        raise InputError(
+            f"{settings.run.method} trains on no labels, so it cannot use data.target_labelled. Choose another method."
+        )
+    if settings.data.unknown_classes and not settings.data.source.strip() and not needs_source(settings):
+        raise InputError("data.unknown_classes compares the target with the source. Set data.source too.")
 
 
 def _classes_without_a_source(settings: Settings, warm_start: WarmStart | None) -> Sequence[str]:

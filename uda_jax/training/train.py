@@ -30,8 +30,10 @@ from uda_jax.training.evaluate import Evaluator, pseudo_label_accuracy, target_a
 from uda_jax.training.features import extract_on_all_hosts
 from uda_jax.training.inputs import Examples, Inputs, describe_run, load_inputs
 from uda_jax.training.metrics import Metrics, MetricWriter
+from uda_jax.training.outcome import final_outcome
 from uda_jax.training.preemption import signals_deferred
 from uda_jax.training.ranking import with_best_backbone
+from uda_jax.training.result_files import write_results
 from uda_jax.training.rounds import make_begin_round, rounds_of, summarise_round
 from uda_jax.training.sharding import Parallelism, make_parallelism
 from uda_jax.training.state import (
@@ -44,6 +46,7 @@ from uda_jax.training.state import (
     with_arrays,
 )
 from uda_jax.training.step import make_steps
+from uda_jax.training.unknown import find_unknown, without_unknown
 from uda_jax.training.workdir import Workdir
 
 _log = logging.getLogger(__name__)
@@ -107,7 +110,7 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         inputs: Any = distributed.on_primary(lambda: _load_inputs(settings, workdir))
         if distributed.num_hosts() > 1 and settings.model.freeze_backbone and settings.data.has_images:
             extract_on_all_hosts(settings, lambda: inputs.features_to_extract())
-        described = distributed.arrays_from_primary(lambda: inputs.examples(settings).described())
+        described = distributed.arrays_from_primary(lambda: _examples(settings, inputs, workdir).described())
         examples = distributed.on_all_hosts(lambda: Examples.on_this_host(described))
         loader = _make_loader(settings, examples, parallelism)
 
@@ -123,9 +126,9 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         evaluator = Evaluator(state, examples, parallelism)
         domains = inputs and inputs.domains
         state, selected = _train(state, selected, loader, parallelism, evaluator, domains, writer, checkpoints)
-        outcome = results.final_outcome(state, selected, evaluator, parallelism, lambda: writer.records)
+        outcome = final_outcome(state, selected, evaluator, parallelism, lambda: writer.records)
         return values, distributed.from_primary(
-            lambda: results.write_results(workdir, values, settings, inputs, examples, writer.records, outcome)
+            lambda: write_results(workdir, values, settings, inputs, examples, writer.records, outcome)
         )
 
 
@@ -163,7 +166,7 @@ def _train(
             if step == this_round.steps.start:
                 state = begin_round(state, this_round.number)
             summary = summarise_round(state, this_round)
-            of_the_round: dict[str, Any] = summary.figures | pseudo_label_accuracy(summary, domains)
+            of_the_round: dict[str, Any] = summary.figures | pseudo_label_accuracy(summary, evaluator, domains)
             metrics: Metrics | None = None
             logged_step, logged_at = step, time.perf_counter()
 
@@ -232,13 +235,18 @@ def _load_inputs(settings: Settings, workdir: Workdir) -> Inputs:
     return inputs
 
 
+def _examples(settings: Settings, inputs: Inputs, workdir: Workdir) -> Examples:
+    examples = inputs.examples(settings)
+    workdir.unknown = workdir.unknown or find_unknown(settings, inputs, examples)
+    return without_unknown(examples, workdir.unknown)
+
+
 def _make_loader(settings: Settings, examples: Examples, parallelism: Parallelism) -> DataLoader:
-    fits = fits_on_devices(examples.source, examples.target, parallelism.memory_limit())
+    source, labels = examples.source_for_training()
+    fits = fits_on_devices(source, examples.target, parallelism.memory_limit())
     if stream := settings.data.stream or not all(distributed.all_gather(fits)):
         _log.info("The data is streamed from the cache.")
-    data = distributed.on_all_hosts(
-        lambda: place_data(examples.source, examples.source_labels, examples.target, parallelism, stream=stream)
-    )
+    data = distributed.on_all_hosts(lambda: place_data(source, labels, examples.target, parallelism, stream=stream))
     return DataLoader(data, settings, parallelism)
 
 
@@ -251,6 +259,8 @@ def _restore_or_create_state(
     workdir: Any,
 ) -> tuple[TrainState, Selected | None]:
     sizes = sizes_of(settings, examples.num_classes, len(examples.target), examples.class_prior, examples.class_texts)
+    labelled, repeats = examples.teaching
+    sizes = sizes._replace(labelled=len(labelled), labelled_rows=len(labelled) * repeats)
     initialise: Any = state_initialiser(settings, examples.target, sizes, parallelism)
     shapes = parallelism.shard_state(jax.eval_shape(initialise, seed_key(settings), {}))
     if restored := checkpoints.restore(shapes):

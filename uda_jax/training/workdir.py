@@ -16,6 +16,9 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 import uda_jax
+from uda_jax.data.cache import digest
+from uda_jax.data.domain import content_hash
+from uda_jax.data.own_data import split_names
 from uda_jax.errors import InputError
 from uda_jax.files import atomically, located
 from uda_jax.training import lock
@@ -32,6 +35,7 @@ from uda_jax.training.config import (
 )
 
 FORMAT_VERSION = 1
+LABELLED = "labelled_target_images"  # The fingerprint of `data.target_labelled`.
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints", "model.safetensors")
@@ -47,8 +51,10 @@ def default_workdir(config_name: str, config: ConfigDict) -> Path:
         for key in ("data.source", "data.target")
     )
 
+    suffix = "-unknown" * values["data.unknown_classes"] + _labels_in_name(values["data.target_labelled"])
+
     def folder_for(method: str) -> Path:
-        name = f"{config_name}-{method}-{source[:40]}-{target[:40]}-seed{values['seed']}"
+        name = f"{config_name}-{method}-{source[:40]}-{target[:40]}-seed{values['seed']}{suffix}"
         return Path("runs", re.sub(r"[^\w+.-]", "_", name))
 
     # The command that began a run also finds it after the config's method has been corrected.
@@ -57,6 +63,13 @@ def default_workdir(config_name: str, config: ConfigDict) -> Path:
             if not folder_for(values["method"]).exists() and Workdir(folder_for(old)).as_begun(values)["method"] == old:
                 return folder_for(old)
     return folder_for(values["method"])
+
+
+def _labels_in_name(setting: str) -> str:
+    """More labels in the same file make another run, so the files' content counts."""
+    paths = [Path(name).expanduser() for name in split_names(setting)]
+    contents = [content_hash(path.read_bytes()) if path.is_file() else str(path) for path in paths]
+    return f"-labelled-{digest(contents)[:6]}" if paths else ""
 
 
 class Workdir:
@@ -130,6 +143,7 @@ class Workdir:
             "config": traverse_util.unflatten_dict(values, sep="."),
             "fingerprints": fingerprints,
             "config_corrections": self._num_corrections,
+            **({"unknown": self.unknown} if self.unknown else {}),
             **surroundings(),
         }
         try:
@@ -152,7 +166,8 @@ class Workdir:
         self.result = self._read("result.json")
         record = record if record and (self.result or saved_steps(self.folder / "checkpoints")) else {}
         self.stored_values: Values = with_later_keys(traverse_util.flatten_dict(record.get("config", {}), sep="."))
-        self.fingerprints: dict[str, str] = record.get("fingerprints", {})
+        self.fingerprints: dict[str, str] = {LABELLED: "none"} | record["fingerprints"] if record else {}
+        self.unknown: dict[str, Any] = record.get("unknown", {})  # What `unknown.find_unknown` found.
         self._record = record
         self._num_corrections: int = record.get("config_corrections", 0) if record else len(CORRECTIONS)
 

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from uda_jax.evaluation.calibration import coverage_curve
 from uda_jax.evaluation.health import CONFIDENT, CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.report.markup import printable
 from uda_jax.evaluation.report.measures import NOISE_VARIANCES, Subject
@@ -35,6 +36,27 @@ _TITLES = {
     EVENNESS: "Evenness of the predicted classes",
     "pseudo_label_accuracy": "Pseudo-label accuracy",
 }
+
+
+def coverage(subjects: Sequence[Subject]) -> Figure | None:
+    if not (calibrated := [subject for subject in subjects if subject.run.result.get("estimated_accuracy")]):
+        return None
+    figure = Figure((_WIDTH * 0.6, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="Share of the images accepted", ylabel="Accuracy", xlim=(0, 1))
+    for subject in calibrated:
+        analysis = subject.run.analysis
+        confidence, has_label = analysis.confidence, analysis.labels >= 0
+        expected = coverage_curve(confidence, confidence)
+        measured = coverage_curve(confidence[has_label], (analysis.predicted == analysis.labels)[has_label])
+        for name, curve, line in (("expected", expected, "-"), ("measured", measured, ":")):
+            if len(curve):
+                points = np.linspace(0, len(curve) - 1, 200).astype(int)
+                label = f"{subject.title}, {name}"
+                axes.plot((points + 1) / len(curve), curve[points], line, color=subject.colour, label=label)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.legend()
+    return figure
 
 
 def training_curves(subjects: Sequence[Subject]) -> Figure | None:

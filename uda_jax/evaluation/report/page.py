@@ -16,6 +16,7 @@ from uda_jax.evaluation.report.figures import (
     activation_maps,
     class_accuracies,
     confusions,
+    coverage,
     embeddings,
     noise_sensitivity,
     predicted_shares,
@@ -28,7 +29,7 @@ from uda_jax.evaluation.report.measures import Subject
 from uda_jax.files import Location, atomically
 from uda_jax.progress import progress_bar
 
-_FIGURES = 9
+_FIGURES = 10
 _IN_DETAIL = 4  # Only this many runs get their own panels, because each takes several seconds to draw.
 _COLOURS = (
     "#8a8f98",
@@ -122,17 +123,24 @@ def _sections(
         about_features = "This is a t-SNE of a sample of the target. The classes should form separate clusters."
     uncertain = element(
         "section",
-        element("h2", "Images worth labelling"),
+        element("h2", "Least certain images"),
         element(
             "p",
             f"These images have the lowest confidence in the run “{detailed[-1].title}”. "
-            "The confidence is uncalibrated.",
+            "The images that are most worth labelling are in to_label.csv.",
             class_="note",
         ),
         text.least_certain(detailed[-1]),
         id="uncertain",
     )
     return [
+        section(
+            "coverage",
+            "Accuracy against coverage",
+            "The curves show the accuracy if only the surest predictions are accepted. The expected accuracy comes "
+            "from the calibrated confidence, and needs no labels.",
+            coverage(subjects),
+        ),
         section(
             "curves",
             "Training",
@@ -177,7 +185,8 @@ def _sections(
         section(
             "predicted",
             "Predicted classes",
-            "The dotted line marks equal shares for all classes. Compare the shares with what you know of the target.",
+            "These are the estimated shares of the target's classes, and the dotted line marks equal shares. Compare "
+            "them with what you know of the target.",
             predicted_shares(detailed),
         ),
         section(

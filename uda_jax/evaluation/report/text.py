@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from uda_jax.evaluation.calibration import coverage_curve
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.health import CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.report.markup import Markup, element, joined, percent, photo, table
@@ -9,6 +12,7 @@ from uda_jax.evaluation.report.measures import Subject
 from uda_jax.evaluation.scores import gain
 from uda_jax.evaluation.summary import (
     choice_in_words,
+    estimate_in_words,
     gain_in_words,
     scores_in_words,
     selection_in_words,
@@ -17,6 +21,8 @@ from uda_jax.evaluation.summary import (
 )
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.methods.registry import BASELINE
+
+_WANTED = 0.97  # The accuracy for which the report says how many predictions to accept.
 
 
 def verdict(run: FinishedRun) -> Markup:
@@ -29,6 +35,8 @@ def verdict(run: FinishedRun) -> Markup:
         headline = f"The model is right on {scores['accuracy']:.1%} of the target images."
     elif warnings:
         headline = "Something looks wrong with this run."
+    elif estimate := result.get("estimated_accuracy"):
+        headline = "The model is probably right on {:.0%} to {:.0%} of the target images.".format(*estimate["interval"])
     else:
         headline = "The run looks healthy, but without target labels its accuracy is unknown."
     facts = [selection_in_words(result), *([scores_in_words(scores)] if scores else []), *zero_shot_in_words(result)]
@@ -49,7 +57,8 @@ def verdict(run: FinishedRun) -> Markup:
             element(
                 "li",
                 "A model can be confident and still be wrong. To measure its accuracy, sort a random sample of the "
-                "target images into class folders, and pass them to uda-jax predict.",
+                "target images into class folders, and pass them to uda-jax predict. To improve it, fill in some of "
+                "to_label.csv, and run again with that file as data.target_labelled.",
             )
         )
     if run.has_source and not run.baseline and result["method"] != BASELINE:
@@ -61,10 +70,26 @@ def verdict(run: FinishedRun) -> Markup:
             element("p", headline, class_="headline doubtful" if doubtful else "headline"),
             *(element("p", line, id="chosen") for line in choice_in_words(result)),
             element("p", " ".join(facts)),
+            element("p", " ".join([*estimate_in_words(result), *_advice_on_coverage(run)]), id="estimate"),
             element("h2", "Can it be trusted?"),
             element("ul", *advice),
         ]
     )
+
+
+def _advice_on_coverage(run: FinishedRun) -> list[str]:
+    if not run.result.get("estimated_accuracy"):
+        return []
+    confidence = run.analysis.confidence
+    expected = coverage_curve(confidence, confidence)
+    if not (count := int(np.sum(expected >= _WANTED))):
+        return [f"No prediction is sure enough for an accuracy of {_WANTED:.0%}. Labelling a few images would help."]
+    if count == len(confidence):
+        return []
+    return [
+        f"Accept the surest {count / len(confidence):.0%} at about {expected[count - 1]:.0%}, and send the rest to a "
+        f"person: those with a confidence below {np.sort(confidence)[-count]:.2f}."
+    ]
 
 
 def comparison(subjects: Sequence[Subject]) -> Markup:
@@ -118,6 +143,8 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
         if change
         else "",
         "Balanced accuracy": percent(scores.get("balanced_accuracy")),
+        "H-score": percent(scores.get("h_score")),
+        "Estimated accuracy": percent((result.get("estimated_accuracy") or {}).get("value")),
         "Zero-shot": percent(result.get("zero_shot_accuracy")),
         "Last step": percent(accuracy.get("last")),
         "Oracle": percent(accuracy.get("oracle")),

@@ -1,0 +1,117 @@
+"""Runs on the cached features of the real shifts, so that a benchmark can take any subset of a domain's images."""
+
+import contextlib
+import functools
+import json
+import logging
+import multiprocessing
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from real_shifts import OFFICE, name_of, take_own_cores
+from uda_jax.configs import custom
+
+from uda_jax import train_and_evaluate
+from uda_jax.evaluation.analysis import Analysis
+from uda_jax.training import hardware
+from uda_jax.training.config import settings_of
+from uda_jax.training.inputs import Inputs, load_inputs
+
+TUNING = ("mono:poly", "poly:mono", "rapid_stain:standard_stain", "photo:sketch", "sketch:art_painting")
+TUNING += ("amazon:webcam", "dslr:amazon")
+
+
+class Rows(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray  # Class names.
+    texts: dict[str, np.ndarray]  # The embedding of each class's name, if the backbone has a text tower.
+
+    def where(self, rows: np.ndarray) -> "Rows":
+        return self._replace(features=self.features[rows], labels=self.labels[rows])
+
+    def of_classes(self, names: Iterable[str]) -> "Rows":
+        return self.where(np.isin(self.labels, list(names)))
+
+
+class Finished(NamedTuple):
+    folder: Path
+    result: dict[str, Any]
+    analysis: Analysis
+
+
+class Bench(NamedTuple):
+    workdir: Path
+    data: str
+    backbone: str
+
+    def domains(self, task: str) -> tuple[Rows, Rows]:
+        dataset, inner = task.rpartition("/")[0], "/images" * (task in OFFICE)
+        source, target = (f"{self.data}/{dataset}/{domain}{inner}" for domain in name_of(task).split(":"))
+        return self._rows(source, target), self._rows(target, source)
+
+    def _rows(self, folder: str, other: str) -> Rows:
+        path = self.workdir / self.backbone / f"{Path(folder.removesuffix('/images')).name}.npz"
+        if not path.exists():
+            config = custom.get_config()
+            config.data.source, config.data.target, config.model.backbone = folder, other, self.backbone
+            with hardware.computing(settings := settings_of(config)):
+                inputs = load_inputs(settings, will_train=False)
+                examples = inputs.examples(settings)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            texts = np.zeros(0) if examples.class_texts is None else examples.class_texts
+            np.savez(path, x=examples.source[:], y=examples.source_labels, classes=inputs.domains.classes, texts=texts)
+        file = np.load(path)
+        return Rows(file["x"], file["classes"][file["y"]], dict(zip(file["classes"], file["texts"], strict=False)))
+
+    def run(self, name: str, source: Rows, target: Rows, seed: int, **changes: Any) -> Finished:
+        """Trains with the recipe of `custom`, unless that run is finished. In a key, `__` stands for a dot."""
+        folder = self.workdir / self.backbone / f"{name.replace(':', '-')}-seed{seed}"
+        if not (folder / "result.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            config = custom.get_config()
+            config.seed, config.train.report = seed, False
+            config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
+            for role, rows in (("source", source), ("target", target)):
+                config.data[role], paths = str(folder / f"{role}.npz"), np.arange(len(rows.labels))
+                np.savez(config.data[role], features=rows.features, labels=rows.labels, paths=paths)
+            with _with_texts(source.texts):
+                train_and_evaluate(config, folder)
+            for role in ("source", "target"):
+                Path(config.data[role]).unlink()
+        return Finished(folder, json.loads((folder / "result.json").read_text()), Analysis.read(folder))
+
+
+def in_parallel(function: Callable[..., Any], cases: list[tuple[Any, ...]], jobs: int, together: int) -> list[Any]:
+    """Runs `together` consecutive cases in one process, which can then reuse its compiled programs."""
+    context = multiprocessing.get_context("spawn")
+    numbers = context.Queue()
+    for number in range(jobs):
+        numbers.put(number)
+    groups = [cases[start : start + together] for start in range(0, len(cases), together)]
+    with context.Pool(jobs, take_own_cores, (jobs, numbers)) as pool:
+        results = pool.map(functools.partial(_each, function), groups, chunksize=1)
+        pool.close()
+        pool.join()
+    return [result for group in results for result in group]
+
+
+def _each(function: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[Any]:
+    import jax
+
+    hardware.keep_compiled_programs()
+    logging.getLogger("uda_jax").setLevel(logging.ERROR)
+    jax.clear_caches()
+    return [function(*case) for case in cases]
+
+
+def _with_texts(texts: dict[str, np.ndarray]) -> Any:
+    """A file of features has no class names' embeddings, so this adds those that a run on the images would have."""
+    examples = Inputs.examples
+
+    def with_texts(inputs: Inputs, settings: Any) -> Any:
+        return examples(inputs, settings)._replace(class_texts=np.stack([texts[it] for it in inputs.domains.classes]))
+
+    return mock.patch.object(Inputs, "examples", with_texts) if texts else contextlib.nullcontext()

@@ -1,0 +1,137 @@
+"""`data.target_labelled` names the only target labels that may reach training. Their images are never scored."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from uda_jax.data import feature_files, folders, lists, own_data
+from uda_jax.data.classes import in_order, matcher
+from uda_jax.data.domain import UNKNOWN, Domain, Domains, joined
+from uda_jax.data.listing import Listing, unreadable
+from uda_jax.data.pixels import prepare
+from uda_jax.data.settings import DataSettings
+from uda_jax.data.stores import ARCHIVE_ENDING, folder_at
+from uda_jax.errors import InputError, first_few
+from uda_jax.files import Location, located
+
+_KEY = "data.target_labelled"
+_Reader = Callable[[Domains], list[Domain]]
+
+
+def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
+    """Makes the quick checks. Returns a function that adds the labelled images to a run's domains."""
+    readers = {name: _reader(name, settings) for name in own_data.split_names(settings.target_labelled)}
+
+    def with_labelled(domains: Domains) -> Domains:
+        if not readers:
+            return domains
+        parts = [part for name, read in readers.items() for part in _labelled(name, read(domains))]
+        if any(part.pixels.row_shape != domains.target.pixels.row_shape for part in parts):
+            raise InputError(f"{_KEY}: its features have another width than the target's. Compute them in one way.")
+        labelled = _respelt(_once_each(joined(parts)), domains, settings)
+        if labelled.unreadable and not settings.skip_unreadable:
+            raise unreadable(labelled.unreadable)
+        hashes = set(labelled.hashes)
+
+        def unscored(domain: Domain) -> Domain:
+            labels = [None if text in hashes else it for text, it in zip(domain.hashes, domain.labels, strict=True)]
+            return dataclasses.replace(domain, labels=labels)
+
+        target, test = unscored(domains.target), domains.test and unscored(domains.test)
+        return dataclasses.replace(domains, target=target, test=test, labelled=labelled)
+
+    return with_labelled
+
+
+def _reader(name: str, settings: DataSettings) -> _Reader:
+    root = located("data.root", settings.root) if settings.root else None
+    if feature_files.is_feature_file(name):
+        if settings.has_images:
+            raise InputError(f"{_KEY}: {name} holds features, but this run works on images. Give images, or a list.")
+        file = feature_files.read_features(_KEY, name)
+        return lambda domains: [feature_files.as_domain(file)]
+    if not name.lower().startswith(own_data.TFDS):
+        path = located(_KEY, name)
+        if path.exists() and not path.is_dir() and not ARCHIVE_ENDING.search(path.name):
+            lines = [line for line in lists.read_list(folder_at(path.parent), path.name) if line.label]
+            if not lines:
+                raise _no_labels(name)
+            return functools.partial(_listed, path, lines, root, settings)
+    listing, written_out = own_data.listing_of(_KEY, name, root)
+    if not settings.has_images:
+        raise InputError(f"{_KEY}: {name} holds images, but this run works on features. Give an .npz file, or a list.")
+
+    def decoded(domains: Domains) -> list[Domain]:
+        named = listing if written_out else folders.label_by_known_classes(listing, [*domains.classes, UNKNOWN])
+        return _prepared(named, settings)
+
+    return decoded
+
+
+def _listed(
+    path: Location, lines: Sequence[lists.Line], root: Location | None, settings: DataSettings, domains: Domains
+) -> list[Domain]:
+    """A line may name an image as `to_label.csv` does, even one that is no file, such as a row of features."""
+    target = domains.target
+    row_of = {name.replace("\\", "/"): row for row, name in enumerate(target.paths)}
+    own, others = [it for it in lines if it.path in row_of], [it for it in lines if it.path not in row_of]
+    found = target.selection(np.array([row_of[line.path] for line in own], int))
+    parts = [dataclasses.replace(found, labels=[line.label for line in own], unreadable=())]
+    if others and not settings.has_images:
+        raise InputError(
+            f"{path}, line {others[0].number}: the target has no row named {others[0].path!r}. "
+            "Keep the paths as to_label.csv gives them."
+        )
+    if others:
+        listing = lists.listing_of_lines(path, others, root)
+        is_numbered = not any(map(matcher(domains.classes), filter(None, listing.labels)))
+        parts += _prepared(lists.label_target(listing, domains.classes, {}) if is_numbered else listing, settings)
+    return parts
+
+
+def _prepared(listing: Listing, settings: DataSettings) -> list[Domain]:
+    rows = [row for row, label in enumerate(listing.labels) if label]
+    return prepare([listing.selection(rows)], settings) if rows else []
+
+
+def _labelled(name: str, parts: Sequence[Domain]) -> list[Domain]:
+    kept = [part.selection(np.flatnonzero([it not in (None, "-1") for it in part.labels])) for part in parts]
+    if not any(part.paths for part in kept):
+        raise _no_labels(name)
+    return kept
+
+
+def _no_labels(name: str) -> InputError:
+    return InputError(
+        f"{_KEY}: no image in {name} has a label. Fill in the label column, or name the folders after the classes."
+    )
+
+
+def _once_each(labelled: Domain) -> Domain:
+    first: dict[str, int] = {}
+    for row, text in enumerate(labelled.hashes):
+        labels = [str(labelled.labels[it]) for it in (first.setdefault(text, row), row)]
+        if not matcher(labels[:1])(labels[1]):
+            name = os.path.basename(labelled.paths[row])
+            raise InputError(f"{_KEY}: the image {name} is labelled both {' and '.join(labels)}. Keep one label.")
+    return labelled.selection(list(first.values()))
+
+
+def _respelt(labelled: Domain, domains: Domains, settings: DataSettings) -> Domain:
+    """Any other name may be a typing error, so it is refused. Only `unknown` marks an image of no class."""
+    match = matcher([*domains.classes, UNKNOWN])
+    labels = [match(str(label)) for label in labelled.labels]
+    if strangers := in_order(str(it) for it, found in zip(labelled.labels, labels, strict=True) if not found):
+        raise InputError(
+            f"{_KEY}: the source has no class named {first_few(strangers)}. Its classes are "
+            f"{first_few(domains.classes)}. Correct the label, or write {UNKNOWN} for an image of none of them."
+        )
+    if UNKNOWN in labels and UNKNOWN not in domains.predicted_classes:
+        raise InputError(
+            f"{_KEY}: {labels.count(UNKNOWN)} images are labelled {UNKNOWN}. Set data.unknown_classes=True, so that "
+            "the model can give that label, or leave their labels empty."
+        )
+    return dataclasses.replace(labelled, labels=labels, name=settings.target_labelled)

@@ -1,0 +1,130 @@
+"""Writes the files of a finished run. This happens on the primary host alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from uda_jax.data.domain import Domain, Domains
+from uda_jax.evaluation.analysis import Analysis
+from uda_jax.evaluation.calibration import estimated_accuracy
+from uda_jax.evaluation.harm import harm_warnings
+from uda_jax.evaluation.head import Head
+from uda_jax.evaluation.health import Record, warnings_of
+from uda_jax.evaluation.model_file import StoredModel, write_model
+from uda_jax.evaluation.predictions import cells, header
+from uda_jax.evaluation.rejection import unknown_warnings
+from uda_jax.evaluation.scores import accuracy, scores
+from uda_jax.evaluation.to_label import write_to_label
+from uda_jax.evaluation.validation import metric_of
+from uda_jax.methods.registry import BASELINE, METHODS, classifier_class
+from uda_jax.spreadsheets import write_csv
+from uda_jax.training.assessment import Assessment, assess
+from uda_jax.training.config import Settings, Values
+from uda_jax.training.evaluate import TARGET_ACCURACY
+from uda_jax.training.inputs import Examples, Inputs
+from uda_jax.training.outcome import Checkpoint, Outcome
+from uda_jax.training.second_opinions import in_parts, pretrained_reader, sample_of, sample_size, zero_shot_accuracy
+from uda_jax.training.workdir import Workdir
+
+
+def write_results(
+    workdir: Workdir,
+    values: Values,
+    settings: Settings,
+    inputs: Inputs,
+    examples: Examples,
+    records: Sequence[Record],
+    outcome: Outcome,
+) -> dict[str, Any]:
+    """`result.json` is written last, so a run that has that file has all the others too."""
+    domains, selected, last, frozen = inputs.domains, outcome.selected, outcome.last, settings.model.freeze_backbone
+    classes, classifier = domains.predicted_classes, settings.methods[0][0]
+    workdir.check_lock()
+    workdir.report.unlink(missing_ok=True)
+
+    pretrained = selected.features if frozen else None
+    if not frozen and (read := pretrained_reader(settings, inputs)):
+        pretrained = sample_of(examples, read, sample_size(settings, examples.num_classes))
+
+    def assessed(it: Checkpoint) -> tuple[Assessment, np.ndarray]:
+        """Also returns the calibrated probabilities of the scored images."""
+        own = selected.features if frozen else it.features
+        found = assess(own, pretrained, it.logits.argmax(axis=1), examples, domains.has_unknown)
+        parts = [
+            found.head.probabilities(rows[:] if frozen else it.scored.features[part], it.scored.logits[part])
+            for part, rows in in_parts(examples.scored)
+        ]
+        return found, np.concatenate(parts)
+
+    assessment, probabilities = assessed(selected)
+    of_last, at_last = (assessment, probabilities) if last is selected else assessed(last)
+    stored = selected.step, selected.variables, inputs.backbone if frozen else {}, assessment.head
+    model = StoredModel(values, classifier, list(domains.classes), len(examples.target), *stored)
+    write_model(workdir.folder, model, replace(model, step=last.step, variables=last.variables, head=of_last.head))
+    write_csv(workdir.folder / "predictions.csv", header(), sorted(cells(domains.scored.paths, probabilities, classes)))
+    analysis = Analysis.of(domains, probabilities, outcome.sample, examples.kept[outcome.target_indices])
+    analysis.write(workdir.folder)
+    _suggest_labels(workdir, domains, selected, assessment.head)
+
+    found, accuracies = scores(analysis.predicted, analysis.labels, classes, domains.has_unknown), None
+    if found:
+        history = [record[TARGET_ACCURACY] for record in records if TARGET_ACCURACY in record]
+        if domains.has_unknown:  # The log has only the accuracy on known classes, before any rejection.
+            history = [accuracy(at_last.argmax(axis=1), analysis.labels) or 0.0]
+        accuracies = {"last": history[-1], "selected": found["accuracy"], "oracle": max(*history, found["accuracy"])}
+    validator = settings.train.validator
+    record = next(record for record in records if record["step"] == selected.step)
+    own = {name.partition("/")[2]: it for name, it in record.items() if name.startswith(f"{classifier}/")}
+    chosen = classifier_class(classifier).explain_choice(own)
+    adapted = (chosen["candidate"] if chosen else classifier) != BASELINE or len(settings.methods) > 1
+
+    even = len(set(examples.class_prior)) <= 1
+    balancing = [name for name, its in settings.methods if even and METHODS[name].assumes_balance(its)]
+    warnings = warnings_of(records, selected.step, examples.num_classes, len(outcome.target_indices), balancing)
+    # With `data.unknown_classes`, absent classes are expected.
+    warnings = [it for it in warnings if not (domains.has_unknown and it["kind"] == "imbalance")]
+    if pretrained and len(pretrained.source):
+        # The probes know nothing of the user's labels, so they would take what those have mended for harm.
+        if adapted and not domains.labelled:
+            target, predicted = pretrained.target[assessment.known], selected.logits[assessment.known].argmax(axis=1)
+            warnings += harm_warnings(
+                pretrained.source, pretrained.source_labels, target, predicted, examples.num_classes
+            )
+        warnings += [] if domains.has_unknown else unknown_warnings(pretrained, examples.class_texts)
+    unseen = _not_labelled(domains.scored, domains)
+    shares = np.bincount(analysis.predicted, minlength=len(classes)) / len(analysis.predicted)
+    result = {
+        "method": settings.run.method,
+        "source": settings.data.source,
+        "target": settings.data.target,
+        "seed": settings.run.seed,
+        "steps": settings.total_steps,
+        "accuracy": accuracies,
+        "estimated_accuracy": estimated_accuracy(analysis.confidence[unseen], assessment.doubt)
+        if unseen.any()
+        else None,
+        "before_adaptation": (assessment.before or None) if adapted else None,
+        "estimated_shares": dict(zip(classes, shares.tolist(), strict=True)),
+        "selection": {"validator": validator, "step": selected.step, "score": record.get(metric_of(validator))},
+        "chosen": chosen,
+        "zero_shot_accuracy": zero_shot_accuracy(examples, analysis.labels),
+        "warnings": warnings,
+        "classes": classes,
+        "scores": found,
+    }
+    return workdir.write_result(result)
+
+
+def _not_labelled(domain: Domain, domains: Domains) -> np.ndarray:
+    labelled = set(domains.labelled.hashes if domains.labelled else ())
+    return np.array([text not in labelled for text in domain.hashes])
+
+
+def _suggest_labels(workdir: Workdir, domains: Domains, selected: Checkpoint, head: Head) -> None:
+    target, features = domains.target, selected.features.target
+    _, distinct = np.unique(target.hashes[: len(features)], return_index=True)
+    rows = distinct[_not_labelled(target, domains)[distinct]]
+    confidence = head.probabilities(features[rows], selected.logits[rows]).max(axis=1)
+    write_to_label(workdir.folder, [target.paths[row] for row in rows], features[rows], confidence)
