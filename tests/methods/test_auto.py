@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.evaluation.test_rejection import blobs
 from tests.methods.test_consensus import CLASSES, domains
 from tests.support import SHARED_DATA, hub_weights_or_skip
 from uda_jax import load, train_and_evaluate
@@ -11,6 +12,7 @@ from uda_jax.evaluation.harm import harm_warnings
 from uda_jax.evaluation.summary import lines_of
 from uda_jax.losses.rows import directions
 from uda_jax.methods import probes, voting
+from uda_jax.methods.dominance import with_strays_returned
 
 full = pytest.mark.full
 
@@ -27,9 +29,9 @@ def fine_grained():
     return source, source_labels, target, labels
 
 
-def run(tmp_path, features, method="auto"):
+def run(tmp_path, features, method="auto", prior=""):
     config = {"method": method, "model.bottleneck": 16, "train.steps": 400, "train.report": False}
-    config |= {"consensus.rounds": 1, "consensus.neighbours": 10}
+    config |= {"consensus.rounds": 1, "consensus.neighbours": 10, "data.class_prior": prior}
     for role, (rows, labels) in {"source": features[:2], "target": features[2:]}.items():
         config[f"data.{role}"] = tmp_path / f"{role}.npz"
         np.savez(config[f"data.{role}"], features=rows, labels=labels)
@@ -74,10 +76,19 @@ def test_if_it_adapts_nothing_its_model_is_that_of_source_only(tmp_path):
 
 
 @full
-def test_a_target_of_nearly_one_class_keeps_its_rare_images(tmp_path):
-    result = run(tmp_path, domains((190, 2, 2, 2, 2, 2), shift=1.0, width=40))
-    assert result["chosen"]["evidence"]["one_class_dominates"]
+@pytest.mark.parametrize(("method", "prior"), [("auto", ""), ("auto", "0=190,*=2"), ("consensus", "0=190,*=2")])
+def test_a_target_of_nearly_one_class_keeps_its_rare_images(tmp_path, method, prior):
+    result = run(tmp_path, domains((190, 2, 2, 2, 2, 2), shift=1.0, width=40), method, prior)
+    assert method != "auto" or result["chosen"]["evidence"]["one_class_dominates"]
     assert result["scores"]["balanced_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("apart", "returned"), [(4.0, True), (0.3, False)])
+def test_strays_return_to_the_dominant_class_only_if_the_source_shows_that_clusters_tell_classes(apart, returned):
+    (source, source_labels), (target, _) = blobs(range(3), 0, apart=apart), blobs([0], 1, apart=apart, each=100)
+    guess = np.eye(3)[(np.arange(100) < 10).astype(int)]
+    found = jax.jit(with_strays_returned)(guess, 0, source, np.eye(3)[source_labels], target).argmax(axis=1)
+    assert np.sum(found == 1) <= 3 if returned else np.sum(found == 1) == 10
 
 
 @full

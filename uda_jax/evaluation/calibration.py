@@ -4,7 +4,7 @@ An adapted model is sure of nearly everything, so its own probabilities are no g
 witnesses instead: a ridge regression on the source, and the centres of the target's clusters. With `m_linear` and
 `m_clusters` the margins by which they prefer the predicted class to every other class:
 
-    logit P(right) = 3.0 · m_linear + 6.9 · g · m_clusters + 0.53 · logit(agreement) − 0.66
+    logit P(right) = 3.0 · m_linear + 6.3 · g · m_clusters + 0.52 · logit(agreement) − 0.62
 
 `agreement` is the share of the target on which the witnesses agree. The gate `g` closes if the clusters contradict the
 regression's confident predictions. `benchmarks/field_data.py fit` gives the four constants.
@@ -17,12 +17,13 @@ from scipy import optimize, special
 
 from uda_jax.evaluation.feature_space import Features, smoother, unit
 
-_LINEAR, _CLUSTERS, _AGREEMENT, _OFFSET = 3.0, 6.9, 0.53, -0.66
+_LINEAR, _CLUSTERS, _AGREEMENT, _OFFSET = 3.0, 6.3, 0.52, -0.62
 DOUBT = 0.5  # The standard deviation, from one task to another, of the error of all logits together.
 
-_RIDGE, _LABEL_NOISE, _GATE = 1.0, 0.5, 0.05
+_RIDGE, _LABEL_NOISE, _GATE, _CLEARLY = 1.0, 0.2, 0.05, 1.5
 _MOST_LABELS = 2048
 _SUREST = 12.0
+_SLACK = 0.015  # Even where the witnesses are sure, a small class can be mistaken as a whole.
 
 
 class Calibration(NamedTuple):
@@ -32,12 +33,15 @@ class Calibration(NamedTuple):
     linear: np.ndarray  # [width, classes]
     bias: np.ndarray  # [classes]
     clusters: np.ndarray  # [width, classes], multiplied by the gate.
+    labelled: np.ndarray  # [width, labels], the images that the user labelled, or a single column of zeros.
+    corrections: np.ndarray  # [labels, classes], what each of them adds to the linear scores of similar images.
     slopes: np.ndarray  # [2], the weights of the two margins.
     offset: np.ndarray  # A scalar.
 
     def margins(self, features: Any, predicted: Any) -> tuple[Any, Any]:
         rows = unit(unit(features) - self.centre[None])
-        return _margin(rows @ self.linear + self.bias[None], predicted), _margin(rows @ self.clusters, predicted)
+        scores = rows @ self.linear + self.bias[None] + _similarity(rows, self.labelled) @ self.corrections
+        return _margin(scores, predicted), _margin(rows @ self.clusters, predicted)
 
     def log_odds(self, features: Any, predicted: Any) -> Any:
         """The logit of the probability that each of the `predicted` classes is right."""
@@ -90,19 +94,23 @@ def fit_witnesses(features: Features, prior: np.ndarray) -> Fitted:
         scores = unit(target - centre) @ linear + frequencies
         return float(_margin(scores, scores.argmax(axis=1)).mean())
 
-    # The shift between the domains depends on the target's class shares. Wrong shares blur the regression's scores.
-    shares = [prior.astype(np.float32)] if len(prior) else [frequencies, features.one_hot(unadapted).mean(axis=0)]
-    centre = max((target.mean(axis=0) - it @ features.class_means(source) + middle for it in shares), key=decisiveness)
+    def centre_for(shares: np.ndarray) -> np.ndarray:
+        return target.mean(axis=0) - shares.astype(np.float32) @ features.class_means(source) + middle
+
+    # The shift between the domains depends on the target's class shares. Very wrong shares blur the scores.
+    centre, uneven = centre_for(prior if len(prior) else frequencies), centre_for(features.one_hot(unadapted).mean(0))
+    if not len(prior) and decisiveness(uneven) > _CLEARLY * decisiveness(centre):
+        centre = uneven
     target = unit(target - centre)
 
     usable = np.flatnonzero(features.labels < features.num_classes)[:_MOST_LABELS]
     labelled, labels = unit(unit(features.labelled[usable]) - centre), features.labels[usable]
-    inverse = np.linalg.inv(labelled @ labelled.T + _LABEL_NOISE * np.eye(len(labels), dtype=np.float32))
+    # A Gaussian process corrects the regression, as in `methods.few_labels`. It has a closed form for leaving one out.
+    inverse = np.linalg.inv(_similarity(labelled, labelled.T) + _LABEL_NOISE * np.eye(len(labels), dtype=np.float32))
     corrections = inverse @ (features.one_hot(labels) - labelled @ linear - frequencies)
-    linear = linear + labelled.T @ corrections
     left_out = features.one_hot(labels) - corrections / inverse.diagonal()[:, None]
 
-    scores = target @ linear + frequencies
+    scores = target @ linear + frequencies + _similarity(target, labelled.T) @ corrections
     first, smoothed, seeds = scores.argmax(axis=1), unit(smoother(target)(target)), features.class_means(centred)
     clustered = first
     for _ in range(10):
@@ -115,7 +123,11 @@ def fit_witnesses(features: Features, prior: np.ndarray) -> Fitted:
     guessed, offset = left_out.argmax(axis=1), _AGREEMENT * agreement + _OFFSET
     expected = _LINEAR * _margin(left_out, guessed) + _CLUSTERS * _margin(labelled @ clusters, guessed) + offset
     change, doubt = _posterior(expected, guessed == labels)
-    arrays = centre, linear, frequencies, clusters, [_LINEAR, _CLUSTERS], offset + change
+    # The corrected regression only stands in for the model, so some doubt remains however many labels there are.
+    doubt = min(DOUBT, float(np.hypot(doubt, DOUBT / 2)))
+    # Not every runtime for an exported model takes empty arrays.
+    labelled, corrections = (np.pad(it, ((0, int(not len(labels))), (0, 0))) for it in (labelled, corrections))
+    arrays = centre, linear, frequencies, clusters, labelled.T, corrections, [_LINEAR, _CLUSTERS], offset + change
     return Fitted(Calibration(*(np.asarray(it, np.float32, order="C") for it in arrays)), doubt, agreement, unadapted)
 
 
@@ -124,13 +136,20 @@ def estimated_accuracy(confidence: np.ndarray, doubt: float) -> dict[str, Any]:
     confidence = confidence.astype(float)
     value, log_odds = confidence.mean(), special.logit(confidence)
     by_chance = 2 * np.sqrt(np.sum(confidence * (1 - confidence)) + 1) / len(confidence)
-    reach = [sign * np.hypot(special.expit(log_odds + sign * 2 * doubt).mean() - value, by_chance) for sign in (-1, 1)]
-    return {"value": float(value), "interval": np.clip(value + np.array(reach), 0, 1).tolist()}
+    below, above = (
+        np.hypot(special.expit(log_odds + error).mean() - value, by_chance) + _SLACK
+        for error in (-2 * doubt, 2 * doubt)
+    )
+    return {"value": float(value), "interval": np.clip([value - below, value + above], 0, 1).tolist()}
 
 
 def coverage_curve(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
     """The mean of `right` over the surest image, the surest two images, and so on."""
     return np.cumsum(right[np.argsort(-confidence, kind="stable")], dtype=float) / np.arange(1, len(right) + 1)
+
+
+def _similarity(rows: Any, columns: Any) -> Any:
+    return rows.__array_namespace__().exp(2 * (rows @ columns - 1))
 
 
 def _margin(scores: Any, predicted: Any) -> Any:

@@ -14,9 +14,10 @@ from uda_jax.evaluation.feature_space import Features, smoother, unit
 from uda_jax.methods.consensus import weight_of_names
 
 _MOST_WIDTH, _SHRINKAGE = 2048, 5.0
-_DISTINCT = 0.35  # The classes differ only in details if the median source image has less cosine with its prototype.
+_DISTINCT = 0.4  # The classes differ only in details if few images reach this cosine with a prototype.
 # These are in units of the scores' 95th percentile.
-_LOWEST, _HIGHEST, _ABOVE_PEAK, _BANDWIDTH, _SOFTNESS = 0.3, 0.6, 0.28, 0.06, 0.05
+_LOWEST, _HIGHEST, _BANDWIDTH, _SOFTNESS = 0.3, 0.6, 0.06, 0.05
+_ABOVE_DECOYS = 1.4
 _MANY, _LEAST_IMAGES = 0.2, 50  # For the warning.
 _IMAGES_PER_ANCHOR, _MOST_ANCHORS, _SHARPNESS = 3, 1024, 30.0
 
@@ -55,12 +56,16 @@ def suspicion_of(features: Features, class_texts: np.ndarray | None) -> Suspicio
     centre = (middle + 3 * rows.mean(axis=0)) / 4
     sources = unit(whitened(source - middle))
     prototypes = unit(features.class_means(sources))
-    if not (distinct := np.median(np.max(sources @ prototypes.T, axis=1)) >= _DISTINCT):
-        # Then known images match no single class well, and an unknown image is one that is unlike the whole source.
-        centre, prototypes = np.zeros_like(centre), unit(features.class_means(unit(whitened(source))))
-
     targets = unit(whitened(rows - centre))
     smoothed = smoother(targets)
+    scores = unit(smoothed(targets)) @ prototypes.T
+    typical = max(np.median(np.max(sources @ prototypes.T, axis=1)), np.quantile(scores.max(axis=1), 0.95))
+    if not (distinct := typical >= _DISTINCT):
+        # Then known images match no single class well, and an unknown image is one that is unlike the whole source.
+        centre, prototypes = np.zeros_like(centre), unit(features.class_means(unit(whitened(source))))
+        targets = unit(whitened(rows))
+        smoothed = smoother(targets)
+
     targets = unit(smoothed(targets))
     scores = _relative(targets @ prototypes.T)
     if class_texts is not None and distinct:
@@ -68,8 +73,11 @@ def suspicion_of(features: Features, class_texts: np.ndarray | None) -> Suspicio
         weight = float(weight_of_names(source @ class_texts.T, features.one_hot(features.source_labels)))
         scores = _relative(scores + weight * _relative(by_names - by_names.mean()))
     best = scores.max(axis=1)
-    valley = _valley(best[:size])
-    unknown = special.expit((np.clip(valley or 0, _LOWEST, _HIGHEST) - best) / _SOFTNESS)
+    # A known image's second-best score shows how well an image can match a class that is not its own.
+    decoys = np.partition(scores[best >= np.median(best)], -2, axis=1)[:, -2]
+    highest = np.clip(_ABOVE_DECOYS * np.quantile(decoys, 0.9), _LOWEST, _HIGHEST)
+    valley = _valley(best[:size], highest)
+    unknown = special.expit((np.clip(valley or 0, _LOWEST, highest) - best) / _SOFTNESS)
 
     # What the user's labels correct is passed on to similar images, as in `methods.few_labels`.
     similar = np.exp(4 * (targets @ targets[size:].T - 1))
@@ -108,8 +116,8 @@ def unknown_warnings(features: Features, class_texts: np.ndarray | None) -> list
     if not suspicion.has_valley or (share := np.mean(suspicion.unknown >= 0.5)) < _MANY:
         return []
     message = (
-        f"About {share:.0%} of the target images look like none of the source's classes, but the model gives each of "
-        "them a class, so the estimated accuracy is too high. Set data.unknown_classes=True to label them as unknown."
+        f"About {share:.0%} of the target images look like none of the source's classes. If they are of other classes, "
+        "the estimated accuracy is too high: set data.unknown_classes=True to label them as unknown."
     )
     return [{"kind": "unknown_classes", "message": message}]
 
@@ -131,16 +139,18 @@ def _relative(scores: np.ndarray) -> np.ndarray:
     return scores / max(np.quantile(scores.max(axis=1), 0.95), 1e-6)
 
 
-def _valley(scores: np.ndarray) -> float | None:
+def _valley(scores: np.ndarray, highest: float) -> float | None:
     """Where the peak of unknown images ends, or None if there is none. Known images alone give a rising density."""
     grid = np.linspace(0, 0.8, 81)
     density = np.exp(-(((grid[:, None] - scores.clip(min=0)) / _BANDWIDTH) ** 2) / 2).sum(axis=1)
     lowest_after = np.minimum.accumulate(density[::-1])[::-1]
-    excess = ((density - 1.5 * lowest_after) / np.sqrt(density + 1))[grid <= 0.55]  # In standard errors.
+    excess = ((density - 1.5 * lowest_after) / np.sqrt(density + 1))[
+        grid <= highest - _BANDWIDTH
+    ]  # In standard errors.
     if excess[peak := excess.argmax()] < 1:
         return None
     end = peak + np.argmax(density[peak:] <= 0.97 * lowest_after[peak] + 0.03 * density[peak])
-    return min(grid[end], grid[peak] + _ABOVE_PEAK)
+    return float(grid[end])
 
 
 def _clusters(rows: np.ndarray, count: int) -> np.ndarray:

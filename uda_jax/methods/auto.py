@@ -50,7 +50,9 @@ class Auto(Consensus):
         known, prior = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), self.class_prior
         probes = linear_probes(source, known, target, prior)
         possible = 0.0 if prior is None else jnp.where(prior > 0, 0, -1e4)[None]
-        dominant, dominates, is_seen = dominant_class(network + possible, probes, known.mean(axis=0), prior is not None)
+        dominant, dominates, is_seen = dominant_class(
+            network + possible, probes, source, known, target, has_prior=prior is not None
+        )
         voted, state = self.voted(outputs, self.settings.balance)
         centred = _SHARPNESS * probes.centred + state["names_weight"] * self.names_vote(target) + possible
         by_vote = overturned(centred, voted.argmax(axis=1))

@@ -5,27 +5,28 @@ import jax.numpy as jnp
 
 from uda_jax.losses.rows import directions
 from uda_jax.methods.consensus import DOMINANT, leads
-from uda_jax.methods.probes import Probes
+from uda_jax.methods.probes import Probes, linear_probes, margins
 
-_OVERWHELMING = 0.75
+_CLEARLY = 1.5
 _SIGNIFICANT = 1.0  # By Akaike's criterion, one more parameter must add this much to the log-likelihood.
 _EDGE, _MAY_LEAK = 0.05, 0.05
 
 
 def dominant_class(
-    logits: jax.Array, probes: Probes, in_source: jax.Array, has_prior: bool
+    logits: jax.Array, probes: Probes, source: jax.Array, known: jax.Array, target: jax.Array, *, has_prior: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the leading class, whether it dominates the target, and whether the network's predictions show that.
 
-    A shift can also make a network favour one class. So without a prior, the estimated shares must agree and be
-    significant, unless the lead is overwhelming.
+    A shift can also make a network favour one class. So without a prior, the probe must confirm it: either its
+    estimated shares agree and are significant, or it is clearly more decisive if it is centred by the predicted shares.
     """
-    predicted = leads(jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0), in_source)
-    expected = leads(probes.shares, in_source) if has_prior else predicted
+    shares, in_source = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0), known.mean(axis=0)
+    expected = leads(probes.shares if has_prior else shares, in_source)
     leader = expected.argmax()
-    confirmed = (probes.shares[leader] >= 1.5 * in_source[leader]) & (probes.support > _SIGNIFICANT)
-    dominates = expected[leader] >= jnp.where(has_prior | confirmed, DOMINANT, _OVERWHELMING)
-    return leader, dominates, predicted[leader] >= DOMINANT
+    by_means = (probes.shares[leader] >= _CLEARLY * in_source[leader]) & (probes.support > _SIGNIFICANT)
+    uneven = linear_probes(source, known, target, shares).centred
+    confirmed = has_prior | by_means | (margins(uneven).mean() > _CLEARLY * margins(probes.centred).mean())
+    return leader, confirmed & (expected[leader] >= DOMINANT), leads(shares, in_source)[leader] >= DOMINANT
 
 
 def with_strays_returned(

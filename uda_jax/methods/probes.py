@@ -91,10 +91,14 @@ def overturned(scores: jax.Array, labels: jax.Array) -> jax.Array:
     classes = scores.shape[1]
     if classes == 1:
         return jnp.zeros(())
-    best = jax.lax.top_k(scores, 2)[0]
-    margins = best[:, 0] - best[:, 1]
-    share = jnp.mean(scores.argmax(axis=1) != labels, where=margins >= jnp.median(margins))
+    share = jnp.mean(scores.argmax(axis=1) != labels, where=margins(scores) >= jnp.median(margins(scores)))
     return share / (1 - 1 / classes)
+
+
+def margins(scores: jax.Array) -> jax.Array:
+    """The difference between each row's two best scores."""
+    best = jax.lax.top_k(scores, min(2, scores.shape[1]))[0]
+    return best[:, 0] - best[:, -1]
 
 
 def reverse_validation(source: jax.Array, known: jax.Array, target: jax.Array) -> jax.Array:

@@ -29,7 +29,10 @@ def find_unknown(settings: Settings, inputs: Inputs, examples: Examples) -> dict
     parts = [features.target] if len(features.target) == size else (read(it) for _, it in in_parts(examples.target))
     rejected = np.concatenate([rejector.probability(part) >= 0.5 for part in parts])
     _log.info("%d of the %d target images seem to be of unknown classes, and will not train.", rejected.sum(), size)
-    return {"rejected": base64.b64encode(np.packbits(rejected).tobytes()).decode(), "presence": suspicion.presence.tolist()}
+    return {
+        "rejected": base64.b64encode(np.packbits(rejected).tobytes()).decode(),
+        "presence": suspicion.presence.tolist(),
+    }
 
 
 def without_unknown(examples: Examples, found: dict[str, Any]) -> Examples:
