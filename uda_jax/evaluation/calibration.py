@@ -168,8 +168,11 @@ def _ridge(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def _posterior(log_odds: np.ndarray, right: np.ndarray) -> tuple[float, float]:
     """The mean and the standard deviation of the logits' common error, given which of some predictions were right."""
-    errors = np.linspace(-6 * DOUBT, 6 * DOUBT, 241)
+    if not len(right):
+        return 0.0, DOUBT
+    errors = np.linspace(-12, 12, 961)
     likelihoods = special.log_expit(np.where(right, 1, -1) * (log_odds + errors[:, None])).sum(axis=1)
-    weights = special.softmax(likelihoods - (errors / DOUBT) ** 2 / 2)
+    # The prior is Student's t with 8 degrees of freedom. Its heavy tails let enough labels overrule the witnesses.
+    weights = special.softmax(likelihoods - 4.5 * np.log1p((errors / DOUBT) ** 2 / 8))
     mean = float(weights @ errors)
     return mean, float(np.sqrt(weights @ (errors - mean) ** 2))
