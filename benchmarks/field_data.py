@@ -6,16 +6,13 @@
 columns named oracle. `fit` prints the constants of calibration.py, which it fits on the tuning tasks.
 """
 
-import argparse
 import csv
 import dataclasses
-from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-from all_methods import mean_and_spread
 from real_shifts import OFFICE, PAIRS, name_of
-from shift_features import TUNING, Bench, Finished, Rows, in_parallel
+from shift_features import TUNING, Bench, Finished, Rows
+from shift_tables import Figures, Tables, measure
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -38,7 +35,6 @@ SHARED = [
     "projector",
 ]
 PACS = [task for task in PAIRS if "pacs" in task]
-Figures = dict[str, float]  # Percentages, by the name of their column.
 
 
 def plain(bench: Bench, task: str, method: str, seed: int) -> Finished:
@@ -179,7 +175,7 @@ def fit(bench: Bench) -> None:
     print("linear {:.2f}, clusters {:.2f}, agreement {:.2f}, offset {:.2f}".format(*model.coef_[0], *model.intercept_))
 
 
-TABLES: dict[str, tuple[Callable[[Bench, str, int], Figures], list[str]]] = {
+TABLES: Tables = {
     "unknown": (unknown, OFFICE),
     "unknown_pacs": (unknown_pacs, PACS),
     "one_class": (one_class, [*OFFICE, *PAIRS]),
@@ -188,41 +184,5 @@ TABLES: dict[str, tuple[Callable[[Bench, str, int], Figures], list[str]]] = {
 }
 
 
-def print_table(figures: dict[str, list[Figures]]) -> None:
-    """`figures` holds a list for each task, with an entry for each seed."""
-    columns = list(next(iter(figures.values()))[0])
-    rows = {name_of(task).replace(":", "→"): [task] for task in figures}
-    for title, tasks in (("the pairs", PAIRS), ("Office-31", OFFICE)):
-        rows[f"**Mean of {title}**"] = [task for task in tasks if task in figures]
-    print("| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
-    for title, tasks in ((title, tasks) for title, tasks in rows.items() if tasks):
-        by_seed = [np.mean([[it[column] for it in figures[task]] for task in tasks], axis=0) for column in columns]
-        print(f"| {title} | " + " | ".join(mean_and_spread(list(column)) for column in by_seed) + " |")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("table", choices=[*TABLES, "fit"])
-    parser.add_argument("--workdir", type=Path, required=True)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--backbone", default="dinov2_small")
-    parser.add_argument("--tasks", nargs="+", choices=list(map(name_of, PAIRS + OFFICE)), help="default: all")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--jobs", type=int, default=1, help="how many runs go at once")
-    arguments = parser.parse_args()
-    bench, seeds = Bench(arguments.workdir, arguments.data, arguments.backbone), arguments.seeds
-    if arguments.table == "fit":
-        fit(bench)
-        return
-    function, tasks = TABLES[arguments.table]
-    tasks = [task for task in tasks if name_of(task) in (arguments.tasks or [name_of(task)])]
-    for task in tasks:
-        bench.domains(task)  # The features are extracted with all cores.
-    found = iter(
-        in_parallel(function, [(bench, it, seed) for it in tasks for seed in seeds], arguments.jobs, len(seeds))
-    )
-    print_table({task: [next(found) for _ in seeds] for task in tasks})
-
-
 if __name__ == "__main__":
-    main()
+    measure(__doc__, TABLES, fit=fit)

@@ -12,20 +12,24 @@ from uda_jax.errors import InputError, Preempted, TrainingError
 
 if TYPE_CHECKING:
     from uda_jax import losses, prototypes, validators
+    from uda_jax.estimator import DomainAdaptationClassifier
     from uda_jax.evaluation.model import Model, load
     from uda_jax.evaluation.predictions import Predictions
     from uda_jax.losses.reversal import reverse_gradient
+    from uda_jax.training.extraction import extract_features
     from uda_jax.training.own_loop import create_train_state, make_train_step
     from uda_jax.training.train import train_and_evaluate
 
 __version__ = "0.1.0"
 __all__ = [
+    "DomainAdaptationClassifier",
     "InputError",
     "Model",
     "Predictions",
     "Preempted",
     "TrainingError",
     "create_train_state",
+    "extract_features",
     "load",
     "losses",
     "make_train_step",
@@ -37,6 +41,8 @@ __all__ = [
 
 # These are imported on first use, so that the losses need only JAX, and `--help` does not even need that.
 _MODULE_OF = {
+    "DomainAdaptationClassifier": "uda_jax.estimator",
+    "extract_features": "uda_jax.training.extraction",
     "Model": "uda_jax.evaluation.model",
     "load": "uda_jax.evaluation.model",
     "Predictions": "uda_jax.evaluation.predictions",

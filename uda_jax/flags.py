@@ -47,6 +47,11 @@ _COMMANDS = {
         _WORKDIR | {"input": "new_photos"},
         ("config", "output", "checkpoint", "top_k", "min_confidence", "features", "scores", "skip_unreadable"),
     ),
+    "adapt": _Command(
+        "adapts a finished or exported model to new images, without its source",
+        _WORKDIR | {"input": "new_photos", "output": "runs/NEW"},
+        ("config", *_OF_A_RUN),
+    ),
     "report": _Command("writes a run's report, or compares several", _WORKDIR, ("config", "output", "figures")),
     "export": _Command(
         "writes a model that runs without uda-jax", _WORKDIR, ("config", "output", "checkpoint", "onnx")
@@ -69,6 +74,7 @@ examples:
   uda-jax --config=scda_office31 --config.data.root=data/office31 --config.model.freeze_backbone=True
   uda-jax sweep --config=pfan_digits --methods source_only pfan --vary=pfan.temperature=1,1.8
   uda-jax predict --workdir=runs/a2w --input=new_photos --output=labels.csv
+  uda-jax adapt --workdir=runs/a2w --input=new_photos --output=runs/adapted
   uda-jax report runs/scda runs/pfan --output=comparison.html
   uda-jax export --workdir=runs/a2w
 
@@ -104,10 +110,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         if getattr(arguments, flag) is not None and flag not in (*command.needs, *command.takes):
             owners = [other for other, its in _COMMANDS.items() if flag in (*its.needs, *its.takes)]
             raise InputError(f"{name} does not take --{flag}, which is for: {', '.join(owners)}.")
-    if keys and not trains:
+    if keys and not trains and name != "adapt":
         whose = "its" if name == "check" else "the run's"
         raise InputError(f"{name} uses {whose} own settings. Leave out {next(iter(keys))}.")
-    if name in ("predict", "export", "check") and len(arguments.workdir or ()) > 1:
+    if name in ("predict", "adapt", "export", "check") and len(arguments.workdir or ()) > 1:
         raise InputError(f"{name} takes one workdir, but got {' and '.join(arguments.workdir[:2])}.")
     return arguments, {flag.removeprefix(_OVERRIDE): getattr(arguments, flag) for flag in keys}
 
@@ -151,17 +157,20 @@ def _parser() -> argparse.ArgumentParser:
     flag("--jobs", type=int, metavar="N", help="how many runs train at once (default: one on each accelerator)")
     flag("--table_only", "--table-only", action="store_true", default=None, help="count and tabulate, but do not train")
 
-    flag = parser.add_argument_group("predict, report and export").add_argument
-    flag("--output", help="a .csv (default: print it), an .html or a folder (default: in the workdir)")
+    flag = parser.add_argument_group("predict, adapt, report and export").add_argument
+    flag(
+        "--output",
+        help="a .csv (default: print it), the new run's folder, or an .html or a folder (default: in the workdir)",
+    )
     flag("--checkpoint", metavar="selected|last", help="for predict, export and sweep (default: selected)")
-    flag("--input", help="for predict: a folder, an archive, a list or one image")
+    flag("--input", help="for predict and adapt: a folder, an archive, a list or one image")
     flag("--top_k", "--top-k", type=int, metavar="K", help="for predict: how many classes to list")
     flag(
         "--min_confidence",
         "--min-confidence",
         type=float,
         metavar="P",
-        help="for predict: no label below this uncalibrated probability",
+        help="for predict: no label below this confidence",
     )
     flag("--features", nargs="?", const="features.npz", metavar="FILE.npz", help="for predict: also save the features")
     flag("--scores", metavar="FILE.json", help="for predict: save the scores, by class too")
@@ -173,5 +182,5 @@ def _parser() -> argparse.ArgumentParser:
         help="for predict: go on without damaged images",
     )
     flag("--figures", metavar="FOLDER", help="for report: also save each figure as a PDF")
-    flag("--onnx", action="store_true", default=None, help="for export: also write ONNX, which needs jax2onnx")
+    flag("--onnx", action="store_true", default=None, help="for export: also write ONNX, which needs the onnx extra")
     return parser

@@ -99,7 +99,7 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
 
         with failures_as_os_errors():
             sweep(arguments, overrides, _show)
-    elif arguments.command in ("train", "data"):
+    elif arguments.command in ("train", "data", "adapt"):
         _train(arguments, overrides)
     elif arguments.command == "check":
         _check(arguments)
@@ -118,8 +118,11 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     from uda_jax.training import distributed
     from uda_jax.training.workdir import default_workdir
 
-    config = _start_on_all_hosts(arguments, lambda: load_config(arguments.config, overrides))
-    workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
+    if arguments.command == "adapt":
+        config, workdir = _start_on_all_hosts(arguments, lambda: _adaptation(arguments, overrides)), arguments.output
+    else:
+        config = _start_on_all_hosts(arguments, lambda: load_config(arguments.config, overrides))
+        workdir = (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
     if arguments.command == "data":
         prepare_and_check(config, workdir, _show)
         return
@@ -128,6 +131,18 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
         _show("\n".join([task_in_words(result), *lines_of(result)]))
         report = ", report.html" if config.get("train.report", True) else ""
         _show(f"Predictions, metrics{report} and the model are in {workdir}")
+
+
+def _adaptation(arguments: argparse.Namespace, overrides: dict[str, str]) -> dict[str, Any]:
+    from uda_jax.buckets import failures_as_os_errors
+    from uda_jax.commands.adapt import adaptation_config
+    from uda_jax.config_files import load_config, parsed
+
+    if arguments.config:
+        load_config(arguments.config, {})  # It may register methods that the run used.
+    changes = {key: parsed(key, text) for key, text in overrides.items()}
+    with failures_as_os_errors():
+        return adaptation_config(arguments.workdir[0], arguments.input, arguments.output, changes)
 
 
 def _check(arguments: argparse.Namespace) -> None:

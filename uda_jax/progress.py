@@ -1,9 +1,23 @@
 """Progress bars, and sizes in a form that people can read."""
 
+import contextlib
+import contextvars
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
+
+_are_shown = contextvars.ContextVar("are_shown", default=True)
+
+
+@contextlib.contextmanager
+def bars_shown(shown: bool) -> Iterator[None]:
+    token = _are_shown.set(shown)
+    try:
+        yield
+    finally:
+        _are_shown.reset(token)
 
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
@@ -17,7 +31,7 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
         maxinterval=30,
         miniters=1,
         dynamic_ncols=True,
-        **options,
+        **options if _are_shown.get() else options | {"disable": True},
     )
 
 

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import re
 import subprocess
@@ -6,21 +5,24 @@ import sys
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.numpy
 from PIL import Image
 
-from tests.support import assert_reproduces
+from tests.support import assert_reproduces, read_predictions
 from uda_jax import train_and_evaluate
+from uda_jax.evaluation.onnx_graph import to_onnx
 from uda_jax.main import main
+from uda_jax.models.backbones import BACKBONES
 
 full = pytest.mark.full
 
 
-def run_the_cards_example(folder, files):
-    """Runs the model card's example in a process that can import neither this package nor Flax."""
+def run_the_cards_example(folder, files, without="flax"):
+    """Runs the model card's first example in a process that can import neither this package nor `without`."""
     example = re.search(r"```python\n(.*?)```", (folder / "MODEL_CARD.md").read_text(), re.DOTALL)[1]
-    program = f"import sys; sys.modules.update(uda_jax=None, flax=None)\n{example}"
+    program = f"import sys; sys.modules.update(uda_jax=None, {without}=None)\n{example}"
     output = subprocess.check_output([sys.executable, "-c", program, *files], cwd=folder, text=True)
     return [line.split("\t") for line in output.splitlines()]
 
@@ -69,34 +71,64 @@ def test_the_weights_and_their_metadata_are_enough_to_rebuild_the_network(moved,
         maps = normalised(maps, f"backbone/bn{number}").reshape(len(files), half, 2, half, 2, -1).max(axis=(2, 4))
     features = normalised(dense(maps.reshape(len(files), -1), "pfan/bottleneck/dense"), "pfan/bottleneck/norm")
     rows = np.asarray(jax.nn.softmax(dense(features, "pfan/classifier") / description["settings"]["pfan.temperature"]))
-    assert not weights
-    assert_reproduces(
-        moved, [(f, description["classes"][row.argmax()], row.max()) for f, row in zip(files, rows, strict=True)]
-    )
+    assert {path.partition("/")[0] for path in weights} == {"head", "memory"}
+    # Calibration changes the confidence, but not the label.
+    labels = {row["path"].rpartition("/")[2]: row["label"].lstrip("'") for row in read_predictions(moved)}
+    assert [description["classes"][row.argmax()] for row in rows] == [labels[file.name] for file in files]
+
+
+def test_the_onnx_example_runs_without_jax(moved, tmp_path):
+    assert main(["export", "--workdir=run", "--onnx"]) == 0
+    assert_reproduces(moved, run_the_cards_example(moved / "export", sorted(tmp_path.glob("photos/*/*")), "jax"))
+
+
+def assert_onnx_equals_jax(function, shape):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
+    session = onnxruntime.InferenceSession(to_onnx(function, "pixels", jax.ShapeDtypeStruct(shape, np.uint8)))
+    for name, expected in jax.jit(function)(pixels).items():
+        for count in (1, 3):
+            (found,) = session.run([name], {"pixels": pixels[:count]})
+            np.testing.assert_allclose(found, expected[:count], atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[] if it == "dinov2_small" else full) for it in BACKBONES if it != "none"]
+)
+def test_every_backbone_converts_to_onnx(name):
+    options = {"depth": 2} if BACKBONES[name].is_transformer else {"depths": (1, 2, 1, 1)} if "resnet" in name else {}
+    backbone, side, random = BACKBONES[name].build(**options), 64 if name == "alexnet" else 32, np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: backbone.init(jax.random.key(0), np.zeros((1, side, side, 3)), train=False))
+
+    def drawn(array):
+        if array.ndim == 1:
+            return random.uniform(0.5, 1, array.shape).astype(np.float32)
+        return random.standard_normal(array.shape, np.float32) * float(np.prod(array.shape[:-1])) ** -0.5
+
+    variables = jax.tree.map(drawn, shapes)
+    assert_onnx_equals_jax(lambda x: {"y": backbone.apply(variables, x / 255, train=False).pooled}, (side, side, 3))
+
+
+def test_an_operation_that_onnx_is_not_given_is_named():
+    with pytest.raises(NotImplementedError, match="sort"):
+        to_onnx(lambda x: {"y": jax.lax.sort(x)}, "x", jax.ShapeDtypeStruct((4,), np.float32))
 
 
 @full
-@pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), reason="needs the onnx extra")
 @pytest.mark.parametrize(
-    ("method", "backbone", "frozen"),
-    [("scda", "resnet18", True), ("pfan", "lenet", False), ("dcan", "small_cnn", False)],
+    ("method", "changes"),
+    [
+        ("auto", {"model__freeze_backbone": True, "data__unknown_classes": True}),
+        *((method, {}) for method in ("dcan", "tada", "att", "mcd", "symnets", "gvb", "rtn", "mdd", "adda")),
+    ],
 )
-def test_onnx_reproduces_the_predictions(make_config, folders, tmp_path, method, backbone, frozen):
-    import onnxruntime
-
-    config = make_config(method=method, model__backbone=backbone, model__weights="none", model__freeze_backbone=frozen)
-    result, files = train_and_evaluate(config, tmp_path / "run"), sorted(folders[1].glob("*/*"))
-    subprocess.run([sys.executable, "-m", "uda_jax.main", "export", tmp_path / "run", "--onnx"], check=True)
-    session = onnxruntime.InferenceSession(tmp_path / "run" / "export" / "model.onnx")
-    pixels = np.stack([Image.open(file).resize((18, 18), Image.BILINEAR) for file in files])
-    (rows,) = session.run(["probabilities"], {"pixels": pixels})
-    assert_reproduces(
-        tmp_path / "run", [(f, result["classes"][row.argmax()], row.max()) for f, row in zip(files, rows, strict=True)]
-    )
+def test_onnx_reproduces_the_predictions(make_config, folders, tmp_path, method, changes):
+    train_and_evaluate(make_config(method=method, **changes), run := tmp_path / "run")
+    assert main(["export", str(run), "--onnx"]) == 0
+    assert_reproduces(run, run_the_cards_example(run / "export", sorted(folders[1].glob("*/*")), "jax"), 1e-3)
 
 
 def test_onnx_without_its_converter_names_the_extra(moved, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "jax2onnx", None)
+    monkeypatch.setitem(sys.modules, "onnx", None)
     assert main(["export", "--workdir=run", "--onnx"]) == 2
     assert ".[onnx]" in capsys.readouterr().err
     assert not (moved / "export").exists()

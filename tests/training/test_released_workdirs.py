@@ -2,13 +2,16 @@
 
 import io
 import json
+import os
 import subprocess
+import sys
 import tarfile
 
 import pytest
 
 from tests.support import REPOSITORY, checkpoint_steps, download, read_metrics
-from uda_jax import InputError, train_and_evaluate
+from uda_jax import InputError, load, train_and_evaluate
+from uda_jax.main import main
 
 FIRST_RELEASE = "07da9e0"
 
@@ -29,7 +32,8 @@ def run_first_release(launch, tmp_path):
     def run(config, workdir):
         config = config.to_dict()
         del config["fixmatch"], config["train"]["checkpoint_minutes"], config["consensus"]["class_names"]
-        del config["data"]["class_descriptions"], config["model"]["lora_rank"]
+        del config["data"]["class_descriptions"], config["model"]["lora_rank"], config["shot"]
+        del config["data"]["unknown_classes"], config["data"]["target_labelled"]
         launch.one(config, workdir, PYTHONPATH=str(folder)).ends_with(0)
 
     return run
@@ -53,3 +57,16 @@ def test_a_checkpoint_of_version_1_goes_on_as_it_would_have(
         json.loads((tmp_path / "expected" / "result.json").read_text())["selection"], abs=1e-4
     )
     assert checkpoint_steps(workdir) == [8, 10]
+
+
+@pytest.mark.parametrize(("method", "frozen"), [("consensus", True), ("mdd", False)])
+def test_a_run_and_an_export_of_version_1_can_be_adapted(
+    make_config, run_first_release, folders, tmp_path, method, frozen
+):
+    run_first_release(make_config(method=method, model__freeze_backbone=frozen, train__steps=100), tmp_path / "run")
+    export = [sys.executable, "-m", "uda_jax.main", "export", "--workdir=../run", "--output=../export"]
+    subprocess.run(export, check=True, cwd=tmp_path / "release", env=os.environ | {"PYTHONPATH": "."})
+    for name in ("run", "export"):
+        flags = [f"--workdir={tmp_path / name}", f"--input={folders[1]}", f"--output={tmp_path / name}2"]
+        assert main(["adapt", *flags, "--config.train.steps=200", "--config.train.report=False"]) == 0
+        assert load(f"{tmp_path / name}2").predict(folders[1]).labels == sorted(["blue", "green", "red"] * 13)

@@ -32,7 +32,7 @@ def decode(encoded: bytes, side: int, resize: str = "squash") -> np.ndarray:
 
 
 def squared(image: Image.Image, side: int, resize: str) -> np.ndarray:
-    return np.asarray(_square(_in_rgb(image), side, resize))
+    return np.asarray(_square(in_rgb(image), side, resize))
 
 
 def as_rgb_file(encoded: bytes) -> bytes:
@@ -40,7 +40,7 @@ def as_rgb_file(encoded: bytes) -> bytes:
     image = _opened(encoded)
     if image.mode == "RGB" and image.format in ("JPEG", "MPO", "PNG") and not image.has_transparency_data:
         return encoded
-    _in_rgb(image).save(converted := io.BytesIO(), "PNG")
+    in_rgb(image).save(converted := io.BytesIO(), "PNG")
     return converted.getvalue()
 
 
@@ -56,7 +56,7 @@ def _opened(encoded: bytes) -> Image.Image:
     return image
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
+def in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit and floating-point grey values.
         values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
         if not 0 <= values.min() <= values.max() <= white:

@@ -75,6 +75,11 @@ def pixels_of(image: NewImage, number: int, settings: DataSettings) -> tuple[str
             return str(path), decode(path.read_bytes(), settings.stored_side, settings.resize)
         except (OSError, ValueError, SyntaxError) as error:
             raise InputError(f"Cannot read {path} ({error}). Replace it, or leave it out.") from error
+    return str(number), squared(as_pillow(image, number), settings.stored_side, settings.resize)
+
+
+def as_pillow(image: Image.Image | np.ndarray, number: int) -> Image.Image:
+    """Returns the image, turned upright. `number` is its position among the inputs."""
     if not isinstance(image, Image.Image):
         array = np.asarray(image)
         if array.dtype != np.uint8 or array.ndim < 2 or not array.size or array.shape[2:] not in ((), (1,), (3,), (4,)):
@@ -83,4 +88,4 @@ def pixels_of(image: NewImage, number: int, settings: DataSettings) -> tuple[str
                 "[height, width, channels] with 1, 3 or 4 channels. Put several grey images in a list."
             )
         image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-    return str(number), squared(ImageOps.exif_transpose(image), settings.stored_side, settings.resize)
+    return ImageOps.exif_transpose(image)

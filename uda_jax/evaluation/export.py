@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from flax import traverse_util
 
 import uda_jax
 from uda_jax.errors import InputError
+from uda_jax.evaluation.exported_model import FILE, FORMAT_VERSION
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.model import Forward
 from uda_jax.evaluation.model_file import flattened, read_model
@@ -21,9 +21,6 @@ from uda_jax.evaluation.summary import lines_of
 from uda_jax.files import Location, atomically
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 
-FORMAT_VERSION = 1
-
-_ONNX_OUTPUTS = ("probabilities", "features")
 _RESIZING = {
     "squash": "image = image.resize((side, side), Image.BILINEAR)",
     "crop": "image = ImageOps.fit(image, (side, side), Image.BILINEAR)",
@@ -56,28 +53,40 @@ This model has {num_classes} classes and a {backbone} backbone. It was trained b
 |---|---|
 | `model.jax` | A `jax.export` function with its weights, for a CPU, GPU or TPU |
 {onnx}| `model.json` | The classes in the order of the probabilities, the preprocessing and the classifier's settings |
-| `weights.safetensors` | The weights, under their Flax paths and in Flax's layout. Its metadata repeats `model.json` |
+| `weights.safetensors` | The weights, under their Flax paths and in Flax's layout{memory} |
 
 ## Use
 
 The function takes uint8 RGB images of shape `[batch, {side}, {side}, 3]`, and returns `probabilities` and `features`.
-It crops and normalises the images itself. The example below needs jax, flatbuffers and pillow. Run it in this folder,
-with image files as its arguments:
+It crops and normalises the images itself. Run {which} in this folder, with image files as its arguments.
+{examples}"""
+_RUNTIMES = {
+    "onnx": {
+        "needs": "onnxruntime, numpy and pillow",
+        "imports": "import numpy as np\nimport onnxruntime",
+        "loading": 'onnxruntime.InferenceSession("model.onnx")',
+        "calling": 'model.run(["probabilities"], {"pixels": batch})[0]',
+    },
+    "jax": {
+        "needs": "jax, flatbuffers and pillow",
+        "imports": "import jax\nimport numpy as np",
+        "loading": 'jax.export.deserialize(bytearray(Path("model.jax").read_bytes()))',
+        "calling": 'np.asarray(model.call(batch)["probabilities"])',
+    },
+}
+_EXAMPLE = """
+This example needs {needs}:
 
 ```python
-{example}```
-"""
-_EXAMPLE = """\
 import json
 import sys
 from pathlib import Path
 
-import jax
-import numpy as np
+{imports}
 from PIL import Image, ImageOps
 
 description = json.loads(Path("model.json").read_text())
-model = jax.export.deserialize(bytearray(Path("model.jax").read_bytes()))
+model = {loading}
 
 
 def pixels(path, side=description["preprocessing"]["resize_to"]):
@@ -89,9 +98,11 @@ def pixels(path, side=description["preprocessing"]["resize_to"]):
     return np.asarray(image)
 
 
-paths = sys.argv[1:]
-for path, row in zip(paths, np.asarray(model.call(np.stack([pixels(it) for it in paths]))["probabilities"])):
+for path in sys.argv[1:]:
+    batch = pixels(path)[None]
+    (row,) = {calling}
     print(path, description["classes"][row.argmax()], row.max(), sep="\\t")
+```
 """
 
 
@@ -100,8 +111,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
 
     All files are built in memory first, so a failed conversion writes nothing.
     """
-    if onnx and not importlib.util.find_spec("jax2onnx"):
-        raise InputError("--onnx needs jax2onnx. Install the onnx extra: pip install '.[onnx]'.")
+    if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise InputError("--onnx needs onnx and onnxruntime. Install the onnx extra: pip install '.[onnx]'.")
     stored = read_model(run.folder, checkpoint)
     forward = Forward(stored)
     data, weights = forward.data, forward.weights
@@ -122,6 +133,7 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     }
     description = {"format_version": FORMAT_VERSION, "classes": stored.predicted_classes}
     description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
+    description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
     description["settings"] = {key: it for key, it in stored.config.items() if key.startswith(f"{stored.classifier}.")}
 
@@ -135,8 +147,9 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
         "model.jax": bytes(exported.serialize()),
         **({"model.onnx": _as_onnx(Forward(stored, "float32"))} if onnx else {}),
         "model.json": json.dumps(description, indent=2).encode() + b"\n",
-        "weights.safetensors": safetensors.numpy.save(
-            _used_weights(forward, weights, shape), {name: json.dumps(value) for name, value in description.items()}
+        FILE: safetensors.numpy.save(
+            _used_weights(forward, weights, shape) | flattened(stored.memory),
+            {name: json.dumps(value) for name, value in description.items()},
         ),
         "MODEL_CARD.md": _card(run, forward, onnx).encode(errors="replace"),
     }
@@ -147,34 +160,22 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
 
 
 def _as_onnx(forward: Forward) -> bytes:
-    """Converts the model to ONNX with jax2onnx.
-
-    The converter replaces Flax's layers with its own while it traces the model, which could change the outputs. So
-    the converted model is run once, and its outputs are compared with JAX's.
-    """
-    import jax2onnx
+    """The converted model is run once, and its outputs are compared with JAX's."""
     import onnxruntime
 
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    from uda_jax.evaluation.onnx_graph import to_onnx
+
     weights, shape = forward.weights, (forward.data.stored_side, forward.data.stored_side, 3)
     pixels = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
-
-    def outputs(pixels: jax.Array) -> tuple[jax.Array, ...]:
-        named = forward(weights, pixels)
-        return tuple(named[name] for name in _ONNX_OUTPUTS)
-
     expected = jax.jit(forward)(weights, pixels)
     try:
-        batches = jax.ShapeDtypeStruct(("batch", *shape), np.uint8)
-        model = jax2onnx.to_onnx(outputs, [batches], input_names=["pixels"], output_names=_ONNX_OUTPUTS)
-        del model.graph.value_info[:]  # The converter removes transposes, but does not update these recorded shapes.
-        content = model.SerializeToString()
-        found = onnxruntime.InferenceSession(content).run(_ONNX_OUTPUTS, {"pixels": pixels})
-        for name, rows in zip(_ONNX_OUTPUTS, found, strict=True):
-            np.testing.assert_allclose(rows, expected[name], atol=1e-3 * max(1, np.abs(expected[name]).max()))
-    except Exception as error:  # An unsupported layer can raise an exception of any type.
+        content = to_onnx(lambda batch: forward(weights, batch), "pixels", jax.ShapeDtypeStruct(shape, np.uint8))
+        found = onnxruntime.InferenceSession(content).run(list(expected), {"pixels": pixels})
+        for rows, wanted in zip(found, expected.values(), strict=True):
+            np.testing.assert_allclose(rows, wanted, atol=1e-3 * max(1, np.abs(wanted).max()))
+    except Exception as error:  # The runtime's errors have no common base class.
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"jax2onnx cannot convert this model ({cause}). Export without --onnx.") from error
+        raise InputError(f"This model cannot be converted to ONNX ({cause}). Export without --onnx.") from error
     return content
 
 
@@ -212,13 +213,19 @@ def _card(run: FinishedRun, forward: Forward, onnx: bool) -> str:
         calibration="Its probabilities were calibrated without labels, so they are only an estimate."
         if stored.head
         else "Its probabilities are uncalibrated. After adaptation, confidence is usually higher than accuracy.",
+        memory=". It also holds each class's mean features, which `uda-jax adapt` uses" * bool(stored.statistics),
         version=uda_jax.__version__,
         seed=result["seed"],
         results="\n".join(f"- {line}" for line in results),
         warnings="".join(f"- {warning['message']}\n" for warning in result["warnings"]),
         side=forward.data.stored_side,
         onnx="| `model.onnx` | The same function in float32, whose input is named `pixels` |\n" * onnx,
-        example=_EXAMPLE.format(resizing=_RESIZING[forward.data.resize]),
+        which="either example" if onnx else "the example",
+        examples="".join(
+            _EXAMPLE.format(resizing=_RESIZING[forward.data.resize], **parts)
+            for runtime, parts in _RUNTIMES.items()
+            if onnx or runtime != "onnx"
+        ),
     )
 
 

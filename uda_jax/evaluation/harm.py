@@ -5,6 +5,7 @@ import numpy as np
 
 from uda_jax.methods.probes import linear_probes, overturned
 from uda_jax.models.backbones import jit_for_one_call
+from uda_jax.programs import reused
 
 _LIMIT = 0.33
 _LEAST_IMAGES = 20
@@ -20,7 +21,8 @@ def disagreement(
         return (overturned(probes.plain, predicted) + overturned(probes.centred, predicted)) / 2
 
     with jax.default_matmul_precision("highest"):
-        return float(jit_for_one_call(compute)(source, source_labels, target, predicted))
+        program = reused((disagreement, num_classes), lambda: jit_for_one_call(compute))
+        return float(program(source, source_labels, target, predicted))
 
 
 def harm_warnings(

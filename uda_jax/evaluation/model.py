@@ -24,11 +24,12 @@ from uda_jax.evaluation.inference import ROWS_PER_DEVICE, for_inference, map_on_
 from uda_jax.evaluation.model_file import HEAD, StoredModel, Variables, read_model
 from uda_jax.evaluation.predictions import Predictions
 from uda_jax.files import located
-from uda_jax.methods.base import Outputs, Sizes
+from uda_jax.methods.base import STATE, Outputs, Sizes
 from uda_jax.methods.network import Network
 from uda_jax.methods.registry import METHODS, section_of
 from uda_jax.models.backbones import BACKBONES, ModelSettings, architecture_of, build_backbone
 from uda_jax.models.layers import NO_ATTENTION, Backbone
+from uda_jax.programs import form_of, reused
 
 
 class Forward:
@@ -70,7 +71,11 @@ class Forward:
 
     def on_batches(self, function: Callable[..., Any]) -> Callable[[np.ndarray], Any]:
         """Compiles `function(weights, rows)`, and returns it as a function of the rows alone, with NumPy outputs."""
-        weights, program = self.weights, jax.jit(function)
+        weights, stored = self.weights, self.stored
+        settings = tuple(item for item in sorted(stored.config.items()) if item[0] != "seed")
+        code = METHODS[stored.classifier], architecture_of(stored.config["model.backbone"]).own_code
+        key = (type(function), settings, code, form_of(weights)) if function is self else function
+        program = reused(key, lambda: jax.jit(function))
         if self._on_cores:
             backbone = for_inference(weights["params"]["backbone"], self._precision)
             weights = weights | {"params": weights["params"] | {"backbone": backbone}}
@@ -92,6 +97,9 @@ class Forward:
         with jax.default_matmul_precision("highest"):
             head = Head.from_arrays(jax.tree.map(jnp.asarray, weights[HEAD]))
             return {"probabilities": head.probabilities(for_head, outputs.logits), "features": outputs.features}
+
+    def logits(self, weights: Variables, inputs: jax.Array) -> jax.Array:
+        return self._outputs(weights, evaluation_view(inputs, self.data))[0].logits
 
     def explained(self, weights: Variables, views: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the uncalibrated probabilities, and each image's activation map for its predicted class.
@@ -127,7 +135,8 @@ class Forward:
                 frozen = {name: weights[name]["backbone"] for name in self.stored.frozen_backbone}
                 encoding: Any = self._backbone.apply(frozen, inputs, train=False)
                 inputs = encoding.pooled
-            outputs: Any = self._network.apply(weights, inputs)
+            # An export lacks the state that only training reads.
+            outputs: Any = self._network.apply(weights, inputs, mutable=STATE)[0]
         return outputs, inputs if self._is_frozen else outputs.features
 
 

@@ -16,13 +16,14 @@ from flax import traverse_util
 
 from uda_jax.data.domain import UNKNOWN
 from uda_jax.errors import InputError, unknown
+from uda_jax.evaluation.class_statistics import ClassStatistics
 from uda_jax.evaluation.head import Head
 from uda_jax.files import Location, atomically, on_disk
 
-FORMAT_VERSION = 2  # Version 1 has no head.
+FORMAT_VERSION = 2  # Version 1 has no head and no memory.
 FILE = "model.safetensors"
 CHECKPOINTS = ("selected", "last")
-HEAD = "head"  # The head's arrays are stored like one more Flax collection.
+HEAD, MEMORY = "head", "memory"  # These are stored like two more Flax collections.
 _DESCRIBED = ("config", "classes", "num_targets")
 
 Variables = dict[str, Any]  # Flax's collections, as nested dictionaries of NumPy arrays.
@@ -38,6 +39,14 @@ class StoredModel:
     variables: Variables
     frozen_backbone: Variables  # Empty if the backbone was trained, because it is then part of `variables`.
     head: Head | None = None  # Without it, the probabilities are the plain softmax.
+    # Only adapting the model again needs these two. A model whose backbone trained has neither.
+    statistics: ClassStatistics | None = None
+    class_texts: np.ndarray | None = None
+
+    @property
+    def memory(self) -> Variables:
+        memory = self.statistics._asdict() if self.statistics else {}
+        return {MEMORY: memory | ({} if self.class_texts is None else {"class_texts": self.class_texts})}
 
     @property
     def predicted_classes(self) -> list[str]:
@@ -57,12 +66,23 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {path: np.asarray(array, order="C") for path, array in traverse_util.flatten_dict(tree, sep="/").items()}
 
 
+def with_parts(model: StoredModel) -> StoredModel:
+    """Moves the head and the memory out of the variables, among which a file has them."""
+    variables = dict(model.variables)
+    head, memory = Head.from_arrays(variables.pop(HEAD)) if HEAD in variables else None, variables.pop(MEMORY, {})
+    texts = memory.pop("class_texts", None)
+    statistics = ClassStatistics(**memory) if memory else None
+    return dataclasses.replace(model, variables=variables, head=head, statistics=statistics, class_texts=texts)
+
+
 def write_model(folder: Location, selected: StoredModel, last: StoredModel) -> None:
     description = {name: getattr(selected, name) for name in _DESCRIBED} | {"host": selected.classifier}
     description |= {"format_version": FORMAT_VERSION, "steps": {"selected": selected.step, "last": last.step}}
     arrays = {"frozen": selected.frozen_backbone}
     for model in (selected, last):
-        arrays[str(model.step)] = model.variables | ({HEAD: model.head.as_arrays()} if model.head else {})
+        arrays[str(model.step)] = (
+            model.variables | model.memory | ({HEAD: model.head.as_arrays()} if model.head else {})
+        )
     with atomically(folder / FILE) as scratch:
         scratch.write_bytes(safetensors.numpy.save(flattened(arrays), {"uda_jax": json.dumps(description)}))
 
@@ -88,9 +108,8 @@ def read_model(folder: Location, checkpoint: str = "selected") -> StoredModel:
                     "classifier": description["host"],
                     "step": step,
                 }
-                variables = arrays[str(step)]
-                head = Head.from_arrays(variables.pop(HEAD)) if HEAD in variables else None
-                return StoredModel(**fields, variables=variables, frozen_backbone=arrays.get("frozen", {}), head=head)
+                frozen = arrays.get("frozen", {})
+                return with_parts(StoredModel(**fields, variables=arrays[str(step)], frozen_backbone=frozen))
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not from a uda-jax run. Restore it from a copy.") from error
     raise InputError(f"{path} was written by a newer uda-jax. Upgrade uda-jax to open it.")

@@ -46,7 +46,8 @@ def estimate_in_words(result: Result) -> list[str]:
         return []
     lines = [f"The accuracy is estimated at {in_words(estimate)}, without the labels that score it."]
     if before := result["before_adaptation"]:
-        model = "a linear classifier" if before["model"] == "linear_probe" else before["model"]
+        names = {"linear_probe": "a linear classifier", "start_from": "the starting model"}
+        model = names.get(before["model"], before["model"])
         lines.append(
             f"Before adaptation, {model} is estimated at {in_words(before['estimated_accuracy'])}. "
             f"Adaptation changed {before['changed_share']:.0%} of the predictions."

@@ -71,7 +71,9 @@ class Auto(Consensus):
         voted = (2 * voted + 3 * blended) / 5
         guesses = [unadapted, blended, voted, with_strays_returned(unadapted, dominant, source, known, target)]
         evidence = dict(zip(_EVIDENCE, jnp.array([candidate, by_vote, by_centring, dominates], float), strict=True))
-        state |= {"trust": jnp.where(candidate == _NONE, 0, state["trust"]), "evidence": evidence}
+        # Training on stand-ins alone would change the model. Its own labels for the target keep it as it is.
+        trust = jnp.where(candidate == _NONE, self.sizes.has_stand_ins, state["trust"])
+        state |= {"trust": trust, "evidence": evidence}
         return jnp.stack(guesses)[candidate], state
 
     def describe_round(self) -> RoundSummary:

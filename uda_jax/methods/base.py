@@ -31,6 +31,12 @@ class ClassTexts:
 
     embeddings: np.ndarray
 
+    def __hash__(self) -> int:
+        return hash(self.embeddings.tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ClassTexts) and np.array_equal(self.embeddings, other.embeddings)
+
 
 class Sizes(NamedTuple):
     """The numbers that a method's layers and state depend on."""
@@ -44,6 +50,7 @@ class Sizes(NamedTuple):
     # Private. The last `labelled_rows` rows of the source are `labelled` images of the target, repeated in turn.
     labelled: int = 0
     labelled_rows: int = 0
+    has_stand_ins: bool = False  # Private. Whether the source's rows were drawn from an earlier model's statistics.
 
 
 class Batch(NamedTuple):
@@ -237,6 +244,7 @@ class Classifier(Method):
 
     provides: ClassVar[frozenset[str]] = frozenset({"features", "logits", "head"})
     starts_as_baseline: ClassVar[bool] = False  # Private. Whether its random weights are those of `source_only`.
+    has_plain_layers: ClassVar[bool] = False  # Private. Whether it predicts with the layers of `source_only`.
 
     @classmethod
     def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:

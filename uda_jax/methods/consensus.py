@@ -55,6 +55,7 @@ class ConsensusSettings:
 class Consensus(Classifier):
     Settings = ConsensusSettings
     recipe = Recipe(steps=3000)
+    has_plain_layers = True
 
     @classmethod
     def stages(cls, settings: ConsensusSettings, recipe: Recipe) -> tuple[Stage, ...]:

@@ -31,6 +31,7 @@ from uda_jax.methods.pfan import Pfan
 from uda_jax.methods.recipe import Recipe
 from uda_jax.methods.rtn import Rtn
 from uda_jax.methods.scda import Scda
+from uda_jax.methods.shot import Shot
 from uda_jax.methods.source_only import SourceOnly
 from uda_jax.methods.symnets import Symnets
 from uda_jax.methods.tada import Tada
@@ -63,6 +64,7 @@ _SHIPPED: dict[str, type[Method]] = {
     "mdd": Mdd,
     "mstn": Mstn,
     "rtn": Rtn,
+    "shot": Shot,
     "symnets": Symnets,
     "tada": Tada,
 }

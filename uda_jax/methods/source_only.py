@@ -10,6 +10,8 @@ from uda_jax.methods.recipe import Recipe
 
 
 class SourceOnly(Classifier):
+    has_plain_layers = True
+
     @classmethod
     def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
         # Target images stay out of the batch: through batch norm's statistics they would already adapt the network.

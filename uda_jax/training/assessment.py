@@ -9,6 +9,7 @@ from uda_jax.evaluation.feature_space import Features, unit
 from uda_jax.evaluation.head import Head
 from uda_jax.evaluation.rejection import Rejector, fit_rejector, suspicion_of
 from uda_jax.training.inputs import Examples
+from uda_jax.training.stand_ins import Start
 
 _DOUBT_OF_OWN_FEATURES = 3 * DOUBT  # Features that the run learned from nothing share the model's mistakes.
 _SURE = 0.98  # The probability with which an image that was left out of training counts as unknown.
@@ -22,7 +23,12 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    own: Features, pretrained: Features | None, predicted: np.ndarray, examples: Examples, rejects: bool
+    own: Features,
+    pretrained: Features | None,
+    predicted: np.ndarray,
+    examples: Examples,
+    rejects: bool,
+    start: Start | None,
 ) -> Assessment:
     """Fits the head that turns a model's logits into calibrated probabilities.
 
@@ -33,6 +39,7 @@ def assess(
         predicted: The model's classes for the target's sample.
         examples: The run's examples.
         rejects: Whether the model may predict `unknown`.
+        start: What the starting model knows, if the source consists of stand-ins.
     """
     rejector = _rejector(own, pretrained, examples) if rejects else None
     known = np.ones(len(predicted), bool)
@@ -47,7 +54,8 @@ def assess(
 
     judged = for_witnesses(pretrained or own)
     fitted = fit_witnesses(judged, examples.class_prior)
-    calibration, doubt = fitted.calibration, fitted.doubt if pretrained and has_source else _DOUBT_OF_OWN_FEATURES
+    is_independent = pretrained and has_source and not (start and start.is_guessed)
+    calibration, doubt = fitted.calibration, fitted.doubt if is_independent else _DOUBT_OF_OWN_FEATURES
     if pretrained and pretrained is not own:
         accuracy = calibration.confidence(judged.target, predicted).mean()
         calibration = fit_witnesses(for_witnesses(own), examples.class_prior).calibration
@@ -55,14 +63,15 @@ def assess(
 
     before = {}
     if pretrained and has_source:
-        confidence = fitted.calibration.confidence(judged.target, fitted.unadapted)
+        unadapted = start.predicted[known] if start else fitted.unadapted
+        confidence = fitted.calibration.confidence(judged.target, unadapted)
         if rejector:  # The unadapted classifier is given the same rejection.
             unknown = rejector.probability(own.target)
             unknown[known], confidence = (1 - unknown[known]) * confidence, unknown
         before = {
-            "model": "linear_probe",
+            "model": "start_from" if start else "linear_probe",
             "estimated_accuracy": estimated_accuracy(confidence, doubt),
-            "changed_share": float(np.sum(fitted.unadapted != predicted) / len(known)),
+            "changed_share": float(np.sum(unadapted != predicted) / len(known)),
         }
     return Assessment(Head(calibration, rejector), doubt, known, before)
 

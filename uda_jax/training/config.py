@@ -158,7 +158,7 @@ def kind_of(name: str) -> type:
 def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
     """Returns the values that `config` sets, after checking the type and the range of each."""
     keys, values = _keys(METHODS), {}
-    for name, value in _by_dotted_key(config).items():
+    for name, value in by_dotted_key(config).items():
         kind = kind_of(name)
         if name == "train.optimiser" and isinstance(value, optax.GradientTransformation):
             value = CUSTOM
@@ -172,7 +172,7 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> Values:
 
 def custom_optimiser(config: ConfigDict | Mapping[str, Any]) -> optax.GradientTransformation | None:
     """The optax transformation in `train.optimiser`, if there is one. `flatten` cannot hold it, as JSON could not."""
-    optimiser = _by_dotted_key(config).get("train.optimiser")
+    optimiser = by_dotted_key(config).get("train.optimiser")
     return optimiser if isinstance(optimiser, optax.GradientTransformation) else None
 
 
@@ -261,7 +261,7 @@ def to_settings(values: Values, optimiser: optax.GradientTransformation | None =
     return Settings(run=run, data=data, model=model, train=train, recipe=recipe, methods=methods)
 
 
-def _by_dotted_key(config: ConfigDict | Mapping[str, Any]) -> Values:
+def by_dotted_key(config: ConfigDict | Mapping[str, Any]) -> Values:
     return traverse_util.flatten_dict(config.to_dict() if isinstance(config, ConfigDict) else dict(config), sep=".")
 
 

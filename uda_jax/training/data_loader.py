@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from uda_jax.data.rows import StoredRows
 from uda_jax.data.sampling import SOURCE, TARGET, BalancedBatches, batch_indices
 from uda_jax.methods.base import Batch
+from uda_jax.programs import reused
 from uda_jax.training.config import Settings
 from uda_jax.training.sharding import Parallelism
 
@@ -163,7 +164,7 @@ def _at_a_common_length(data: TrainingData, parallelism: Parallelism) -> Trainin
             lambda rows: jnp.pad(rows, [(0, _COMMON_ROWS - len(rows))] + [(0, 0)] * (rows.ndim - 1)), data
         )
 
-    program = jax.jit(pad, out_shardings=parallelism.replicated)
+    program = reused((_at_a_common_length, parallelism), lambda: jax.jit(pad, out_shardings=parallelism.replicated))
     return parallelism.replicate(program.eval_shape(data)) if parallelism.abstract else program(data)
 
 

@@ -16,7 +16,9 @@ from uda_jax.evaluation.inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.evaluation.scores import accuracy, positions
 from uda_jax.evaluation.validation import LAST, VALIDATORS, Rows, Sample, metric_of, running
 from uda_jax.methods.base import RoundSummary
+from uda_jax.programs import form_of, reused
 from uda_jax.training import distributed
+from uda_jax.training.config import Settings
 from uda_jax.training.inputs import Examples
 from uda_jax.training.rounds import predict_with
 from uda_jax.training.sharding import Parallelism
@@ -32,13 +34,15 @@ _FEATURE_ROWS = 512  # Cached features go in large chunks, because a call costs 
 class Evaluator:
     """Runs the network on one seeded sample of each domain, and on the images that are scored. All hosts take part."""
 
-    def __init__(self, state: TrainState, examples: Examples, parallelism: Parallelism) -> None:
-        self.examples, self._parallelism, self._settings = examples, parallelism, state.settings
+    def __init__(self, settings: Settings, state: TrainState, examples: Examples, parallelism: Parallelism) -> None:
+        self.examples, self._parallelism, self._settings = examples, parallelism, settings
         self.num_classes = examples.num_classes
-        self._predict = features_and_logits(state, parallelism)
-        random, limit = np.random.default_rng(state.settings.run.seed), state.settings.train.validation_images
+        key = features_and_logits, form_of(state), parallelism
+        self._predict = reused(key, lambda: features_and_logits(state, parallelism))
+        random, limit = np.random.default_rng(settings.run.seed), settings.train.validation_images
         self.target_indices = random.permutation(len(examples.target))[:limit]
-        self._source_indices = random.permutation(len(examples.source))[: min(limit, _SOURCE_IMAGES)]
+        num_sources = 0 if examples.has_stand_ins else len(examples.source)
+        self._source_indices = random.permutation(num_sources)[: min(limit, _SOURCE_IMAGES)]
         self._held_out_indices = random.permutation(len(examples.held_out_labels))[:limit]
         self.sample, self.scored = _once_per_step(self._sample), _once_per_step(self._scored)
 

@@ -15,6 +15,7 @@ from uda_jax.data.domain import Domain
 from uda_jax.data.rows import ROWS_FILE, Shard, StoredRows, rows_in, shards_of, stored_rows
 from uda_jax.evaluation.inference import RowMapper, for_inference, map_on_cores
 from uda_jax.models.backbones import (
+    NO_WEIGHTS,
     ModelSettings,
     architecture_of,
     build_backbone,
@@ -24,6 +25,7 @@ from uda_jax.models.backbones import (
 from uda_jax.models.joined import joined_features
 from uda_jax.models.layers import unit_length
 from uda_jax.models.texts import embed_texts, in_feature_space, part_with_texts
+from uda_jax.programs import reused
 from uda_jax.progress import progress_bar
 from uda_jax.training import distributed
 from uda_jax.training.config import Settings
@@ -47,6 +49,12 @@ def weights_fingerprint(variables: dict[str, Any]) -> str:
     return digest.hexdigest()[:32]
 
 
+def backbone_fingerprint(variables: dict[str, Any], settings: Settings) -> str:
+    """Random weights are identified by their seed, because their last bits depend on the hardware."""
+    is_random = settings.model.weights == NO_WEIGHTS and variables
+    return f"seed {settings.run.seed}" if is_random else weights_fingerprint(variables)
+
+
 def feature_extractor(variables: dict[str, Any], model: ModelSettings, settings: Settings) -> Extractor:
     """Returns a function from stored pixels to the backbone's pooled output. It uses only this host's devices."""
     parallelism, precision = local_parallelism(), settings.train.precision
@@ -56,9 +64,12 @@ def feature_extractor(variables: dict[str, Any], model: ModelSettings, settings:
         encoding: Any = backbone.apply(variables, evaluation_view(pixels, settings.data), train=False)
         return encoding.pooled
 
+    key = feature_extractor, model, architecture_of(model.backbone).own_code, settings.data, precision, parallelism
     if parallelism.is_one_cpu and architecture_of(model.backbone).is_transformer:
-        return functools.partial(map_on_cores, jax.jit(encode), for_inference(variables, precision))
-    return functools.partial(RowMapper(encode, parallelism.by_rows), parallelism.replicate(variables))
+        program = reused(key, lambda: jax.jit(encode))
+        return functools.partial(map_on_cores, program, for_inference(variables, precision))
+    mapper = reused(key, lambda: RowMapper(encode, parallelism.by_rows))
+    return functools.partial(mapper, parallelism.replicate(variables))
 
 
 class FrozenFeatures:

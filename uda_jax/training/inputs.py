@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from uda_jax.data.descriptions import class_texts
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.prior import class_prior
 from uda_jax.data.rows import StoredRows, concatenated
+from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
 from uda_jax.methods.own import own_fingerprints
@@ -24,11 +25,14 @@ from uda_jax.models.backbones import NO_WEIGHTS, architecture_of, check_backbone
 from uda_jax.models.texts import part_with_texts
 from uda_jax.training import distributed
 from uda_jax.training.config import Settings
-from uda_jax.training.features import FrozenFeatures, weights_fingerprint
+from uda_jax.training.features import FrozenFeatures, backbone_fingerprint, weights_fingerprint
 from uda_jax.training.hardware import announce_time_on_cpu
+from uda_jax.training.stand_ins import Start, stand_ins, start_of
 from uda_jax.training.state import needs_source
 from uda_jax.training.warm_start import WarmStart, load_warm_start
 from uda_jax.training.workdir import LABELLED
+
+Locate = Callable[[DataSettings], Callable[[], Domains]]  # As `locate_domains`, for data that no config can name.
 
 _MOST_REPEATS = 50
 
@@ -54,6 +58,7 @@ class Examples(NamedTuple):
     labels: np.ndarray = np.zeros(0, np.int32)  # Theirs. The label `num_classes` means unknown.
     whole_target: Any = None  # `target`, together with the unknown images that were left out of it.
     kept: np.ndarray = np.zeros(0, int)  # The position in `whole_target` of each row of `target`.
+    has_stand_ins: bool = False  # Whether `source` was drawn from the statistics of `train.start_from`.
 
     @property
     def scored(self) -> StoredRows:
@@ -121,6 +126,14 @@ class Inputs:
     class_prior: tuple[float, ...]
     features: FrozenFeatures | None  # None if the run trains on the images themselves, or was given features.
     class_texts: Sequence[Sequence[str]]
+    adapts_again: bool  # Whether the run adapts an earlier model on a frozen backbone, without a source.
+
+    @functools.cached_property
+    def start(self) -> Start | None:
+        if not (self.warm_start and self.adapts_again):
+            return None
+        target = self.domains.target
+        return start_of(self.warm_start.model, self._rows("target", target), target.pixels)
 
     def features_to_extract(self) -> tuple[Any, list[Domain]]:
         domains = self.domains.source, self.domains.target, self.domains.test, self.domains.labelled
@@ -129,28 +142,35 @@ class Inputs:
     def examples(self, settings: Settings) -> Examples:
         """Extracts a frozen backbone's features, if the cache lacks them."""
         domains, features = self.domains, self.features
-        texts = features.of_texts(self.class_texts) if features else None
+        texts = self.warm_start.model.class_texts if self.warm_start and self.adapts_again else None
+        if features and (texts is None or settings.data.class_descriptions):
+            texts = features.of_texts(self.class_texts)
 
-        def rows(role: str, domain: Domain) -> StoredRows:
-            return features.of_images(role, domain) if features and len(domain.paths) else domain.pixels
-
-        labels = positions(domains.source.labels, domains.classes)
+        rows, labels = self._rows, positions(domains.source.labels, domains.classes)
         source, target = rows("source", domains.source), rows("target", domains.target)
+        if self.start:
+            source, labels = stand_ins(self.start.statistics, settings.run.seed)
         test = rows("test set", domains.test) if domains.test else None
         examples = Examples(source, labels, target, test, len(domains.classes))
-        examples = examples._replace(whole_target=target, kept=np.arange(len(target)))
+        examples = examples._replace(whole_target=target, kept=np.arange(len(target)), has_stand_ins=bool(self.start))
         if domains.labelled:
             given = positions(domains.labelled.labels, domains.predicted_classes)
             examples = examples._replace(labelled=rows("labelled images", domains.labelled), labels=given)
         examples = examples._replace(class_prior=np.array(self.class_prior), class_texts=texts)
         return examples.holding_out(settings.train.holdout, settings.run.seed)
 
+    def _rows(self, role: str, domain: Domain) -> StoredRows:
+        return self.features.of_images(role, domain) if self.features and len(domain.paths) else domain.pixels
 
-def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
+
+def load_inputs(settings: Settings, *, will_train: bool, locate: Locate | None = None) -> Inputs:
     """The quick checks come first, so that the user hears of a mistake before a download or hours of decoding."""
     warm_start = load_warm_start(settings) if settings.train.start_from else None
     trained = warm_start.backbone if warm_start else None
-    # If the earlier run trained its backbone, that replaces `model.weights`.
+    adapts_again = bool(warm_start) and settings.model.freeze_backbone and not settings.data.source.strip()
+    # A backbone that the earlier run trained replaces `model.weights`. So does a frozen one, if there is no source.
+    inherited = warm_start.model.frozen_backbone if warm_start and adapts_again else None
+    trained = trained or inherited
     model = dataclasses.replace(settings.model, weights=NO_WEIGHTS) if trained else settings.model
     check_backbone(model, settings.data.image_size)
     if model.lora_rank and model.freeze_backbone and not trained:
@@ -167,21 +187,19 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     )
     if downloads_when_located(settings.data):
         load_backbone()
-    prepare_domains = locate_domains(settings.data, settings.run.seed, _classes_without_a_source(settings, warm_start))
+    classes = _classes_without_a_source(settings, warm_start)
+    prepare_domains = locate(settings.data) if locate else locate_domains(settings.data, settings.run.seed, classes)
     if will_train:
         announce_time_on_cpu(settings)
     backbone = load_backbone()
-    drawn_from_seed = (
-        model.weights == NO_WEIGHTS and not trained
-    )  # The last bits of such weights depend on the hardware.
     fingerprints = {
-        "backbone_weights": f"seed {settings.run.seed}"
-        if drawn_from_seed and backbone
-        else weights_fingerprint(backbone),
+        "backbone_weights": weights_fingerprint(backbone) if trained else backbone_fingerprint(backbone, settings),
         "starting_weights": weights_fingerprint(warm_start.variables) if warm_start else "none",
         **own_fingerprints(name for name, _ in settings.methods),
         **({"definitions_of_the backbone": own_code} if own_code else {}),
     }
+    if warm_start and inherited:
+        fingerprints["backbone_weights"] = warm_start.backbone_fingerprint
     if warm_start:
         warm_start.require_fitting_backbone(settings, fingerprints["backbone_weights"])
     domains = prepare_domains()
@@ -199,7 +217,7 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
     features = (
         FrozenFeatures(backbone, fingerprints["backbone_weights"], settings.model, settings) if extracts else None
     )
-    return Inputs(domains, backbone, fingerprints, warm_start, prior, features, texts)
+    return Inputs(domains, backbone, fingerprints, warm_start, prior, features, texts, adapts_again)
 
 
 def describe_run(settings: Settings, domains: Domains) -> None:
@@ -207,7 +225,12 @@ def describe_run(settings: Settings, domains: Domains) -> None:
     warn_of_skipped_images(domains)
     classes, model = domains.classes, settings.model
     names = first_few(classes, limit=4)
-    _log.info("Source: %d images in %d classes (%s).", len(domains.source.paths), len(classes), names)
+    if domains.sources:
+        _log.info("Source: %d images in %d classes (%s).", len(domains.source.paths), len(classes), names)
+    else:
+        _log.info(
+            "There is no source. The model in %s has %d classes (%s).", settings.train.start_from, len(classes), names
+        )
     labelled = sum(map(set(domains.predicted_classes).__contains__, domains.scored.labels))
     test_set = f", and a test set of {len(domains.test.paths)}" if domains.test else ""
     _log.info(
@@ -245,14 +268,19 @@ def _check_source_is_used(settings: Settings) -> None:
         raise InputError(
             f"{settings.run.method} trains on no labels, so it cannot use data.target_labelled. Choose another method."
         )
-    if settings.data.unknown_classes and not settings.data.source.strip() and not needs_source(settings):
+    if settings.data.unknown_classes and not (settings.data.source.strip() or settings.model.freeze_backbone):
         raise InputError("data.unknown_classes compares the target with the source. Set data.source too.")
 
 
 def _classes_without_a_source(settings: Settings, warm_start: WarmStart | None) -> Sequence[str]:
-    """A method that uses no source data may leave `data.source` unset. The classes are then those of an earlier run."""
-    if settings.data.source or needs_source(settings):
+    """An earlier run gives the classes if the method uses no source, or if stand-ins can replace it."""
+    if settings.data.source.strip() or (needs_source(settings) and not warm_start):
         return ()
+    if needs_source(settings) and not settings.model.freeze_backbone:
+        raise InputError(
+            f"data.source is not set, but {settings.run.method} trains on the source. Set it, or set "
+            "model.freeze_backbone=True, with which the earlier run's model can stand in for the source."
+        )
     if warm_start is None:
         raise InputError(
             f"{settings.run.method} uses no source data, so it needs a trained classifier to adapt. "

@@ -17,7 +17,7 @@ from uda_jax.models.backbones import AUTO_BACKBONE, initial_variables, jit_for_o
 from uda_jax.progress import progress_bar
 from uda_jax.training.config import BACKBONES_TO_RANK, Settings, Values, resolve, to_settings
 from uda_jax.training.features import feature_extractor
-from uda_jax.training.inputs import load_inputs, methods_lacking_texts
+from uda_jax.training.inputs import Locate, load_inputs, methods_lacking_texts
 
 _IMAGES, _MOST_CLASSES = 256, 64  # The sample has this many images of each domain.
 _SECONDS = 300  # For extracting the sample with all backbones together. Downloads do not count.
@@ -29,7 +29,7 @@ class _OutOfTimeError(Exception):
     pass
 
 
-def with_best_backbone(given: Values, optimiser: Any) -> Values:
+def with_best_backbone(given: Values, optimiser: Any, locate: Locate | None = None) -> Values:
     """Replaces `model.backbone=auto` by the backbone with the best score. Of equal scores, the faster backbone wins."""
     if given.get("model.backbone") != AUTO_BACKBONE:
         return given
@@ -40,16 +40,16 @@ def with_best_backbone(given: Values, optimiser: Any) -> Values:
         raise InputError(f"{conflicting[0]} belongs to one backbone, but model.backbone is auto. Name the backbone.")
     # A method that needs a text tower leaves fewer candidates.
     candidates = [settings for settings in candidates if not methods_lacking_texts(settings)] or candidates[:1]
-    scores = _scores(candidates) if len(candidates) > 1 else {}
+    scores = _scores(candidates, locate) if len(candidates) > 1 else {}
     best = max(scores, key=scores.__getitem__, default=candidates[0].model.backbone)
     listed = "".join(f" {name} scores {score:.1%}." for name, score in scores.items())
     _log.info("model.backbone=auto chose %s.%s", best, listed)
     return given | {"model.backbone": best}
 
 
-def _scores(candidates: list[Settings]) -> dict[str, float]:
+def _scores(candidates: list[Settings], locate: Locate | None) -> dict[str, float]:
     """All backbones see the images as the first one does, so that the images are decoded only once."""
-    domains = load_inputs(candidates[0], will_train=False).domains
+    domains = load_inputs(candidates[0], will_train=False, locate=locate).domains
     pixels, labels = _sample(domains)
     scores, seconds_left = {}, float(_SECONDS)
     for settings in (dataclasses.replace(it, data=candidates[0].data) for it in candidates):

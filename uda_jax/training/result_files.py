@@ -9,6 +9,7 @@ import numpy as np
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.evaluation.analysis import Analysis
 from uda_jax.evaluation.calibration import estimated_accuracy
+from uda_jax.evaluation.class_statistics import ClassStatistics
 from uda_jax.evaluation.harm import harm_warnings
 from uda_jax.evaluation.head import Head
 from uda_jax.evaluation.health import Record, warnings_of
@@ -51,7 +52,7 @@ def write_results(
     def assessed(it: Checkpoint) -> tuple[Assessment, np.ndarray]:
         """Also returns the calibrated probabilities of the scored images."""
         own = selected.features if frozen else it.features
-        found = assess(own, pretrained, it.logits.argmax(axis=1), examples, domains.has_unknown)
+        found = assess(own, pretrained, it.logits.argmax(axis=1), examples, domains.has_unknown, inputs.start)
         parts = [
             found.head.probabilities(rows[:] if frozen else it.scored.features[part], it.scored.logits[part])
             for part, rows in in_parts(examples.scored)
@@ -60,8 +61,15 @@ def write_results(
 
     assessment, probabilities = assessed(selected)
     of_last, at_last = (assessment, probabilities) if last is selected else assessed(last)
-    stored = selected.step, selected.variables, inputs.backbone if frozen else {}, assessment.head
-    model = StoredModel(values, classifier, list(domains.classes), len(examples.target), *stored)
+    validator = settings.train.validator
+    record = next(record for record in records if record["step"] == selected.step)
+    own = {name.partition("/")[2]: it for name, it in record.items() if name.startswith(f"{classifier}/")}
+    chosen = classifier_class(classifier).explain_choice(own)
+    adapted = (chosen["candidate"] if chosen else classifier) != BASELINE or len(settings.methods) > 1
+
+    statistics = _statistics(inputs, selected, assessment.known, adapted=adapted) if frozen else None
+    stored = selected.step, selected.variables, inputs.backbone if frozen else {}, assessment.head, statistics
+    model = StoredModel(values, classifier, list(domains.classes), len(examples.target), *stored, examples.class_texts)
     write_model(workdir.folder, model, replace(model, step=last.step, variables=last.variables, head=of_last.head))
     write_csv(workdir.folder / "predictions.csv", header(), sorted(cells(domains.scored.paths, probabilities, classes)))
     analysis = Analysis.of(domains, probabilities, outcome.sample, examples.kept[outcome.target_indices])
@@ -74,11 +82,6 @@ def write_results(
         if domains.has_unknown:  # The log has only the accuracy on known classes, before any rejection.
             history = [accuracy(at_last.argmax(axis=1), analysis.labels) or 0.0]
         accuracies = {"last": history[-1], "selected": found["accuracy"], "oracle": max(*history, found["accuracy"])}
-    validator = settings.train.validator
-    record = next(record for record in records if record["step"] == selected.step)
-    own = {name.partition("/")[2]: it for name, it in record.items() if name.startswith(f"{classifier}/")}
-    chosen = classifier_class(classifier).explain_choice(own)
-    adapted = (chosen["candidate"] if chosen else classifier) != BASELINE or len(settings.methods) > 1
 
     even = len(set(examples.class_prior)) <= 1
     balancing = [name for name, its in settings.methods if even and METHODS[name].assumes_balance(its)]
@@ -115,6 +118,17 @@ def write_results(
         "scores": found,
     }
     return workdir.write_result(result)
+
+
+def _statistics(inputs: Inputs, selected: Checkpoint, known: np.ndarray, *, adapted: bool) -> ClassStatistics:
+    """A target is remembered only if the model was adapted to it."""
+    features = selected.features
+    if inputs.start:
+        statistics = inputs.start.statistics
+    else:
+        statistics = ClassStatistics.of(features.source, features.source_labels, features.num_classes)
+    labels = selected.logits[known].argmax(axis=1)
+    return statistics.with_target(features.target[known], labels) if adapted or len(features.labels) else statistics
 
 
 def _not_labelled(domain: Domain, domains: Domains) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from uda_jax.evaluation.inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary, Stage
 from uda_jax.methods.network import backbone_variables, classifier_of
+from uda_jax.programs import form_of, reused
 from uda_jax.training.data_loader import TrainingData
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState
@@ -49,10 +50,11 @@ def make_begin_round(
     """Returns a function of the state and the round's number. It compiles only once, and donates the state."""
     if stage.begin_round is None:
         return lambda state, number: state
-    program = jit_begin_round(stage, state, data, parallelism)
+    key = stage, form_of(state), data.streamed, len(data.target), parallelism
+    program = reused((jit_begin_round, key), lambda: jit_begin_round(stage, state, data, parallelism))
     if not data.streamed:
         return lambda state, number: program(state, data, parallelism.replicate(np.int32(number)))
-    predict = RowMapper(predict_with(state), parallelism.by_rows)
+    predict = reused((predict_with, key), lambda: RowMapper(predict_with(state), parallelism.by_rows))
 
     def from_disk(state: TrainState, number: int) -> TrainState:
         """The outputs are collected in main memory, and go back to the devices in one piece."""
@@ -68,13 +70,14 @@ def make_begin_round(
 
 def jit_begin_round(stage: Stage, state: TrainState, data: TrainingData, parallelism: Parallelism) -> Any:
     """The jitted part of `make_begin_round`. For streamed data it takes outputs whose rows are padded."""
+    num_targets = data.target.shape[0]
 
     def begin_round_on_devices(state: TrainState, data: TrainingData, number: jax.Array) -> TrainState:
         return begin_round(state, data, number, stage, parallelism)
 
     def begin_round_from_outputs(state: TrainState, padded: DomainOutputs) -> TrainState:
         source = jax.tree.map(lambda rows: rows[: len(padded.source_labels)], padded.source)
-        target = jax.tree.map(lambda rows: rows[: len(data.target)], padded.target)
+        target = jax.tree.map(lambda rows: rows[:num_targets], padded.target)
         return _update_method(state, stage, padded._replace(source=source, target=target))
 
     function: Any = begin_round_from_outputs if data.streamed else begin_round_on_devices

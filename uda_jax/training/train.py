@@ -1,6 +1,7 @@
 """A run from its config to its result: the data, the state, and the training loop. Every host runs this file."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -19,7 +20,9 @@ from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.errors import InputError, TrainingError, first_few
 from uda_jax.files import located
 from uda_jax.methods.base import Stage
-from uda_jax.methods.registry import BASELINE
+from uda_jax.methods.registry import BASELINE, METHODS
+from uda_jax.models.backbones import architecture_of
+from uda_jax.programs import form_of, reused
 from uda_jax.progress import progress_bar
 from uda_jax.training import distributed, hardware, results
 from uda_jax.training.checkpoints import Checkpoints, Selected, saved_steps
@@ -28,7 +31,7 @@ from uda_jax.training.config import PATHS, Settings, Values, custom_optimiser, f
 from uda_jax.training.data_loader import Batches, DataLoader, fits_on_devices, place_data
 from uda_jax.training.evaluate import Evaluator, pseudo_label_accuracy, target_accuracy
 from uda_jax.training.features import extract_on_all_hosts
-from uda_jax.training.inputs import Examples, Inputs, describe_run, load_inputs
+from uda_jax.training.inputs import Examples, Inputs, Locate, describe_run, load_inputs
 from uda_jax.training.metrics import Metrics, MetricWriter
 from uda_jax.training.outcome import final_outcome
 from uda_jax.training.preemption import signals_deferred
@@ -40,6 +43,7 @@ from uda_jax.training.state import (
     TrainState,
     arrays_by_path,
     as_numpy,
+    needs_source,
     seed_key,
     sizes_of,
     state_initialiser,
@@ -70,23 +74,31 @@ def train_and_evaluate(config: ConfigDict | Mapping[str, Any], workdir: str | os
         TrainingError: If a loss becomes non-finite or memory or disk space runs out. Checkpoints are kept.
         Preempted: If SIGTERM arrived during training, once the state is saved; or if another host was lost.
     """
-    given, optimiser, folder = flatten(config), custom_optimiser(config), os.fspath(workdir)
-    hardware.check_backend()
-    with lost_host_as_preemption(), failures_as_os_errors(), claims_released_afterwards():
-        distributed.require_same_config(given, but_for=PATHS)  # Only the primary host opens the paths.
-        values, result = _run(given, optimiser, folder)
-        if values["train.baseline"] and values["method"] != BASELINE:
-            distributed.on_primary(lambda: results.reuse_baseline(folder))
-            _run(results.baseline_values(values), optimiser, os.path.join(folder, BASELINE))
-            result = distributed.from_primary(lambda: results.compare_with_baseline(folder))
-        if values["train.report"]:
-            distributed.on_primary(lambda: results.complete_with_report(folder))
+    result = train_on(config, workdir, None)
     for warning in result["warnings"] if distributed.is_primary_host() else ():
         _log.warning("%s", warning["message"])
     return result
 
 
-def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, Any]]:
+def train_on(
+    config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str], locate: Locate | None
+) -> dict[str, Any]:
+    """Does the work of `train_and_evaluate`. If there is a `locate`, the data comes from that."""
+    given, optimiser, folder = flatten(config), custom_optimiser(config), os.fspath(workdir)
+    hardware.check_backend()
+    with lost_host_as_preemption(), failures_as_os_errors(), claims_released_afterwards():
+        distributed.require_same_config(given, but_for=PATHS)  # Only the primary host opens the paths.
+        values, result = _run(given, optimiser, folder, locate)
+        if values["train.baseline"] and values["method"] != BASELINE:
+            distributed.on_primary(lambda: results.reuse_baseline(folder))
+            _run(results.baseline_values(values), optimiser, os.path.join(folder, BASELINE), locate)
+            result = distributed.from_primary(lambda: results.compare_with_baseline(folder))
+        if values["train.report"]:
+            distributed.on_primary(lambda: results.complete_with_report(folder))
+    return result
+
+
+def _run(given: Values, optimiser: Any, folder: str, locate: Locate | None) -> tuple[Values, dict[str, Any]]:
     """Trains one method in one workdir, and returns its resolved config and its result.
 
     `workdir`, `inputs` and `writer` exist only on the primary host. The others never see a target label.
@@ -94,12 +106,13 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
     with contextlib.ExitStack() as stack:
         # The config. What it leaves open is taken from the workdir, or else from the defaults.
         workdir: Any = distributed.on_primary(lambda: Workdir(folder))
-        settle = functools.partial(with_best_backbone, optimiser=optimiser)
+        settle = functools.partial(with_best_backbone, optimiser=optimiser, locate=locate)
         values, is_finished = distributed.from_primary(lambda: stack.enter_context(workdir.opened_for(given, settle)))
         settings = to_settings(values, optimiser)
         stack.enter_context(hardware.computing(settings))
         if is_finished:
-            distributed.on_primary(lambda: workdir.require_inputs(load_inputs(settings, will_train=False).fingerprints))
+            load = functools.partial(load_inputs, settings, will_train=False, locate=locate)
+            distributed.on_primary(lambda: workdir.require_inputs(load().fingerprints))
             _log.info("The run in %s is finished.", located("The workdir", folder))
             return values, distributed.from_primary(lambda: workdir.result)
         parallelism = make_parallelism(settings.run.parallel, settings.recipe.batch_size)
@@ -107,7 +120,7 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         distributed.require_shared_folder("cache", "UDA_JAX_CACHE", shared_folder)
 
         # The data.
-        inputs: Any = distributed.on_primary(lambda: _load_inputs(settings, workdir))
+        inputs: Any = distributed.on_primary(lambda: _load_inputs(settings, workdir, locate))
         if distributed.num_hosts() > 1 and settings.model.freeze_backbone and settings.data.has_images:
             extract_on_all_hosts(settings, lambda: inputs.features_to_extract())
         described = distributed.arrays_from_primary(lambda: _examples(settings, inputs, workdir).described())
@@ -123,7 +136,7 @@ def _run(given: Values, optimiser: Any, folder: str) -> tuple[Values, dict[str, 
         stack.enter_context(checkpoints)  # It closes before the writer, since a save that is under way flushes the log.
 
         # Training, and the result.
-        evaluator = Evaluator(state, examples, parallelism)
+        evaluator = Evaluator(settings, state, examples, parallelism)
         domains = inputs and inputs.domains
         state, selected = _train(state, selected, loader, parallelism, evaluator, domains, writer, checkpoints)
         outcome = final_outcome(state, selected, evaluator, parallelism, lambda: writer.records)
@@ -221,14 +234,19 @@ def compile_train_steps(
 ) -> Callable[[TrainState, Batches], tuple[TrainState, Metrics]]:
     """Returns a function that starts the steps of some batches. It donates the state."""
     (example,) = loader.load(range(1))
-    lowered = make_steps(stage, state, loader.max_steps, parallelism).lower(state, example.sharded, example.replicated)
-    # Hosts may differ by minutes in compiling, and the first collective would not wait that long.
-    program = distributed.on_all_hosts(lowered.compile)
+    arguments = state, example.sharded, example.replicated
+
+    def compiled() -> Any:
+        lowered = make_steps(stage, state, loader.max_steps, parallelism).lower(*arguments)
+        # Hosts may differ by minutes in compiling, and the first collective would not wait that long.
+        return distributed.on_all_hosts(lowered.compile)
+
+    program = reused((make_steps, stage, form_of(arguments), parallelism), compiled)
     return lambda state, batches: program(state, batches.sharded, batches.replicated)
 
 
-def _load_inputs(settings: Settings, workdir: Workdir) -> Inputs:
-    inputs = load_inputs(settings, will_train=True)
+def _load_inputs(settings: Settings, workdir: Workdir, locate: Locate | None) -> Inputs:
+    inputs = load_inputs(settings, will_train=True, locate=locate)
     workdir.require_inputs(inputs.fingerprints)
     workdir.warn_of_other_surroundings()
     describe_run(settings, inputs.domains)
@@ -243,6 +261,8 @@ def _examples(settings: Settings, inputs: Inputs, workdir: Workdir) -> Examples:
 
 def _make_loader(settings: Settings, examples: Examples, parallelism: Parallelism) -> DataLoader:
     source, labels = examples.source_for_training()
+    if examples.has_stand_ins and not needs_source(settings):
+        source, labels = source.selection(labels[:0]), labels[:0]
     fits = fits_on_devices(source, examples.target, parallelism.memory_limit())
     if stream := settings.data.stream or not all(distributed.all_gather(fits)):
         _log.info("The data is streamed from the cache.")
@@ -261,7 +281,12 @@ def _restore_or_create_state(
     sizes = sizes_of(settings, examples.num_classes, len(examples.target), examples.class_prior, examples.class_texts)
     labelled, repeats = examples.teaching
     sizes = sizes._replace(labelled=len(labelled), labelled_rows=len(labelled) * repeats)
-    initialise: Any = state_initialiser(settings, examples.target, sizes, parallelism)
+    sizes = sizes._replace(has_stand_ins=bool(examples.has_stand_ins))
+    # The seed enters through the key, so runs that differ only in it have the same programs.
+    unseeded = dataclasses.replace(settings, run=dataclasses.replace(settings.run, seed=0))
+    code = *(METHODS[name] for name, _ in settings.methods), architecture_of(settings.model.backbone).own_code
+    key = state_initialiser, unseeded, code, examples.target.row_shape, sizes, parallelism
+    initialise: Any = reused(key, lambda: state_initialiser(unseeded, examples.target, sizes, parallelism))
     shapes = parallelism.shard_state(jax.eval_shape(initialise, seed_key(settings), {}))
     if restored := checkpoints.restore(shapes):
         _log.info("Resuming from step %d.", restored[0].step)

@@ -10,10 +10,13 @@ import numpy as np
 from flax import traverse_util
 
 from uda_jax.errors import InputError, first_few
-from uda_jax.evaluation.model_file import read_model
+from uda_jax.evaluation.exported_model import is_export, read_exported
+from uda_jax.evaluation.model_file import StoredModel, read_model
+from uda_jax.files import located
 from uda_jax.methods.network import backbone_variables
-from uda_jax.models.backbones import variable_shapes
+from uda_jax.models.backbones import ModelSettings, variable_shapes
 from uda_jax.training.config import Settings
+from uda_jax.training.features import weights_fingerprint
 from uda_jax.training.workdir import Workdir
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -24,8 +27,12 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
     variables: dict[str, Any]  # The earlier run's. Those of its classifier are under the name of this run's classifier.
-    classes: Sequence[str]
+    model: StoredModel
     backbone_fingerprint: str  # The fingerprint of the weights that the earlier run started from.
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.model.classes
 
     @property
     def backbone(self) -> dict[str, Any] | None:
@@ -64,21 +71,28 @@ class WarmStart:
         return variables | traverse_util.unflatten_dict(own)
 
 
+def read_start(name: str) -> tuple[StoredModel, str]:
+    """The model of a finished run or of an export, and the fingerprint of the backbone's weights that it began with."""
+    if is_export(folder := located("The workdir", name)) and not (folder / "config.json").exists():
+        model = read_exported(folder)
+        return model, weights_fingerprint(model.frozen_backbone)
+    if (origin := Workdir(name)).result is None:
+        raise InputError(f"{folder} holds no finished run. Give the workdir of one, or the folder of an export.")
+    return read_model(folder), origin.fingerprints["backbone_weights"]
+
+
 def load_warm_start(settings: Settings) -> WarmStart:
     try:
-        origin = Workdir(settings.train.start_from)
-        if origin.result is None:
-            raise InputError(f"{origin.folder} holds no finished run. Give the workdir of one.")
-        stored = origin.stored_values
-        if stored["model.backbone"] != settings.model.backbone:
-            raise InputError(f"{origin.folder} trained a {stored['model.backbone']}. Set model.backbone to that.")
-        if not stored["model.freeze_backbone"] and stored["model.lora_rank"] != settings.model.lora_rank:
-            raise InputError(f"{origin.folder} has model.lora_rank={stored['model.lora_rank']}. Set it to that.")
-        model = read_model(origin.folder)
+        model, fingerprint = read_start(name := settings.train.start_from)
+        stored = model.section(ModelSettings, "model")
+        if stored.backbone != settings.model.backbone:
+            raise InputError(f"{name} trained a {stored.backbone}. Set model.backbone to that.")
+        if not stored.freeze_backbone and stored.lora_rank != settings.model.lora_rank:
+            raise InputError(f"{name} has model.lora_rank={stored.lora_rank}. Set it to that.")
     except InputError as error:
         raise InputError(f"train.start_from: {error}") from error
     renamed, theirs = {model.classifier: settings.methods[0][0]}, model.variables
     variables = {
         name: {renamed.get(part, part): it for part, it in theirs.get(name, {}).items()} for name in _COLLECTIONS
     }
-    return WarmStart(variables, model.classes, origin.fingerprints["backbone_weights"])
+    return WarmStart(variables, model, fingerprint)

@@ -120,13 +120,19 @@ class Workdir:
         ]
 
     def require_inputs(self, fingerprints: dict[str, str]) -> None:
-        self.refuse(self.changed_inputs(fingerprints))
+        changes, advice = self.changed_inputs(fingerprints), ""
+        if self.result and any(change.endswith(" images differ") for change in changes):
+            advice = (
+                f" To adapt its model to new images, run uda-jax adapt --workdir={self.folder} --input=NEW_IMAGES "
+                f"--output=NEW_RUN. Or set train.start_from={self.folder} in a new workdir, to train with a source too."
+            )
+        self.refuse(changes, advice)
 
-    def refuse(self, changes: list[str]) -> None:
+    def refuse(self, changes: list[str], advice: str = "") -> None:
         if changes:
             raise InputError(
                 f"{self.folder} holds another run: {'; '.join(changes)}. "
-                "Undo that to go on with it, or choose a new --workdir."
+                f"Undo that to go on with it, or choose a new --workdir.{advice}"
             )
 
     def warn_of_other_surroundings(self) -> None:

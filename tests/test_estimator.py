@@ -1,0 +1,185 @@
+import contextlib
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import sklearn
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import uda_jax
+from tests.evaluation.test_rejection import blobs
+from tests.support import contents
+from uda_jax import DomainAdaptationClassifier, InputError, extract_features
+from uda_jax.main import main
+from uda_jax.training import features
+
+full = pytest.mark.full
+SMALL = {"model.bottleneck": 16, "consensus.rounds": 1}
+TINY_CNN = {"data.image_size": 16, "model.freeze_backbone": True}
+
+
+def small(**options):
+    return DomainAdaptationClassifier(**{"steps": 200, "config": SMALL} | options)
+
+
+def shifted(seed=0):
+    """A target whose shift makes a model that does not adapt confuse two classes."""
+    random, labels = np.random.default_rng(seed), np.arange(120) % 3
+    source, target = 4 * np.eye(24)[labels] + random.normal(size=(2, 120, 24)) / 2
+    return source, labels, target + np.array([3, -1, 0, *[2, -2] * 10, 2])
+
+
+@contextlib.contextmanager
+def counting_compilations():
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_it_adapts_quietly_and_leaves_nothing_behind(capfd, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    monkeypatch.setattr("tempfile.tempdir", str(here))
+    source, labels, target = shifted()
+    names = np.array(["10", "-1", "a cat"])[labels]
+    model = small().fit(source, names, X_target=target)
+    assert model.score(target, names) == 1
+    assert small().fit(source, names).score(target, names) < 0.8
+    assert list(model.classes_) == ["-1", "10", "a cat"]
+    assert model.transform(target).shape == (120, 16)
+    assert model.estimated_accuracy_ == pytest.approx(model.predict_proba(target).max(axis=1).mean(), abs=1e-4)
+    assert capfd.readouterr() == ("", "")
+    assert not list(here.iterdir())
+
+
+def test_a_second_fit_compiles_nothing_and_learns_its_own_data():
+    source, labels, target = shifted()
+    small().fit(source, labels, X_target=target).predict(target)
+    source, labels, target = shifted(seed=1)
+    with counting_compilations() as compiled:
+        predicted = small(random_state=5).fit(source, 2 - labels, X_target=target).predict(target)
+    assert not compiled
+    assert list(predicted) == list(2 - labels)
+    with counting_compilations() as compiled:
+        small(steps=201).fit(source, labels)
+    assert compiled
+
+
+def test_sample_domain_gives_the_same_model_and_never_reads_target_labels():
+    source, labels, target = shifted()
+    expected = small().fit(source, labels, X_target=target).predict_proba(target)
+    domains = np.repeat([-2, 1], 120)
+    for hidden in (np.full(120, -1), labels[::-1], [None] * 120):
+        model = small().fit(np.concatenate([target, source]), np.concatenate([hidden, labels]), sample_domain=domains)
+        np.testing.assert_array_equal(model.predict_proba(target), expected)
+        assert list(model.classes_) == [0, 1, 2]
+    assert not np.array_equal(small(random_state=1).fit(source, labels, target).predict_proba(target), expected)
+
+
+def test_a_saved_or_pickled_model_predicts_the_same(tmp_path):
+    source, labels, target = shifted()
+    model = small().fit(source, labels, X_target=target)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(target), model.predict_proba(target))
+    model.save(tmp_path / "run")
+    assert uda_jax.load(tmp_path / "run").predict(target).labels == list(map(str, labels))
+    before = contents(tmp_path / "run")
+    with pytest.raises(InputError, match="not empty"):
+        model.save(tmp_path / "run")
+    assert contents(tmp_path / "run") == before
+    with pytest.raises(NotFittedError):
+        clone(model).predict(target)
+
+
+@full
+def test_a_pipeline_is_searched_under_a_scorer_that_needs_no_labels():
+    source, labels, target = shifted()
+    everything = np.arange(120)
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(StandardScaler(), small(), transform_input=["X_target"])
+        search = GridSearchCV(
+            pipeline,
+            {"domainadaptationclassifier__method": ["source_only", "auto"]},
+            scoring=lambda fitted, *_: fitted[-1].estimated_accuracy_,
+            cv=[(everything, everything)],
+            error_score="raise",
+        ).fit(source, labels, X_target=target[:-3])
+    assert search.best_params_ == {"domainadaptationclassifier__method": "auto"}
+    assert list(search.predict(target)) == list(labels)
+
+
+@full
+def test_unknown_images_get_minus_one_among_numbers():
+    (source, labels), (target, truth) = blobs(range(5), 0), blobs(range(8), 1)
+    model = small(unknown_classes=True).fit(source, labels.astype(int), X_target=target)
+    assert list(model.classes_) == [0, 1, 2, 3, 4, -1]
+    assert model.score(target, np.where(truth.astype(int) < 5, truth.astype(int), -1)) > 0.9
+
+
+def test_paths_pillow_images_and_arrays_give_one_model(folders, tmp_path):
+    files = [sorted(folder.glob("*/*")) for folder in folders]
+    labels, truth = ([file.parent.name for file in each] for each in files)
+    model = DomainAdaptationClassifier("source_only", "small_cnn", steps=100, config=SMALL | TINY_CNN)
+    arrays = [np.stack([Image.open(file) for file in each]) for each in files]
+    expected = clone(model).fit(arrays[0], labels, X_target=arrays[1]).predict_proba(arrays[1])
+    pillow = [list(map(Image.fromarray, each)) for each in arrays]
+    with counting_compilations() as compiled:
+        np.testing.assert_array_equal(model.fit(pillow[0], labels, pillow[1]).predict_proba(pillow[1]), expected)
+    assert not compiled
+    assert model.fit(files[0], labels, X_target=folders[1]).score(files[1], truth) == 1
+    model.save(tmp_path / "run")
+    assert main(["export", str(tmp_path / "run")]) == 0
+
+
+def test_extracted_features_are_those_of_a_run_and_share_its_cache(make_config, folders, tmp_path, monkeypatch):
+    config = make_config(method="source_only", model__freeze_backbone=True, model__bottleneck=0)
+    uda_jax.train_and_evaluate(config, tmp_path / "run")
+    expected, files = uda_jax.load(tmp_path / "run").predict(folders[1]), sorted(folders[1].glob("*/*"))
+    as_images = extract_features([Image.open(files[3]), np.array(Image.open(files[0]))], "small_cnn", config=TINY_CNN)
+    np.testing.assert_allclose(as_images, expected.features[[3, 0]], atol=1e-5)
+    monkeypatch.setattr(features, "feature_extractor", None)
+    np.testing.assert_allclose(extract_features(folders[1], "small_cnn", config=TINY_CNN), expected.features, atol=1e-5)
+    rows = extract_features([*files[::-1], files[0]], "small_cnn", config=TINY_CNN)
+    np.testing.assert_allclose(rows, expected.features[[*range(39)[::-1], 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({"method": "scad"}, {}, "Did you mean 'scda'"),
+        ({"backbone": "resnet18"}, {}, "X holds features"),
+        ({"config": {"train.step": 3}}, {}, "train.steps"),
+        ({"config": {"data.target": "photos"}}, {}, "arguments of fit"),
+        ({}, {"X_target": np.zeros((5, 3))}, "3 features"),
+        ({}, {"X_target": np.full((5, 24), np.nan)}, "X_target contains NaN"),
+        ({}, {"X_target": np.zeros((5, 8, 8, 3), np.uint8)}, "in the same form"),
+        ({}, {"X_target": np.zeros((5, 24)), "sample_domain": np.arange(120) - 5}, "Use one of them"),
+        ({}, {"sample_domain": np.full(120, -1)}, "0 class"),
+    ],
+)
+def test_bad_input_is_refused(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        small(**options).fit(*shifted()[:2], **arguments)
+
+
+def test_images_in_floating_point_are_refused_with_the_remedy():
+    with pytest.raises(InputError, match="Give uint8"):
+        extract_features(np.ones((2, 8, 8, 3)), "small_cnn", config=TINY_CNN)
+
+
+@full
+@parametrize_with_checks([small(steps=100)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)

@@ -1,0 +1,42 @@
+"""`uda-jax adapt` makes the config of a run that adapts a finished model to new images, without its source."""
+
+import os
+from typing import Any
+
+from uda_jax.data.feature_files import is_feature_file
+from uda_jax.data.settings import FEATURES
+from uda_jax.errors import InputError
+from uda_jax.files import located
+from uda_jax.methods.registry import METHODS, classifier_class, compose, section_of
+from uda_jax.training.warm_start import read_start
+
+_KEPT = (
+    *("data.image_size", "data.resize", "data.crop"),
+    *("model.backbone", "model.weights", "model.lora_rank", "model.bottleneck"),
+)
+_FIXED = {"data.target": "--input", "train.start_from": "--workdir"}
+_STEPS = 3000
+
+
+def adaptation_config(origin: str, target: str, output: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """The network and the preprocessing are those of the model in `origin`. `changes` are the user's own settings."""
+    for key in changes.keys() & _FIXED.keys():
+        raise InputError(f"adapt takes {key} from {_FIXED[key]}. Leave out --config.{key}.")
+    if len({os.path.realpath(located(*each)) for each in (("--workdir", origin), ("--output", output))}) == 1:
+        raise InputError("--output is the folder of the model that is to be adapted. Choose a new folder.")
+    model, _ = read_start(origin)
+    takes_features = model.config["data.dataset"] == FEATURES
+    if takes_features != is_feature_file(target):
+        takes, remedy = ("features", "an .npz file") if takes_features else ("images", "a folder, an archive or a list")
+        raise InputError(f"The model in {origin} takes {takes}, but --input is {target}. Give {remedy}.")
+
+    config = {key: model.config[key] for key in _KEPT if key in model.config}
+    config |= {"method": "auto", "train.steps": _STEPS, "model.freeze_backbone": True}
+    config |= {"data.target": target, "train.start_from": origin}
+    config["data.unknown_classes"] = len(model.predicted_classes) > len(model.classes)
+    # A first stage on the stand-ins is needed only if the model's layers cannot be taken over as they are.
+    name = compose((config | changes)["method"], frozen_backbone=False)[0]
+    is_plain = all(it in METHODS and classifier_class(it).has_plain_layers for it in (model.classifier, name))
+    if is_plain and hasattr(METHODS[name].Settings, "pretraining"):
+        config[f"{section_of(name)}.pretraining"] = 0.0
+    return config | changes

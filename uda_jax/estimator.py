@@ -1,0 +1,257 @@
+"""The scikit-learn interface. A `fit` is an ordinary run, in a workdir that is removed afterwards."""
+
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
+
+from uda_jax.buckets import failures_as_os_errors
+from uda_jax.configs import custom
+from uda_jax.data.domain import UNKNOWN, Domain, Domains
+from uda_jax.data.feature_files import FeatureFile, as_domain
+from uda_jax.data.given import are_images, list_given
+from uda_jax.data.labelled import locate_labelled
+from uda_jax.data.listing import unreadable
+from uda_jax.data.pixels import prepare
+from uda_jax.data.settings import FEATURES, DataSettings
+from uda_jax.errors import InputError
+from uda_jax.evaluation.model import Model, load
+from uda_jax.evaluation.predictions import Predictions
+from uda_jax.evaluation.summary import lines_of
+from uda_jax.files import atomically, children, output_folder
+from uda_jax.methods.registry import BASELINE, METHODS, compose
+from uda_jax.programs import reusing_programs
+from uda_jax.progress import bars_shown
+from uda_jax.training.config import by_dotted_key, flatten
+from uda_jax.training.train import train_on
+
+# The report is written only on request, and nothing resumes a fit.
+_DEFAULTS = {"train.report": False, "train.checkpoint_every": 0, "train.checkpoint_minutes": 0}
+_FROM_ARGUMENTS = ("data.source", "data.target", "data.target_test")
+
+
+class DomainAdaptationClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):
+    """A classifier that learns from a labelled source and an unlabelled target, with the config `custom`.
+
+    Its inputs are either features `[rows, width]` or images. Images are a uint8 array with three or four axes, or a
+    sequence of such arrays, Pillow images or paths. Where no labels are needed, the path of a folder also works.
+
+    Args:
+        method: As for the config key `method`, such as "auto", "scda" or "mdd+scda".
+        backbone: As for `model.backbone`. It is only for images, for which None means "dinov2_small".
+        steps: As for `train.steps`.
+        unknown_classes: Whether to predict "unknown" for images of no source class. With numbers as labels, that
+            prediction is -1.
+        config: Any other config keys, such as `{"scda.mi_weight": 0.2}`. They take precedence.
+        random_state: The seed, or a NumPy `RandomState` to draw it from.
+        verbose: Whether to show progress bars, and to print the result and its warnings.
+
+    Attributes:
+        classes_: The labels, in the order of the columns of `predict_proba`.
+        estimated_accuracy_: An estimate of the accuracy on the target, from 0 to 1. It needs no target labels.
+        warnings_: The messages of the run's warnings.
+        result_: What a run writes to `result.json`.
+    """
+
+    # skada and scikit-learn's metadata routing pass these on without being asked.
+    __metadata_request__fit = {"X_target": True, "sample_domain": True}  # noqa: RUF012
+
+    def __init__(
+        self,
+        method: str = "auto",
+        backbone: str | None = None,
+        *,
+        steps: int = 3000,
+        unknown_classes: bool = False,
+        config: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.method = method
+        self.backbone = backbone
+        self.steps = steps
+        self.unknown_classes = unknown_classes
+        self.config = config
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any, X_target: Any = None, sample_domain: Any = None) -> "DomainAdaptationClassifier":
+        """Trains on the source `X` with its labels `y`, and adapts to the target. Without a target, nothing adapts.
+
+        Args:
+            X: The source's inputs. With `sample_domain`, the target's are among them.
+            y: A label for each row of `X`. Those of target rows are never read.
+            X_target: The target's inputs.
+            sample_domain: As in skada, a number for each row of `X`, which is negative for the target's rows.
+        """
+        if y is None:
+            raise InputError("DomainAdaptationClassifier requires y to be passed, but the target y is None.")
+        self._takes_images = are_images(X)
+        if isinstance(X, str | os.PathLike):
+            raise InputError("X is one path, but y needs one image for each label. Give a list of the images' paths.")
+        vars(self).pop("n_features_in_", None)
+        source, y = self._checked(X, "X", reset=True), column_or_1d(y, warn=True)
+        check_consistent_length(source, y)
+        target = None if X_target is None else self._checked(X_target, "X_target")
+        if sample_domain is not None:
+            source, y, target = _split(source, y, target, column_or_1d(sample_domain, warn=True))
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise InputError(f"The source has {len(classes)} class. Give examples of at least two classes.")
+
+        config = self._full_config(has_target=target is not None)
+        predicted_classes = _with_unknown(classes) if config["data.unknown_classes"] else classes
+        names = [str(it) for it in classes.tolist()]
+        locate = functools.partial(_locate, source, [names[label] for label in labels], target, names)
+        with tempfile.TemporaryDirectory(prefix="uda-jax-") as folder, reusing_programs(), bars_shown(self.verbose):
+            self.result_ = train_on(config, folder, locate)
+            self._files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if _is_kept(path)}
+            self._model: Model | None = load(folder)
+        self.classes_ = predicted_classes
+        self.estimated_accuracy_ = (self.result_["estimated_accuracy"] or {"value": np.nan})["value"]
+        self.warnings_ = [warning["message"] for warning in self.result_["warnings"]]
+        if self.verbose:
+            print(*lines_of(self.result_), *self.warnings_, sep="\n")
+        return self
+
+    def predict(self, X: Any, sample_domain: Any = None, allow_source: bool = True) -> np.ndarray:
+        """Returns a label for each input. The last two arguments are for skada, and change nothing."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any, sample_domain: Any = None, allow_source: bool = True) -> np.ndarray:
+        """Returns `[inputs, classes]`. The probabilities are calibrated for inputs like the target's."""
+        probabilities = self._predictions(X).probabilities.astype(float)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Returns the adapted features `[inputs, width]`, which are the input of the classification layer."""
+        return self._predictions(X).features
+
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None, allow_source: bool = True
+    ) -> float:
+        """Returns the accuracy. The last two arguments are for skada, and change nothing."""
+        return super().score(X, y, sample_weight)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a finished run to a new folder, which `uda_jax.load` and all commands can open."""
+        check_is_fitted(self)
+        with failures_as_os_errors():
+            if (path := output_folder("folder", folder)).exists() and children(path):
+                raise InputError(f"{path} is not empty. Save to a new folder.")
+            # A run counts as finished once it has its result.
+            for name in sorted(self._files, key=lambda name: name == "result.json"):
+                with atomically(path / name) as scratch:
+                    scratch.write_bytes(self._files[name])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype, tags.input_tags.three_d_array = ["float32"], True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A compiled model cannot be pickled, so it is loaded again from the run's files."""
+        state = super().__getstate__()
+        return state | {"_model": None} if "_model" in state else state
+
+    def _predictions(self, X: Any) -> Predictions:
+        check_is_fitted(self, "result_")
+        inputs = self._checked(X, "X")
+        if self._model is None:
+            with tempfile.TemporaryDirectory(prefix="uda-jax-") as folder, reusing_programs():
+                self.save(folder)
+                model = load(folder)
+            self._model = model
+        return self._model.predict(inputs)
+
+    def _checked(self, inputs: Any, name: str, *, reset: bool = False) -> Any:
+        if are_images(inputs) != self._takes_images:
+            kind = "images" if self._takes_images else "features, as a 2D array of numbers"
+            raise InputError(f"The source holds {kind}, but {name} does not. Give all inputs in the same form.")
+        if self._takes_images:
+            return inputs if isinstance(inputs, str | os.PathLike) else list(inputs)
+        check_array(inputs, input_name=name, estimator=self)
+        return validate_data(self, inputs, reset=reset, dtype=np.float32, order="C")
+
+    def _full_config(self, *, has_target: bool) -> dict[str, Any]:
+        if not isinstance(self.config, Mapping | ConfigDict | None):
+            raise InputError(f"config is {self.config!r}. Give a dictionary, such as {{'train.batch_size': 64}}.")
+        own = by_dotted_key(self.config or {})
+        for key in filter(own.get, _FROM_ARGUMENTS):
+            raise InputError(f"config sets {key}, but the data comes from the arguments of fit. Leave it out.")
+        if self.backbone is not None and not self._takes_images:
+            raise InputError(f"backbone is {self.backbone!r}, but X holds features. Give images, or leave it as None.")
+        seed = self.random_state
+        config = by_dotted_key(custom.get_config()) | _DEFAULTS
+        config |= {"method": self.method, "train.steps": self.steps, "data.unknown_classes": self.unknown_classes}
+        config["seed"] = seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
+        config |= {"model.backbone": self.backbone} if self.backbone else {}
+        config |= own | {"data.dataset": "custom" if self._takes_images else FEATURES, "data.source": "X"}
+        if has_target:
+            return config | {"data.target": "X_target"}
+        parts = compose(flatten(config)["method"], frozen_backbone=False)
+        # Class names need no target. Every other method does.
+        return config | {"data.target": "X"} | ({} if "texts" in METHODS[parts[0]].needs else {"method": BASELINE})
+
+
+def _split(inputs: Any, y: np.ndarray, target: Any, sample_domain: np.ndarray) -> tuple[Any, np.ndarray, Any]:
+    """Returns the source, its labels, and the target or None."""
+    check_consistent_length(inputs, sample_domain)
+    if not (is_target := sample_domain < 0).any():
+        return inputs, y, target
+    if target is not None:
+        raise InputError("Both X_target and the negative entries of sample_domain give a target. Use one of them.")
+
+    def rows(marked: np.ndarray) -> Any:
+        return inputs[marked] if isinstance(inputs, np.ndarray) else [inputs[it] for it in np.flatnonzero(marked)]
+
+    # A placeholder such as None in the target's rows must not decide the labels' type.
+    return rows(~is_target), np.array(y[~is_target].tolist()), rows(is_target)
+
+
+def _with_unknown(classes: np.ndarray) -> np.ndarray:
+    label = -1 if classes.dtype.kind in "iuf" else UNKNOWN
+    if label in classes.tolist():
+        raise InputError(f"With unknown_classes, {label!r} marks an image of no class, but y holds it. Rename it.")
+    return np.array([*classes.tolist(), label], dtype=object if classes.dtype.kind in "bO" else None)
+
+
+def _locate(
+    source: Any, labels: list[Any], target: Any, classes: Sequence[str], settings: DataSettings
+) -> Callable[[], Domains]:
+    """Takes the place of `locate_domains`. Without a target, the source serves as one."""
+    with_labelled = locate_labelled(settings)
+
+    def domain(name: str, inputs: Any, labels: list[Any] | None) -> Domain:
+        if not settings.has_images:
+            paths = [str(row) for row in range(len(inputs))]
+            return as_domain(FeatureFile(name, inputs, paths, labels or [None] * len(inputs)))
+        listing = list_given(name, inputs)
+        (prepared,) = prepare([listing.labelled(labels or listing.labels)], settings)
+        if prepared.unreadable and not settings.skip_unreadable:
+            raise unreadable(prepared.unreadable)
+        return prepared
+
+    def finish() -> Domains:
+        labelled = domain("X", source, labels)
+        unlabelled = dataclasses.replace(labelled, labels=[None] * len(labelled.paths))
+        unlabelled = unlabelled if target is None else domain("X_target", target, None)
+        return with_labelled(Domains([labelled], unlabelled, None, classes, settings.unknown_classes))
+
+    return finish
+
+
+def _is_kept(path: Path) -> bool:
+    return path.is_file() and not path.name.startswith(".")
