@@ -22,10 +22,12 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
 
 
-@pytest.mark.parametrize("number", range(len(examples("python.md"))))
-def test_the_python_examples_run(number, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("page", "number"), [(page, it) for page in ("python.md", "estimator.md") for it in range(len(examples(page)))]
+)
+def test_the_python_examples_run(page, number, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(examples("python.md")[number], {})
+    exec(examples(page)[number], {})
     assert capsys.readouterr().out
 
 
