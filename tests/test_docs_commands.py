@@ -26,13 +26,13 @@ def documented():
             variables = dict(re.findall(r'^(\w+)="(.*?)"', block, re.DOTALL | re.MULTILINE))
             for found in filter(None, map(COMMAND.match, block.splitlines())):
                 words = shlex.split(string.Template(found[1]).substitute(variables), comments=True)
-                if words and words[0][0] not in "[(":  # Not the synopsis.
+                if words and words[0][0] not in "[(" and "--output=FOLDER" not in words:  # Not the synopsis.
                     yield words
 
 
 def is_on_own_data(words):
     names_a_benchmark = any(word.startswith("--config.data.dataset") for word in words)
-    return words[0] in ("predict", "report", "export") or ("--config=custom" in words and not names_a_benchmark)
+    return words[0] in ("predict", "adapt", "report", "export") or ("--config=custom" in words and not names_a_benchmark)
 
 
 # The file of the page on own methods has its own tests.

@@ -26,7 +26,7 @@ def test_a_moved_run_reproduces_its_predictions_and_scores(predict, moved, tmp_p
     rows, log = predict("--input=photos", "--scores=scores.json", "--features")
     assert_reproduces(moved, [row.values() for row in rows])
     assert "'=cmd" in {row["label"] for row in rows}
-    assert "uncalibrated" in log
+    assert "of the labels are right" in log
     assert "On 39 labelled images" in log
     result = json.loads((moved / "result.json").read_text())
     expected = {"format_version": 1, **result["scores"], "gain": result["gain"]}
@@ -108,7 +108,7 @@ def test_a_damaged_image_is_named_or_skipped(predict, tmp_path):
         (None, "no finished run"),
         (b"cut", "damaged"),
         (safetensors.numpy.save({}), "not from a uda-jax run"),
-        (safetensors.numpy.save({"a": np.zeros(1)}, {"uda_jax": '{"format_version": 2}'}), "newer"),
+        (safetensors.numpy.save({"a": np.zeros(1)}, {"uda_jax": '{"format_version": 3}'}), "newer"),
     ],
     ids=["missing", "damaged", "foreign", "newer"],
 )

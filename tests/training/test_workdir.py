@@ -48,6 +48,10 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
         "accuracy": {"last": history[-1], "selected": selected, "oracle": max(history)},
         "selection": {"validator": "auto", "step": 6, "score": log[-1]["validator/bnm"]},
         "scores": result["scores"] | {"images": 39, "accuracy": selected},
+        "estimated_accuracy": result["estimated_accuracy"]
+        | {"value": pytest.approx(sum(float(row["confidence"]) for row in rows) / 39, abs=1e-5)},
+        "before_adaptation": None,
+        "estimated_shares": {name: sum(row["label"] == name for row in rows) / 39 for name in CLASSES},
         "chosen": None,
         "zero_shot_accuracy": None,
         "warnings": result["warnings"],
