@@ -32,7 +32,9 @@ def documented():
 
 def is_on_own_data(words):
     names_a_benchmark = any(word.startswith("--config.data.dataset") for word in words)
-    return words[0] in ("predict", "adapt", "report", "export") or ("--config=custom" in words and not names_a_benchmark)
+    return words[0] in ("predict", "adapt", "report", "export") or (
+        "--config=custom" in words and not names_a_benchmark
+    )
 
 
 # The file of the page on own methods has its own tests.
@@ -57,13 +59,23 @@ def test_the_commands_on_own_data_run(tmp_path, monkeypatch):
     for seed, name in enumerate(["studio", "field"]):
         np.savez(name, features=np.random.default_rng(seed).normal(size=(12, 4)), labels=np.arange(12) % 3)
 
+    labels = "".join(
+        f"{file.resolve()},{file.parent.name}\n" for file in sorted(tmp_path.glob("photos/field/*/*"))[::4]
+    )
+    (tmp_path / "runs" / "NAME").mkdir(parents=True)
+    (tmp_path / "runs" / "NAME" / "to_label.csv").write_text(f"path,label\n{labels}")
+    shutil.copytree("new_photos", "photos/april")
+    shutil.copytree("new_photos", "photos/web")
+    rows = [f"{file},{file.parent.name},{file.parts[-3]}" for file in tmp_path.glob("photos/*/*/*")]
+    (tmp_path / "metadata.csv").write_text("\n".join(["image_id,dx,site", *rows]))
+
     training = [words for words in COMMANDS if is_on_own_data(words) and "--config=custom" in words]
     for words in training:
         assert main([*words, *SHRUNK]) == 0, words
-    for name in ("NAME", "a2w", "scda", "pfan"):
-        shutil.copytree("runs/custom-auto-studio-field-seed0", f"runs/{name}")
+    for name in ("NAME", "a2w", "scda", "pfan", "march"):
+        shutil.copytree("runs/custom-auto-studio-field-seed0", f"runs/{name}", dirs_exist_ok=True)
     afterwards = [words for words in COMMANDS if is_on_own_data(words) and words not in training]
-    assert {words[0] for words in afterwards} == {"predict", "report", "export"}
+    assert {words[0] for words in afterwards} == {"predict", "adapt", "report", "export"}
     for words in afterwards:
-        assert main(words) == 0, words
+        assert main([*words, *SHRUNK[2:] * (words[0] == "adapt")]) == 0, words
     assert all((tmp_path / name).exists() for name in ("labels.csv", "exported", "figures", "comparison.html"))

@@ -238,7 +238,7 @@ def _locate(
         if not settings.has_images:
             paths = [str(row) for row in range(len(inputs))]
             return as_domain(FeatureFile(name, inputs, paths, labels or [None] * len(inputs)))
-        listing = list_given(name, inputs)
+        listing = list_given(name, inputs, settings)
         (prepared,) = prepare([listing.labelled(labels or listing.labels)], settings)
         if prepared.unreadable and not settings.skip_unreadable:
             raise unreadable(prepared.unreadable)

@@ -1,6 +1,7 @@
 """Paths that users give, on a disk or in a bucket, and writes that either complete or leave nothing behind."""
 
 import contextlib
+import glob
 import os
 import shutil
 import tempfile
@@ -86,10 +87,10 @@ def on_disk(path: Location) -> Iterator[Path]:
         yield Path(temporary, path.name)
 
 
-def remove_abandoned(folder: Path, name: str = "*") -> None:
-    """Removes what `atomically` left in `folder` when its process was killed. The caller must hold a lock."""
-    for abandoned in folder.glob(f"{_INCOMPLETE}{name}-*"):
-        shutil.rmtree(abandoned)
+def remove_abandoned(folder: Path, name: str = "") -> None:
+    """Removes what `atomically` left in `folder` when its process was killed. Nothing may be writing there now."""
+    for abandoned in folder.glob(f"{_INCOMPLETE}{glob.escape(name) or '*'}-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
 
 
 def is_complete(folder: Location) -> bool:

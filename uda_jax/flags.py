@@ -8,6 +8,7 @@ import uda_jax
 from uda_jax.errors import InputError, unknown
 
 _OVERRIDE = "--config."
+_FOR_READING = ("path_column", "label_column", "target_rows", "target_root", "class_aliases", "intensity_range")
 _OF_A_RUN = ("workdir", "coordinator_address", "num_processes", "process_id")
 
 
@@ -110,9 +111,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, str]]:
         if getattr(arguments, flag) is not None and flag not in (*command.needs, *command.takes):
             owners = [other for other, its in _COMMANDS.items() if flag in (*its.needs, *its.takes)]
             raise InputError(f"{name} does not take --{flag}, which is for: {', '.join(owners)}.")
-    if keys and not trains and name != "adapt":
+    fixed = [key for key in keys if not (name == "predict" and key.removeprefix(_OVERRIDE + "data.") in _FOR_READING)]
+    if fixed and not trains and name != "adapt":
         whose = "its" if name == "check" else "the run's"
-        raise InputError(f"{name} uses {whose} own settings. Leave out {next(iter(keys))}.")
+        raise InputError(f"{name} uses {whose} own settings. Leave out {fixed[0]}.")
     if name in ("predict", "adapt", "export", "check") and len(arguments.workdir or ()) > 1:
         raise InputError(f"{name} takes one workdir, but got {' and '.join(arguments.workdir[:2])}.")
     return arguments, {flag.removeprefix(_OVERRIDE): getattr(arguments, flag) for flag in keys}

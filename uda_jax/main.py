@@ -108,7 +108,10 @@ def _run_command(arguments: argparse.Namespace, overrides: dict[str, str]) -> No
             load_config(arguments.config, {})  # It may register methods that the run used.
         hardware.check_backend()
         with failures_as_os_errors():
-            {"predict": _predict, "report": _report, "export": _export}[arguments.command](arguments)
+            if arguments.command == "predict":
+                _predict(arguments, overrides)
+            else:
+                {"report": _report, "export": _export}[arguments.command](arguments)
 
 
 def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
@@ -171,11 +174,12 @@ def _start_on_all_hosts(arguments: argparse.Namespace, read_config: Callable[[],
     return config
 
 
-def _predict(arguments: argparse.Namespace) -> None:
+def _predict(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     from uda_jax.evaluation.predict import PredictOptions, predict
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(PredictOptions)}
-    predict(arguments.workdir[0], PredictOptions(**{name: it for name, it in given.items() if it is not None}), _show)
+    options = PredictOptions(**{name: it for name, it in given.items() if it is not None})
+    predict(arguments.workdir[0], options, _show, overrides)
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -193,11 +197,13 @@ def _report(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from uda_jax.evaluation.export import export
     from uda_jax.files import output_folder
+    from uda_jax.progress import elapsed_shown
     from uda_jax.training.results import open_finished
 
     run = open_finished(arguments.workdir[0])
     folder = output_folder("--output", arguments.output or run.folder / "export")
-    names = export(run, folder, arguments.checkpoint or "selected", onnx=bool(arguments.onnx))
+    with elapsed_shown("Exporting"):
+        names = export(run, folder, arguments.checkpoint or "selected", onnx=bool(arguments.onnx))
     _show(f"{', '.join(names)} are in {folder}")
 
 

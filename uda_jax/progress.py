@@ -3,10 +3,14 @@
 import contextlib
 import contextvars
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
+
+_SILENT_SECONDS = 8
 
 _are_shown = contextvars.ContextVar("are_shown", default=True)
 
@@ -22,7 +26,7 @@ def bars_shown(shown: bool) -> Iterator[None]:
 
 def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqdm:
     """Returns a progress bar that shows the time left. Outside a terminal, it is redrawn only every 30 seconds."""
-    return tqdm(
+    bar = tqdm(
         desc=description,
         total=total,
         unit=unit,
@@ -33,6 +37,29 @@ def progress_bar(description: str, total: int, unit: str, **options: Any) -> tqd
         dynamic_ncols=True,
         **options if _are_shown.get() else options | {"disable": True},
     )
+    if options.get("delay") and not bar.disable:  # It is first drawn after its delay, and not only after 30 seconds.
+        bar.last_print_t -= bar.mininterval
+    return bar
+
+
+@contextlib.contextmanager
+def elapsed_shown(description: str) -> Iterator[None]:
+    """For work that cannot count its steps. If that takes long, a line shows that it is still going on."""
+    began, done = time.monotonic(), threading.Event()
+
+    def show() -> None:
+        pause = _SILENT_SECONDS
+        while not done.wait(pause):
+            tqdm.write(f"{description} [{tqdm.format_interval(time.monotonic() - began)} so far]", file=sys.stderr)
+            pause = 30
+
+    thread = threading.Thread(target=show if _are_shown.get() else None, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def in_words(size: int) -> str:

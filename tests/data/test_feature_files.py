@@ -2,8 +2,10 @@
 
 import json
 
+import h5py
 import numpy as np
 import pytest
+import scipy.io
 
 import uda_jax
 from tests.support import (
@@ -16,6 +18,7 @@ from tests.support import (
     upload,
 )
 from uda_jax import InputError, train_and_evaluate
+from uda_jax.data.feature_files import is_feature_file
 from uda_jax.main import main
 
 LABELS = np.arange(30) % 3
@@ -74,6 +77,8 @@ def test_each_command_works_on_them_or_says_why_not(save, tmp_path, capsys):
         {"features": SOURCE.astype(np.float64), "labels": LABELS.astype(float)},
         {"Features": np.asfortranarray(SOURCE), "LABELS": LABELS[:, None], "notes": np.array([{}])},
         {"features": SOURCE, "labels": LABELS.astype(bytes)},
+        {"X": SOURCE, "y": np.eye(3)[LABELS]},
+        {"resnet50": SOURCE, "label": LABELS[None]},
         {"features": SOURCE[::-1], "labels": [f" {label}" for label in LABELS[::-1]]},
     ],
 )
@@ -95,10 +100,10 @@ def test_several_sources_a_test_set_and_a_bucket(save, bucket):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": SOURCE, "y": LABELS}, "it has x, y, but no array named features"),
+        ({"a": SOURCE, "b": SOURCE}, "it has a, b, but no array named features"),
         ({"features": SOURCE}, "not every row"),
         ({"features": SOURCE, "labels": LABELS[1:]}, "30 rows of features, but"),
-        ({"features": SOURCE, "labels": np.eye(3)[LABELS]}, r"of shape \[30, 3\]"),
+        ({"features": SOURCE, "labels": np.ones((30, 3))}, "do not mark one class in each row"),
         ({"features": SOURCE, "labels": LABELS + 0.5}, "neither a whole number"),
         ({"features": SOURCE, "labels": LABELS.astype(object)}, "Python objects"),
         ({"features": SOURCE[:0], "labels": LABELS[:0]}, r"float32\[0, 5\]"),
@@ -121,3 +126,53 @@ def test_features_do_not_mix_with_images_and_must_be_an_npz(save, folders, tmp_p
     ):
         with pytest.raises(InputError, match=message):
             train_and_evaluate(tiny_config(*pair), tmp_path / "run")
+
+
+def as_csv(path, header, separator=",", decimal=".", rows=SOURCE):
+    cells = [
+        [*(repr(float(it)).replace(".", decimal) for it in row), str(n)] for row, n in zip(rows, LABELS, strict=True)
+    ]
+    path.write_text("\r\n".join([*header, *map(separator.join, cells)]), encoding="utf-8-sig")
+
+
+def as_matlab_7_3(path):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["fts"], file["labels"] = SOURCE.T, LABELS[None] * 1.0
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "keys"),
+    [
+        ("a.mat", lambda path: scipy.io.savemat(path, {"feas": SOURCE, "labels": LABELS[:, None]}), {}),
+        ("a.mat", lambda path: scipy.io.savemat(path, {"fea": SOURCE.T, "gnd": LABELS}), {}),
+        ("a.mat", as_matlab_7_3, {}),
+        ("X_a.npy", lambda path: (np.save(path, SOURCE), np.save(path.with_name("y_a.npy"), LABELS)), {}),
+        ("a.npy", lambda path: np.save(path, np.c_[LABELS, SOURCE]), {"label_column": "1"}),
+        ("a.npz", lambda path: np.savez(path, features=SOURCE, kind=LABELS), {"label_column": "kind"}),
+        ("a.csv", lambda path: as_csv(path, ["0,1,2,3,4,y"]), {}),
+        ("a.csv", lambda path: as_csv(path, ["My features;;;;;", "", "a;b;c;d;e;Label"], ";", ","), {}),
+        ("a.csv", lambda path: np.savetxt(path, np.c_[SOURCE, LABELS], delimiter=","), {"label_column": "6"}),
+    ],
+)
+def test_every_kind_of_file_gives_the_same_domain(save, tmp_path, name, write, keys):
+    write(tmp_path / name)
+    assert is_feature_file(tmp_path / name)
+    domains = load_domains(tmp_path / name, save("clean", features=SOURCE, labels=LABELS), "features", **keys)
+    np.testing.assert_array_equal(domains.source.pixels[:], domains.target.pixels[:])
+    assert domains.source.labels == domains.target.labels
+
+
+@pytest.mark.parametrize("text", ["path,label,x,y\na.jpg,1,0.5,0.25", "id,label,age,size\n1,0,5.5,1.5", "1,0\n2,1"])
+def test_a_table_of_images_with_a_few_numbers_holds_no_features(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert not is_feature_file(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(LABELS, LABELS + 1), (LABELS % 2 * 2 - 1,) * 2, (LABELS % 2, LABELS % 2 * 2 - 1)]
+)
+def test_classes_may_be_numbered_from_one_or_by_their_sign(save, source, target):
+    files = save("a", features=SOURCE, labels=source), save("b", features=SOURCE, labels=target)
+    domains = load_domains(*files, "features")
+    assert list(domains.source.labels) == list(domains.target.labels)
+    assert len(domains.source.labels) == 30

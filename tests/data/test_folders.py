@@ -75,11 +75,24 @@ def test_a_target_may_hold_one_class(folders, tmp_path, inner):
 
 
 @pytest.mark.parametrize("wrapper", ["", "images"])
-def test_splits_that_would_pass_for_classes_give_a_warning(folders, tmp_path, caplog, wrapper):
-    for split in ("train", "test"):
-        shutil.copytree(folders[0], tmp_path / "splits" / split / wrapper)
-    load((tmp_path / "splits", folders[1]))
-    assert "taken to be test, train, but each holds the folders blue, green, red" in caplog.text
+@pytest.mark.parametrize("splits", [("train", "test"), ("Training", "Validation", "extra"), ("seg_train", "seg_test")])
+def test_splits_are_never_taken_for_classes(folders, tmp_path, wrapper, splits):
+    for split in splits:
+        shutil.copytree(folders[0], tmp_path / "all" / split / wrapper)
+    with pytest.raises(InputError, match=f"are splits, not classes.*data.source=.*all/{splits[0]},"):
+        load((tmp_path / "all", folders[1]))
+
+
+def test_classes_that_only_sound_like_splits_are_read_and_domains_give_a_warning(folders, tmp_path, caplog):
+    names = ["bus", "car", "test tube", "train"]
+    assert (
+        load_domains(write_class_folders(tmp_path / "a", per_class=1, seed=0, classes=names), folders[1]).classes
+        == names
+    )
+    for domain in ("art", "photo"):
+        shutil.copytree(folders[0], tmp_path / "all" / domain)
+    load((tmp_path / "all", folders[1]))
+    assert "taken to be art, photo, but each holds the folders blue, green, red" in caplog.text
 
 
 def test_a_missing_folder_is_named(folders, tmp_path):

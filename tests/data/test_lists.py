@@ -61,9 +61,9 @@ def test_every_form_in_every_encoding_and_line_ending_gives_the_same_lines(tmp_p
         (b"PK\3\4\0\0\0", "not plain text.*save it as CSV"),
         ("path,label\n\na.jpg,cat,black\n", "line 3: it has more cells than the header.*double quotes"),
         ('path,label\na.jpg,"cat\nb.jpg,dog\n', "line 2: .*close every quote"),
-        ("path,label,Label\na.jpg,cat,dog\n", "line 1: there are two columns named label"),
-        ("a.jpg,cat\nb.jpg,dog,0.9\n", "line 2: there is more than a path and a label"),
-        ("a.jpg 1 2\n", "line 1: there is more than a path and a label"),
+        ("path,label,Label\na.jpg,cat,dog\n", "there are two columns named label"),
+        ("a.jpg,cat\nb.jpg,dog,0.9\n", "not clear which column holds the labels"),
+        ("a.jpg 1 2\n", "not clear which column holds the labels"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, content, message):
@@ -161,7 +161,7 @@ def test_a_list_from_another_machine_finds_its_own_domain_below_the_root(folders
         shutil.copytree(folder, tmp_path / "copy" / name)
     (tmp_path / "lists").mkdir()
     path = write_list(tmp_path / "lists" / "a.txt", folders[0], prefix="D:\\data\\RealWorld\\")
-    with pytest.raises(InputError, match=r"a.txt, line 1: there is no file.*set data.root"):
+    with pytest.raises(InputError, match=r"a.txt, line 1: there is no file.*Set data.source_root"):
         load_domains(path, folders[1])
     source = load_domains(path, folders[1], root=tmp_path / "copy").source
     assert_same_images_and_labels(source, load_domains(*folders).source)

@@ -63,3 +63,21 @@ def test_an_archive_that_is_cut_short_or_overwritten_never_passes_for_a_smaller_
             damaged.write_bytes(content[:place] + rest)
             with pytest.raises(InputError, match=r"(?s)Cannot read .*packed"):
                 load_domains(folders[0], damaged)
+
+
+@pytest.mark.parametrize("name", ["zeros.bin", "zeros.png"])
+def test_a_small_tar_file_cannot_fill_the_cache(folders, tmp_path, name):
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.add(folders[1], "images")
+        (zeros := tarfile.TarInfo(name)).size = 20_000_000
+        archive.addfile(zeros, io.BytesIO(bytes(zeros.size)))
+        for number in range(50):
+            link = tarfile.TarInfo(f"{number}{name}")
+            link.type, link.linkname = tarfile.LNKTYPE, name
+            archive.addfile(link)
+    if name.endswith(".png"):
+        with pytest.raises(InputError, match="unpacks to more than"):
+            load_domains(folders[0], tmp_path / "a.tar.gz")
+    else:
+        assert len(load_domains(folders[0], tmp_path / "a.tar.gz").target.paths) == 39
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) < 10**6

@@ -33,7 +33,7 @@ def run_first_release(launch, tmp_path):
         config = config.to_dict()
         del config["fixmatch"], config["train"]["checkpoint_minutes"], config["consensus"]["class_names"]
         del config["data"]["class_descriptions"], config["model"]["lora_rank"], config["shot"]
-        del config["data"]["unknown_classes"], config["data"]["target_labelled"]
+        config["data"] = {key: value for key, value in config["data"].items() if value}
         launch.one(config, workdir, PYTHONPATH=str(folder)).ends_with(0)
 
     return run

@@ -11,7 +11,8 @@ from uda_jax.methods.registry import METHODS, classifier_class, compose, section
 from uda_jax.training.warm_start import read_start
 
 _KEPT = (
-    *("data.image_size", "data.resize", "data.crop"),
+    *("data.image_size", "data.resize", "data.crop", "data.intensity_range"),
+    *("data.path_column", "data.label_column"),
     *("model.backbone", "model.weights", "model.lora_rank", "model.bottleneck"),
 )
 _FIXED = {"data.target": "--input", "train.start_from": "--workdir"}
@@ -26,12 +27,14 @@ def adaptation_config(origin: str, target: str, output: str, changes: dict[str, 
         raise InputError("--output is the folder of the model that is to be adapted. Choose a new folder.")
     model, _ = read_start(origin)
     takes_features = model.config["data.dataset"] == FEATURES
-    if takes_features != is_feature_file(target):
+    # A CSV file can hold either.
+    if takes_features != is_feature_file(target) and not target.lower().endswith((".csv", ".tsv")):
         takes, remedy = ("features", "an .npz file") if takes_features else ("images", "a folder, an archive or a list")
         raise InputError(f"The model in {origin} takes {takes}, but --input is {target}. Give {remedy}.")
 
     config = {key: model.config[key] for key in _KEPT if key in model.config}
     config |= {"method": "auto", "train.steps": _STEPS, "model.freeze_backbone": True}
+    config["data.dataset"] = FEATURES if takes_features else "custom"
     config |= {"data.target": target, "train.start_from": origin}
     config["data.unknown_classes"] = len(model.predicted_classes) > len(model.classes)
     # A first stage on the stand-ins is needed only if the model's layers cannot be taken over as they are.

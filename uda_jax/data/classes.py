@@ -5,10 +5,14 @@ import dataclasses
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from uda_jax.data.domain import UNKNOWN, Domain, Domains
 from uda_jax.errors import InputError, first_few
+
+NO_LABEL = "-1"
+
+_ALIASES = "data.class_aliases"
 
 _log = logging.getLogger(__name__)
 
@@ -33,10 +37,45 @@ def matcher(classes: Iterable[str]) -> Callable[[str], str | None]:
     """Returns a function that finds the class with a given name, or None.
 
     If no class has exactly that name, it accepts a class with the same `folded` name, provided that there is only one.
+    Failing that, it tries the names without their separators, so that `backpack` finds `back_pack`.
     """
     exact = {name: name for name in classes}
     alike = {key: names[0] for key, names in _by_folded_name(exact).items() if len(names) == 1}
-    return lambda name: exact.get(name) or alike.get(folded(name))
+    joined = {key: names[0] for key, names in _by_folded_name(exact, _joined).items() if len(names) == 1}
+    return lambda name: exact.get(name) or alike.get(folded(name)) or joined.get(_joined(name))
+
+
+def aliases_in(text: str) -> dict[str, str]:
+    """Parses `data.class_aliases`. A name may hold commas. An empty new name means that the images have no label."""
+    if not (text := text.strip().rstrip(",")):
+        return {}
+    pairs = [
+        [name.strip() for name in entry.split("=")] for entry in re.findall(r"[^=]*=[^,]*(?:,(?![^,]*=)[^,]*)*", text)
+    ]
+    if len(pairs) != text.count("=") or not pairs or not all(len(pair) == 2 and pair[0].strip(", ") for pair in pairs):
+        raise InputError(f"{_ALIASES} is {text!r}. Write old=new, and separate several with commas.")
+    return {old.strip(", "): new for old, new in pairs}
+
+
+def spelt_as(classes: Iterable[str], labels: Sequence[str | None], aliases: str = "") -> list[str | None]:
+    """Applies the `aliases` to the labels, and then gives those that name one of `classes` its spelling."""
+    given = aliases_in(aliases)
+    alias, match = matcher(given), matcher(classes)
+    renamed = {name: given.get(alias(name) or "", name) for name in set(filter(None, labels))}
+    spelling: dict[str | None, str] = {name: match(new) or new for name, new in renamed.items() if new}
+    return list(map(spelling.get, labels))
+
+
+def without_placeholder(name: str, labels: Sequence[str | None], aliases: str) -> Sequence[str | None]:
+    """Other libraries demand a label for each target image, so people write 0 on every line."""
+    if len(labels) < 2 or set(labels) != {"0"} or "0" in aliases_in(aliases):
+        return labels
+    _log.warning(
+        "Every label of %s is 0, which is taken for a placeholder, so its images get no score. If they really are all "
+        "of that class, set %s=0=CLASS.",
+        *(name, _ALIASES),
+    )
+    return [None] * len(labels)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -46,7 +85,12 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def aligned(
-    sources: Sequence[Domain], target: Domain, test: Domain | None, known_classes: Sequence[str], has_unknown: bool
+    sources: Sequence[Domain],
+    target: Domain,
+    test: Domain | None,
+    known_classes: Sequence[str],
+    has_unknown: bool,
+    aliases: str = "",
 ) -> Domains:
     """Gives all the domains the same classes, with the same spelling.
 
@@ -56,7 +100,7 @@ def aligned(
     classes = [] if sources else list(known_classes)
     spelt = []
     for source in sources:
-        spelt.append(_respelt(source, classes))
+        spelt.append(_respelt(_labelled_part(source, aliases), classes))
         own = spelt[-1].classes or in_order(filter(None, set(spelt[-1].labels)))
         if classes and set(classes).isdisjoint(own):
             _log.warning("%s shares no class with the sources before it. Classes match by name.", source.name)
@@ -76,17 +120,52 @@ def aligned(
             "Rename that class, or unset data.unknown_classes."
         )
     other = UNKNOWN if has_unknown else None
-    target, test = _respelt(target, classes, other), test and _respelt(test, classes, other)
+    if strangers := [it for it in aliases_in(aliases).values() if it and not matcher([*classes, UNKNOWN])(it)]:
+        raise InputError(f"{_ALIASES}: the source has no class named {strangers[0]}. It has {first_few(classes)}.")
+
+    def as_target(domain: Domain) -> Domain:
+        labels = spelt_as(classes, domain.labels, aliases)
+        labels = [None if label == NO_LABEL and NO_LABEL not in classes else label for label in labels]
+        return _respelt(dataclasses.replace(domain, labels=labels), classes, other)
+
+    target, test = as_target(target), test and as_target(test)
     domains = Domains(spelt, target, test, classes, has_unknown)
     for domain in filter(None, (domains.target, domains.test)):
         if unmatched := set(filter(None, domain.labels)) - set(domains.predicted_classes):
             _log.warning(
-                "These classes of %s match no source class, so their %d images get no score: %s",
+                "These classes of %s match no source class, so their %d images get no score: %s. "
+                "To match them, set data.class_aliases.",
                 domain.name,
                 sum(label in unmatched for label in domain.labels),
                 first_few(in_order(unmatched), limit=50),
             )
     return domains
+
+
+def _labelled_part(source: Domain, aliases: str) -> Domain:
+    """Applies the aliases, and leaves out the images that are marked -1, unless the classes are -1 and 1."""
+    labels, own = spelt_as((), source.labels, aliases), list(dict.fromkeys(spelt_as((), source.classes, aliases)))
+    found: Collection[str | None] = set(labels)
+    if NO_LABEL not in aliases_in(aliases) and NO_LABEL in found and found != {NO_LABEL, "1"}:
+        if found == {NO_LABEL, "0", "1"}:
+            raise InputError(
+                f"{source.name} has the labels -1, 0 and 1. If -1 is a class, set {_ALIASES}=-1=-1. If it marks images "
+                f"without a label, set {_ALIASES}=-1= to leave them out."
+            )
+        _log.warning(
+            "Leaving out the %d images of %s that are labelled -1. If that is a class, set %s=-1=-1.",
+            *(labels.count(NO_LABEL), source.name, _ALIASES),
+        )
+        labels = [None if label == NO_LABEL else label for label in labels]
+    if not any(labels):
+        raise InputError(f"data.source: no image of {source.name} has a label. Give a source with labels.")
+    source = dataclasses.replace(source, labels=labels, classes=list(filter(None, own)))
+    return source.selection([row for row, label in enumerate(labels) if label]) if None in labels else source
+
+
+def _joined(name: str) -> str:
+    """Numbers keep their separators, so that 1-2 is not 12."""
+    return re.sub(r"(?<=[^\W\d]) | (?=[^\W\d])", "", folded(name))
 
 
 def _respelt(domain: Domain, classes: Sequence[str], other: str | None = None) -> Domain:
@@ -97,8 +176,8 @@ def _respelt(domain: Domain, classes: Sequence[str], other: str | None = None) -
     return dataclasses.replace(domain, labels=labels, classes=[spelling[name] for name in domain.classes])
 
 
-def _by_folded_name(names: Iterable[str]) -> dict[str, list[str]]:
+def _by_folded_name(names: Iterable[str], fold: Callable[[str], str] = folded) -> dict[str, list[str]]:
     groups = collections.defaultdict(list)
     for name in names:
-        groups[folded(name)].append(name)
+        groups[fold(name)].append(name)
     return groups

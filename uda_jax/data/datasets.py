@@ -1,5 +1,6 @@
 """Turns the data settings into a run's domains, for any of the datasets that they can name."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -12,12 +13,15 @@ from uda_jax.data.benchmarks.copies import plain_name
 from uda_jax.data.benchmarks.domainnet import DOMAINNET
 from uda_jax.data.benchmarks.load import Splits, locate_digits, locate_domainnet, locate_photos
 from uda_jax.data.benchmarks.photos import IMAGECLEF, OFFICE31, OFFICE_HOME, list_imageclef, list_office
-from uda_jax.data.classes import aligned
-from uda_jax.data.domain import Domain, Domains
+from uda_jax.data.classes import aliases_in, aligned
+from uda_jax.data.domain import Domain, Domains, joined
+from uda_jax.data.intensities import parse_range
 from uda_jax.data.labelled import locate_labelled
 from uda_jax.data.listing import unreadable
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError, first_few, unknown
+
+_FOR_OWN_DATA = ("source_rows", "target_rows", "source_root", "target_root")
 
 _log = logging.getLogger(__name__)
 
@@ -45,11 +49,14 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
     A run normally takes its classes from its sources. If `settings.source` is empty and `known_classes` is given, the
     run has no sources, and the target's labels are matched to `known_classes` instead.
     """
+    aliases_in(settings.class_aliases)  # A mistake in these two should show before any slow work.
+    parse_range(settings.intensity_range)
     if settings.source.strip():
         known_classes = ()
     if settings.dataset not in _BENCHMARKS:
         sources = _once_each(own_data.split_names(settings.source))
-        prepare = (own_data if settings.has_images else feature_files).locate(settings, sources, known_classes)
+        targets = _once_each(own_data.split_names(settings.target), "target")
+        prepare = (own_data if settings.has_images else feature_files).locate(settings, sources, targets, known_classes)
     else:
         benchmark = _BENCHMARKS[settings.dataset]
         if settings.target_test:
@@ -57,8 +64,11 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
                 f"data.target_test is for your own data, but {settings.dataset} has its own evaluation set. Unset it."
             )
         sources = [] if known_classes else _once_each(_benchmark_sources(settings))
-        target = domain_name(settings.dataset, "data.target", settings.target)
-        wanted = [(name, "train") for name in (*sources, target)] + [(target, "test")] * benchmark.has_test_split
+        if unused := next((key for key in _FOR_OWN_DATA if getattr(settings, key)), None):
+            raise InputError(f"data.{unused} is for your own data, but data.dataset is {settings.dataset}. Unset it.")
+        targets = _once_each(_benchmark_targets(settings), "target")
+        wanted = [(name, "train") for name in (*sources, *targets)]
+        wanted += [(name, "test") for name in targets if benchmark.has_test_split]
         prepare = benchmark.locate(settings, wanted, seed)
 
     with_labelled = locate_labelled(settings)
@@ -68,16 +78,22 @@ def locate_domains(settings: DataSettings, seed: int = 0, known_classes: Sequenc
         problems = sorted({problem for part in parts for problem in part.unreadable})
         if problems and not settings.skip_unreadable:
             raise unreadable(problems)
-        target, *test = parts[len(sources) :]
-        roles = parts[: len(sources)], target, next(iter(test), None)
-        return with_labelled(aligned(*roles, known_classes, settings.unknown_classes))
+        unlabelled, tests = parts[len(sources) :][: len(targets)], parts[len(sources) + len(targets) :]
+        target, test = (joined(each) if len(each) > 1 else next(iter(each), None) for each in (unlabelled, tests))
+        assert target
+        roles = parts[: len(sources)], target, test
+        domains = aligned(*roles, known_classes, settings.unknown_classes, settings.class_aliases)
+        if len(scored := tests or unlabelled) > 1:
+            members = (frozenset(zip(part.paths, part.hashes, strict=True)) for part in scored)
+            domains = dataclasses.replace(domains, scored_apart=dict(zip(targets, members, strict=True)))
+        return with_labelled(domains)
 
     return finish
 
 
 def downloads_when_located(settings: DataSettings) -> bool:
     """Whether `locate_domains` may be slow. To list a tfds dataset or an archive in a bucket, it must download it."""
-    names = settings.root, *settings.source.split(","), settings.target, settings.target_test
+    names = settings.root, *settings.source.split(","), *settings.target.split(","), settings.target_test
     return any(name.strip().lower().startswith((own_data.TFDS, SCHEME)) for name in names)
 
 
@@ -91,8 +107,24 @@ def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
     else:
         return 50_000, 50_000, 345
     sources = _benchmark_sources(settings) if settings.source.strip() else []
-    target = domain_name(settings.dataset, "data.target", settings.target)
-    return sum(sizes[name]["train"] for name in sources), sizes[target]["train"], num_classes
+    num_sources, num_targets = (
+        sum(sizes[it]["train"] for it in each) for each in (sources, _benchmark_targets(settings))
+    )
+    return num_sources, num_targets, num_classes
+
+
+def overlap_warnings(domains: Domains) -> list[dict[str, str]]:
+    """Returns the `overlap` warning, or nothing. A source that also serves as an unlabelled target gives none."""
+    scored, in_source = domains.scored, set(domains.source.hashes)
+    count = sum(text in in_source for text in scored.hashes)
+    if not count or (scored.name == domains.source.name and not any(scored.labels)):
+        return []
+    message = (
+        f"{count} of the {len(scored.hashes)} scored images ({count / len(scored.hashes):.1%}) are also in the source, "
+        "so the accuracy is too high. Remove them, or choose a table's rows with data.source_rows and "
+        "data.target_rows. `uda-jax data` lists them."
+    )
+    return [{"kind": "overlap", "message": message}]
 
 
 def warn_of_skipped_images(domains: Domains) -> None:
@@ -116,7 +148,11 @@ def _benchmark_sources(settings: DataSettings) -> list[str]:
     return [domain_name(settings.dataset, "data.source", name) for name in settings.source.split(",")]
 
 
-def _once_each(sources: list[str]) -> list[str]:
-    if repeated := next((name for name in sources if sources.count(name) > 1), None):
-        raise InputError(f"data.source names {repeated} twice. Name each source once.")
-    return sources
+def _benchmark_targets(settings: DataSettings) -> list[str]:
+    return [domain_name(settings.dataset, "data.target", name) for name in settings.target.split(",")]
+
+
+def _once_each(names: list[str], role: str = "source") -> list[str]:
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"data.{role} names {repeated} twice. Name each {role} once.")
+    return names

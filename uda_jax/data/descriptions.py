@@ -1,13 +1,12 @@
 """The texts that stand for the classes, for a backbone that can compare images with texts."""
 
 import collections
-import csv
-import io
 import re
 from collections.abc import Sequence
 
 from uda_jax.data.classes import matcher
-from uda_jax.data.lists import SEPARATORS, as_text, column_name
+from uda_jax.data.stores import folder_at
+from uda_jax.data.tables import as_label, read_table
 from uda_jax.errors import InputError, unknown
 from uda_jax.files import located
 from uda_jax.spreadsheets import from_cell
@@ -30,40 +29,25 @@ def _in_words(name: str) -> str:
     return " ".join(re.split(r"[\s_-]+", name)).lower()
 
 
-def _read(table: str, classes: Sequence[str]) -> dict[str, list[str]]:
+def _read(name: str, classes: Sequence[str]) -> dict[str, list[str]]:
+    path = located(_KEY, name)
     try:
-        text = as_text(located(_KEY, table).read_bytes())
-    except OSError as error:
-        raise InputError(f"{_KEY}: cannot read {table} ({error.strerror or error}). {_FORM}") from error
-    lines = list(io.StringIO(text, newline=None))
-    above, separator, names = _header(table, lines)
-    reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
+        table = read_table(folder_at(path.parent), path.name, ["text"], ["label"])
+    except InputError as error:
+        raise InputError(f"{_KEY}: {error}") from error
+    labels, descriptions = table.find(["label"]), table.find(["text"])
+    if labels is None or descriptions is None:
+        raise InputError(f"{_KEY}: {name} has no header. {_FORM}")
+    if len(table.numbers) > _MOST_TEXTS:
+        raise InputError(f"{_KEY}: {name} is too long, as the limit is {_MOST_TEXTS} lines. Give fewer texts.")
     match, texts = matcher(classes), collections.defaultdict(list)
-    try:
-        for row in reader:
-            cells = [" ".join(from_cell(cell).split()) for cell in row] + [""] * len(names)
-            label, description = cells[names.index("label")], cells[names.index("text")]
-            if any(cells[len(names) :]):
-                raise csv.Error(f"it has more cells than the header. Put a text with {separator!r} in double quotes")
-            if reader.line_num > _MOST_TEXTS:
-                raise csv.Error(f"the limit is {_MOST_TEXTS} lines. Give fewer texts")
-            if not description:
-                continue
-            if not (name := match(label)):
-                raise unknown(f"class in {table}, line {above + reader.line_num}:", label, classes)
-            texts[name].append(description)
-    except csv.Error as error:
-        raise InputError(f"{_KEY}: {table}, line {above + reader.line_num}: {error}.") from error
+    for number, label, description in zip(
+        table.numbers, table.columns[labels], table.columns[descriptions], strict=True
+    ):
+        if description and not match(label := as_label(label)):
+            raise unknown(f"class in {name}, line {number}:", label, classes)
+        if description:
+            texts[str(match(label))].append(" ".join(from_cell(description).split()))
     if not texts:
-        raise InputError(f"{_KEY}: {table} describes no class. Add a line for each class whose name says too little.")
+        raise InputError(f"{_KEY}: {name} describes no class. Add a line for each class whose name says too little.")
     return texts
-
-
-def _header(table: str, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """Returns the number of the header's line, the separator and the names of the columns."""
-    for number, line in enumerate(lines[:_MOST_TEXTS], start=1):
-        for separator in SEPARATORS:
-            names = [column_name(cell) for cell in line.split(separator)]
-            if names.count("label") == names.count("text") == 1:
-                return number, separator, names
-    raise InputError(f"{_KEY}: {table} has no header. {_FORM}")

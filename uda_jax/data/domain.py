@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -60,6 +60,8 @@ class Domains:
     classes: Sequence[str]
     has_unknown: bool = False  # If set, every label that is not among `classes` is `UNKNOWN`.
     labelled: Domain | None = None  # The target images whose labels may train. They have none in `target` and `test`.
+    # If there are several targets, the path and the hash of each one's scored images.
+    scored_apart: Mapping[str, frozenset[tuple[str, str]]] = dataclasses.field(default_factory=dict)
 
     @property
     def predicted_classes(self) -> list[str]:

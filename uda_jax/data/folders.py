@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from uda_jax.data.classes import matcher
@@ -12,13 +13,16 @@ from uda_jax.data.stores import Store
 from uda_jax.errors import InputError, first_few
 
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg")
+_SPLITS = dict.fromkeys(("train", "training", "trainset"), "train")
+_SPLITS |= dict.fromkeys(("test", "testing", "testset"), "test")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation")
 
 _log = logging.getLogger(__name__)
 
 
-def list_images(key: str, store: Store, name: str) -> Listing:
-    """Lists every image in `store`, without labels. `key` is the setting that error messages should name."""
-    names = store.names()
+def list_images(key: str, store: Store, name: str, names: Sequence[str] | None = None) -> Listing:
+    """Lists every image in `store`, without labels. `key` is for messages, and `names` is `store.names()` if known."""
+    names = store.names() if names is None else names
     if others := [file for file in names if file.lower().endswith(_OTHER_IMAGES)]:
         _log.warning(
             "%s holds %d images in a format that is not read: %s. Convert them to JPEG or PNG to use them.",
@@ -45,6 +49,15 @@ def label_by_class_folder(key: str, listing: Listing) -> Listing:
     if loose:
         paths = [listing.path(index) for index in loose]
         raise InputError(f"{key}: these images are in no class folder: {first_few(paths, limit=3)}. {layout}")
+    outer = sorted({parts[depth] for parts in folders.values()})
+    splits = [name for name in outer if split_in(name)]
+    if len(set(map(split_in, splits))) > 1 and 2 * len(splits) > len(outer):
+        chosen = min(splits, key=lambda name: split_in(name) != "train")
+        inside = "/".join([*next(iter(folders.values()))[:depth], chosen])
+        raise InputError(
+            f"{key}: the folders {first_few(outer)} of {listing.name} are splits, not classes. Give one of them, such "
+            f"as {key}={os.path.join(listing.name, inside)}, or several separated by commas."
+        )
     _warn_if_classes_lie_deeper(key, {(parts[depth], parts[-1]) for parts in folders.values()})
     return listing.labelled([folders[_folder_of(file)][depth] for file in listing.files])
 
@@ -73,13 +86,19 @@ def label_by_known_classes(listing: Listing, classes: Collection[str]) -> Listin
     return listing.labelled([labels[_folder_of(file)] for file in listing.files])
 
 
+def split_in(name: str) -> str | None:
+    """The split that a name such as `seg_train` or `testLabels.csv` mentions, if it mentions only one."""
+    found = {_SPLITS.get(word.lower()) for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
 def shared_start(paths: Iterable[Sequence[str]]) -> list[str]:
     """The leading folder names that all of `paths` have in common."""
     return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))]
 
 
 def _warn_if_classes_lie_deeper(key: str, folders: set[tuple[str, str]]) -> None:
-    """`train/cat`, `train/dog`, `test/cat` and `test/dog` are most likely not the classes train and test."""
+    """`art/cat`, `art/dog`, `photo/cat` and `photo/dog` may well not be the classes art and photo."""
     outer = sorted({top for top, _ in folders})
     inner = sorted({name for _, name in folders if all((top, name) in folders for top in outer)})
     if len(inner) > 1:

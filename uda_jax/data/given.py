@@ -9,25 +9,30 @@ import numpy as np
 from PIL import Image
 
 from uda_jax.data.decode import in_rgb
+from uda_jax.data.intensities import Range, parse_range
 from uda_jax.data.listing import Listing
 from uda_jax.data.new_images import as_pillow, list_new_images
+from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import ListedFiles
 from uda_jax.errors import InputError
 from uda_jax.files import located
 
 
 class _GivenImages(ListedFiles):
-    """A store in which an image that is no file is named by its position, and is read as a PNG file."""
+    """A store in which an image that is no file is named by its position, and is read as a lossless file."""
 
-    def __init__(self, name: str, images: Sequence[Any]) -> None:
+    def __init__(self, name: str, images: Sequence[Any], shown: Range) -> None:
         super().__init__(located(name, "."))
-        self.location, self._images = name, images
+        self.location, self._images, self._shown = name, images, shown
 
     def read(self, name: str) -> bytes:
         if not name.isdigit():
             return super().read(name)
-        image = in_rgb(as_pillow(self._images[int(name)], int(name)))
-        Image.fromarray(np.asarray(image)).save(file := io.BytesIO(), "PNG", compress_level=0)
+        image, file = as_pillow(self._images[int(name)], int(name), self._shown), io.BytesIO()
+        if image.mode.startswith(("I", "F")):
+            Image.fromarray(np.asarray(image)).save(file, "TIFF")
+        else:
+            Image.fromarray(np.asarray(in_rgb(image))).save(file, "PNG", compress_level=0)
         return file.getvalue()
 
     def stamp(self, name: str) -> str | None:
@@ -44,10 +49,10 @@ def are_images(inputs: Any) -> bool:
     return isinstance(first, str | os.PathLike | Image.Image) or getattr(first, "ndim", 0) >= 2
 
 
-def list_given(name: str, images: Any) -> Listing:
+def list_given(name: str, images: Any, settings: DataSettings) -> Listing:
     """Lists several images, or what is at the one path that `images` names. The listing has no labels."""
     if isinstance(images, str | os.PathLike):
-        listing = list_new_images(name, images, ())
+        listing = list_new_images(name, images, (), settings)
         return listing.labelled([None] * len(listing.files))
     if not (images := list(images)):
         raise InputError(f"{name} has no image. Give at least one.")
@@ -55,4 +60,4 @@ def list_given(name: str, images: Any) -> Listing:
         str(located(name, image)) if isinstance(image, str | os.PathLike) else str(number)
         for number, image in enumerate(images)
     ]
-    return Listing(name, _GivenImages(name, images), files, [None] * len(files))
+    return Listing(name, _GivenImages(name, images, parse_range(settings.intensity_range)), files, [None] * len(files))

@@ -1,14 +1,14 @@
 """`data.target_labelled` names the only target labels that may reach training. Their images are never scored."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from uda_jax.data import feature_files, folders, lists, own_data
-from uda_jax.data.classes import in_order, matcher
+from uda_jax.data.classes import NO_LABEL, aliases_in, in_order, matcher, spelt_as
+from uda_jax.data.columns import Reading
 from uda_jax.data.domain import UNKNOWN, Domain, Domains, joined
 from uda_jax.data.listing import Listing, unreadable
 from uda_jax.data.pixels import prepare
@@ -28,7 +28,7 @@ def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
     def with_labelled(domains: Domains) -> Domains:
         if not readers:
             return domains
-        parts = [part for name, read in readers.items() for part in _labelled(name, read(domains))]
+        parts = [part for name, read in readers.items() for part in _labelled(name, read(domains), domains, settings)]
         if any(part.pixels.row_shape != domains.target.pixels.row_shape for part in parts):
             raise InputError(f"{_KEY}: its features have another width than the target's. Compute them in one way.")
         labelled = _respelt(_once_each(joined(parts)), domains, settings)
@@ -47,35 +47,35 @@ def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
 
 
 def _reader(name: str, settings: DataSettings) -> _Reader:
-    root = located("data.root", settings.root) if settings.root else None
+    def reading_for(domains: Domains) -> Reading:
+        return Reading(_KEY, settings, [*domains.classes, UNKNOWN, *aliases_in(settings.class_aliases)])
+
     if feature_files.is_feature_file(name):
         if settings.has_images:
             raise InputError(f"{_KEY}: {name} holds features, but this run works on images. Give images, or a list.")
-        file = feature_files.read_features(_KEY, name)
+        file = feature_files.read_features(Reading(_KEY, settings), name)
         return lambda domains: [feature_files.as_domain(file)]
     if not name.lower().startswith(own_data.TFDS):
         path = located(_KEY, name)
-        if path.exists() and not path.is_dir() and not ARCHIVE_ENDING.search(path.name):
-            lines = [line for line in lists.read_list(folder_at(path.parent), path.name) if line.label]
-            if not lines:
+        if path.is_file() and not (ARCHIVE_ENDING.search(path.name) or path.name.lower().endswith(lists.PARQUET)):
+            lines = lists.read_list(folder_at(path.parent), path.name, Reading(_KEY, settings))
+            if not (lines := [line for line in lines if line.label]):
                 raise _no_labels(name)
-            return functools.partial(_listed, path, lines, root, settings)
-    listing, written_out = own_data.listing_of(_KEY, name, root)
+            return lambda domains: _listed(path, lines, reading_for(domains), domains)
+    listing, written_out = own_data.listing_of(Reading(_KEY, settings), name)
     if not settings.has_images:
         raise InputError(f"{_KEY}: {name} holds images, but this run works on features. Give an .npz file, or a list.")
 
     def decoded(domains: Domains) -> list[Domain]:
-        named = listing if written_out else folders.label_by_known_classes(listing, [*domains.classes, UNKNOWN])
+        named = listing if written_out else folders.label_by_known_classes(listing, reading_for(domains).classes)
         return _prepared(named, settings)
 
     return decoded
 
 
-def _listed(
-    path: Location, lines: Sequence[lists.Line], root: Location | None, settings: DataSettings, domains: Domains
-) -> list[Domain]:
+def _listed(path: Location, lines: Sequence[lists.Line], reading: Reading, domains: Domains) -> list[Domain]:
     """A line may name an image as `to_label.csv` does, even one that is no file, such as a row of features."""
-    target = domains.target
+    target, settings = domains.target, reading.settings
     row_of = {name.replace("\\", "/"): row for row, name in enumerate(target.paths)}
     own, others = [it for it in lines if it.path in row_of], [it for it in lines if it.path not in row_of]
     found = target.selection(np.array([row_of[line.path] for line in own], int))
@@ -86,9 +86,9 @@ def _listed(
             "Keep the paths as to_label.csv gives them."
         )
     if others:
-        listing = lists.listing_of_lines(path, others, root)
+        listing = lists.listing_of_lines(path, others, reading)
         is_numbered = not any(map(matcher(domains.classes), filter(None, listing.labels)))
-        parts += _prepared(lists.label_target(listing, domains.classes, {}) if is_numbered else listing, settings)
+        parts += _prepared(lists.label_target(listing, reading, {}) if is_numbered else listing, settings)
     return parts
 
 
@@ -97,8 +97,10 @@ def _prepared(listing: Listing, settings: DataSettings) -> list[Domain]:
     return prepare([listing.selection(rows)], settings) if rows else []
 
 
-def _labelled(name: str, parts: Sequence[Domain]) -> list[Domain]:
-    kept = [part.selection(np.flatnonzero([it not in (None, "-1") for it in part.labels])) for part in parts]
+def _labelled(name: str, parts: Sequence[Domain], domains: Domains, settings: DataSettings) -> list[Domain]:
+    parts = [dataclasses.replace(it, labels=spelt_as((), it.labels, settings.class_aliases)) for it in parts]
+    absent = {None, NO_LABEL} - set(domains.classes)
+    kept = [part.selection(np.flatnonzero([it not in absent for it in part.labels])) for part in parts]
     if not any(part.paths for part in kept):
         raise _no_labels(name)
     return kept

@@ -1,14 +1,19 @@
 """A domain's image files before they are decoded: their names, their labels and the hashes of their content."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from uda_jax.buckets import is_in_bucket
 from uda_jax.data.cache import cache_entry, shared_entry
+from uda_jax.data.decode import deep_values
 from uda_jax.data.domain import content_hash
+from uda_jax.data.intensities import extremes_of, require_usual_range
+from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import Store
 from uda_jax.errors import InputError
 from uda_jax.files import atomically
@@ -16,7 +21,8 @@ from uda_jax.progress import progress_bar
 
 Reader = Callable[[int], bytes]  # Takes an image's position in its listing, and returns the file's bytes.
 
-_FILES_PER_TASK = 64
+_FILES_PER_TASK, _IMAGES_LOOKED_AT = 64, 64
+_EIGHT_BITS = (".jpg", ".jpeg", ".jfif", ".gif", ".bmp", ".webp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +58,19 @@ def unreadable(problems: Sequence[str]) -> InputError:
     )
 
 
+def require_known_intensities(listing: Listing, settings: DataSettings) -> None:
+    """Looks at a sample of the images, to stop before those with more than 8 bits are misread."""
+    if settings.intensity_range.strip():
+        return
+    rows = [row for row, file in enumerate(listing.files) if not file.lower().endswith(_EIGHT_BITS)]
+    extremes = []
+    for row in rows[:: max(1, len(rows) // _IMAGES_LOOKED_AT)]:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # Decoding will report it.
+            if (values := deep_values(listing.read(row))) is not None and values.dtype.itemsize > 1:
+                extremes.append(extremes_of(values))
+    require_usual_range(listing.name, extremes)
+
+
 def content_hashes(listing: Listing) -> tuple[list[str | None], list[str]]:
     """Returns each file's content hash, or None if it cannot be read, and a message for each unreadable file.
 
@@ -63,7 +82,9 @@ def content_hashes(listing: Listing) -> tuple[list[str | None], list[str]]:
     except (OSError, ValueError):
         known = {}
     # The stamps are taken before the files are read, so a file that changes in between is read again next time.
-    keys = [_key(listing, name) for name in listing.files]
+    title = f"Checking {os.path.basename(listing.name)}"
+    with progress_bar(title, len(listing.files), "file", iterable=listing.files, delay=2) as names:
+        keys = [_key(listing, name) for name in names]
     hashes: list[str | None] = [known.get(key) for key in keys]
     problems = []
 

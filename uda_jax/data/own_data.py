@@ -1,10 +1,13 @@
-"""A user's own domains: folders, archives, lists, CSV files and tfds datasets."""
+"""A user's own domains: folders, archives, lists, tables and tfds datasets."""
 
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from uda_jax.data import folders, lists
+from uda_jax.data.classes import aliases_in
+from uda_jax.data.columns import Reading
+from uda_jax.data.decode import is_image_name
 from uda_jax.data.domain import Domain
 from uda_jax.data.listing import Listing, unreadable
 from uda_jax.data.pixels import prepare
@@ -12,6 +15,8 @@ from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import ARCHIVE_ENDING, Archive, folder_at
 from uda_jax.errors import InputError
 from uda_jax.files import Location, located
+from uda_jax.outputs import is_same_file
+from uda_jax.progress import elapsed_shown
 
 TFDS = "tfds:"
 
@@ -28,48 +33,58 @@ def split_names(setting: str) -> list[str]:
 
 
 def locate(
-    settings: DataSettings, sources: Sequence[str], known_classes: Sequence[str] = ()
+    settings: DataSettings, sources: Sequence[str], targets: Sequence[str], known_classes: Sequence[str] = ()
 ) -> Callable[[], list[Domain]]:
-    """Lists each source, the target and any test set, and returns a function that decodes their images.
+    """Lists each source, each target and any test set, and returns a function that decodes their images.
 
     In a run without sources, `known_classes` takes the place of the sources' classes.
     """
     for key, given, contents in (
         ("data.source", sources or known_classes, "one folder of images for each class"),
-        ("data.target", settings.target, "the images to adapt to"),
+        ("data.target", targets, "the images to adapt to"),
     ):
         if not given:
             raise InputError(f"{key} is not set. Pass --config.{key}=FOLDER, a folder that holds {contents}.")
-    root = located("data.root", settings.root) if settings.root else None
-    if root and not root.is_dir():
-        raise InputError(f"data.root: there is no folder {root}. Correct it, or leave it unset.")
+    reading = Reading("data.source", settings)
+    for name in sources:
+        if not (settings.source_rows or settings.target_rows or name.lower().startswith(TFDS)):
+            _refuse_one_table_for_both(located("data.source", name), targets, reading)
 
-    listings, numbering = _sources(sources, root)
+    listings, numbering = _sources(sources, reading)
     classes = {label for listing in listings for label in listing.labels if label} or set(known_classes)
-    for key, name in {"data.target": settings.target, "data.target_test": settings.target_test}.items():
-        if name:
-            listings.append(list_target(key, name, root, classes, numbering))
+    named = [("data.target", name) for name in targets] + [("data.target_test", settings.target_test)]
+    listings += [list_target(Reading(key, settings, classes), name, numbering) for key, name in named if name]
     if (missing := [line for listing in listings for line in listing.missing]) and not settings.skip_unreadable:
         raise unreadable(missing)
     return functools.partial(prepare, listings, settings)
 
 
-def list_target(
-    key: str, name: str, root: Location | None, classes: Collection[str], numbering: Mapping[str, str]
-) -> Listing:
+def list_target(reading: Reading, name: str, numbering: Mapping[str, str]) -> Listing:
     """Lists a target's images, whose labels are optional.
 
     `numbering` maps each numeric label in the sources' lists to the name of its class.
     """
-    listing, written_out = listing_of(key, name, root)
+    aliases = aliases_in(reading.settings.class_aliases)
+    reading = reading._replace(classes={*reading.classes, *aliases, *filter(None, aliases.values())})
+    listing, written_out = listing_of(reading, name)
     if written_out:
-        return lists.label_target(listing, classes, numbering)
-    return folders.label_by_known_classes(listing, classes)
+        return lists.label_target(listing, reading, numbering)
+    return folders.label_by_known_classes(listing, reading.classes)
 
 
-def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing], dict[str, str]]:
+def _refuse_one_table_for_both(path: Location, targets: Sequence[str], reading: Reading) -> None:
+    """A table with more than a path and a label most likely has a column for the domain."""
+    is_text = path.is_file() and not (ARCHIVE_ENDING.search(path.name) or path.name.lower().endswith(lists.PARQUET))
+    if is_text and any(is_same_file(path, name) for name in targets):
+        table = lists.text_table(folder_at(path.parent), path.name, reading)
+        if len(table.columns) > 2 and reading.settings.source_root == reading.settings.target_root:
+            remedy = "Choose each domain's rows, as in data.source_rows=site=studio and data.target_rows=site=field."
+            raise table.error("it is both the source and the target, so the training images would be scored", remedy)
+
+
+def _sources(names: Sequence[str], reading: Reading) -> tuple[list[Listing], dict[str, str]]:
     """Lists and labels the sources. Also returns the class name of each numeric label, if their lists agree on it."""
-    listings = [listing_of("data.source", name, root) for name in names]
+    listings = [listing_of(reading, name) for name in names]
     numberings = [lists.folders_behind_numbers(listing) for listing, _ in listings]
     # If all the images are in one folder, its name may be something like `images` rather than a class.
     numberings = [numbering if len(numbering) > 1 else {} for numbering in numberings]
@@ -86,18 +101,35 @@ def _sources(names: Sequence[str], root: Location | None) -> tuple[list[Listing]
     return labelled, agreed
 
 
-def listing_of(key: str, name: str, root: Location | None) -> tuple[Listing, bool]:
+def listing_of(reading: Reading, name: str) -> tuple[Listing, bool]:
     """Lists the images at `name`. Also returns True if it states their labels, and False if folders must give them."""
+    key, root = reading.key, reading.common_root
     if name.lower().startswith(TFDS):
         from uda_jax.data.tfds_datasets import list_dataset  # tfds is slow to import.
 
+        _refuse_rows(reading, name)
         return list_dataset(key, name[len(TFDS) :], root), True
     path = located(key, name)
     if not path.exists():
         raise InputError(
-            f"{key}: {path} does not exist. Set {key} to a folder or an archive of images, a list, a CSV file, "
+            f"{key}: {path} does not exist. Set {key} to a folder or an archive of images, a list, a table, "
             f"or {TFDS}NAME."
         )
-    if path.is_dir() or ARCHIVE_ENDING.search(path.name):
-        return folders.list_images(key, folder_at(path) if path.is_dir() else Archive(path), str(path)), False
-    return lists.list_lines(path, root, needs_labels=key == "data.source"), True
+    if not (path.is_dir() or ARCHIVE_ENDING.search(path.name)):
+        return lists.list_table(path, reading), True
+    store = folder_at(path) if path.is_dir() else Archive(path)
+    with elapsed_shown(f"Listing {path.name}"):
+        names = store.names()
+    shards = [path / it for it in names if it.lower().endswith(lists.PARQUET)] if path.is_dir() else []
+    if shards and not any(map(is_image_name, names)):
+        return lists.list_table(path, reading, shards), True
+    images = folders.list_images(key, store, str(path), names)
+    if described := lists.from_metadata(images, names, reading):
+        return described, True
+    _refuse_rows(reading, name)
+    return images, False
+
+
+def _refuse_rows(reading: Reading, name: str) -> None:
+    if reading.rows[1]:
+        raise InputError(f"{reading.rows[0]} chooses rows of a table, but {name} is none. Give the table, or unset it.")

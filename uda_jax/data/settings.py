@@ -1,10 +1,12 @@
 """The settings that choose the data and say how to prepare it."""
 
 import dataclasses
+from typing import Any
 
+from uda_jax.data.intensities import parse_range
 from uda_jax.fields import bounded, one_of
 
-FEATURES = "features"  # The value of `data.dataset` for a run on .npz files of features.
+FEATURES = "features"  # The value of `data.dataset` for a run on files of features.
 DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
 
 
@@ -29,6 +31,20 @@ class DataSettings:
     stream: bool = False
     unknown_classes: bool = False
     target_labelled: str = ""
+    path_column: str = ""
+    label_column: str = ""
+    source_rows: str = ""
+    target_rows: str = ""
+    source_root: str = ""
+    target_root: str = ""
+    class_aliases: str = ""
+    intensity_range: str = ""
+
+    @property
+    def decoding(self) -> tuple[Any, ...]:
+        """The arguments of `decode` after the file's content. They are also part of a cache entry's name."""
+        shown = parse_range(self.intensity_range)
+        return self.stored_side, self.resize, *([shown] if shown else [])
 
     @property
     def has_images(self) -> bool:

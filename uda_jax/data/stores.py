@@ -5,6 +5,7 @@ Images in a bucket are read where they are. Archives and other formats that need
 
 import copy
 import functools
+import logging
 import lzma
 import os
 import re
@@ -22,14 +23,18 @@ from etils import epath
 
 from uda_jax.buckets import copy_file, is_in_bucket, object_stamp, objects_below
 from uda_jax.data.cache import built, cache_entry, damaged, require_space
+from uda_jax.data.decode import is_image_name
 from uda_jax.errors import InputError
 from uda_jax.files import Location
-from uda_jax.progress import progress_bar
+from uda_jax.progress import in_words, progress_bar
 
 MAX_FILE_BYTES = 10**9
 ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
 # Some file systems round times to 2 seconds, so a file younger than this could change again and keep the same time.
 _SETTLED_NANOSECONDS = 3 * 10**9
+_UNPACKED_ANYWAY, _MOST_GROWTH = 50 * 10**6, 100
+
+_log = logging.getLogger(__name__)
 
 
 class Store(Protocol):
@@ -63,7 +68,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | str) -> None:
         self.location = str(path)
 
     def names(self) -> list[str]:
@@ -92,11 +97,22 @@ class Folder:
         ) in ancestors:  # A symbolic link to a parent folder would cause an endless loop.
             return
         try:
-            children = sorted((child.name, child.is_dir()) for child in os.scandir(folder) if not is_litter(child.name))
+            children = sorted(
+                (child.name, _is_folder(child)) for child in os.scandir(folder) if not is_litter(child.name)
+            )
         except OSError as error:
             raise InputError(f"Cannot list {folder} ({error.strerror}). Make it readable.") from error
         for name, is_folder in children:
             yield from self._walk(f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]
+
+
+def _is_folder(child: os.DirEntry[str]) -> bool:
+    """A broken link with an image's name counts as a file, and so is reported as an unreadable image."""
+    if child.is_symlink() and not os.path.exists(child.path):
+        if not is_image_name(child.name):
+            _log.warning("Ignoring %s, a symbolic link that leads nowhere.", child.path)
+        return False
+    return child.is_dir()
 
 
 class BucketFolder:
@@ -150,15 +166,18 @@ class ListedFiles:
 
     def _folder_of(self, name: str) -> Store:
         folder = os.path.dirname(name)
-        return self.in_bucket(folder) if is_in_bucket(name) else Folder(Path(folder))
+        return self.in_bucket(folder) if is_in_bucket(name) else Folder(folder)
 
 
 class Archive:
     """A zip file is read in place. A tar file can only be read from its start, so it is first copied into a zip."""
 
-    def __init__(self, path: Location, location: str | None = None) -> None:
+    def __init__(
+        self, path: Location, location: str | None = None, wanted: Callable[[str], bool] | None = None
+    ) -> None:
+        """Of a tar file, only the files that `wanted` accepts can be read. By default, those are images and tables."""
         self.location, is_zip = location or str(path), path.suffix.lower() == ".zip"
-        readable = file_on_disk(path) if is_zip else _as_zip(path)
+        readable = file_on_disk(path) if is_zip else _as_zip(path, wanted)
         try:
             self._zip = zipfile.ZipFile(readable)
         except (zipfile.BadZipFile, OSError, NotImplementedError, UnicodeDecodeError) as error:
@@ -232,11 +251,27 @@ def _inside(archive: Location, name: str) -> str:
     return "/".join(part for part in parts if part not in ("", "."))
 
 
-def _as_zip(path: Location) -> Path:
+def require_unpacked_size(name: str, packed: int, done: int, more: int) -> None:
+    """Checks that `more` bytes may be unpacked from a file of `packed` bytes, which has given `done` bytes so far."""
+    if done + more > (limit := _UNPACKED_ANYWAY + _MOST_GROWTH * packed):
+        raise InputError(
+            f"{name} unpacks to more than {in_words(limit)}. The limit is {_MOST_GROWTH} times its size, plus "
+            f"{in_words(_UNPACKED_ANYWAY)}. If it really holds so much, unpack it yourself and give the folder."
+        )
+    if (done + more) // _UNPACKED_ANYWAY > done // _UNPACKED_ANYWAY:
+        require_space(more + _UNPACKED_ANYWAY)
+
+
+def _is_image_or_table(name: str) -> bool:
+    return is_image_name(name) or name.lower().endswith((".txt", ".csv", ".tsv", ".jsonl"))
+
+
+def _as_zip(path: Location, wanted: Callable[[str], bool] | None) -> Path:
     file_path = file_on_disk(path)
 
     def repack(folder: Path) -> None:
         require_space(file_path.stat().st_size)
+        unpacked = 0
         with (
             file_path.open("rb") as packed,
             tarfile.open(fileobj=packed) as tar,
@@ -246,9 +281,15 @@ def _as_zip(path: Location) -> Path:
             for member in tar:
                 # Names in a zip file must be valid Unicode, but names in a tar file can be any bytes.
                 name = os.fsencode(_inside(path, member.name)).decode(errors="backslashreplace").replace("\\", "%")
-                if member.size > MAX_FILE_BYTES:
-                    raise tarfile.TarError(f"{name} is above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
-                if content := tar.extractfile(member):  # For a link, this reads its target or raises KeyError.
+                if not (wanted or _is_image_or_table)(name):
+                    if member.isfile():  # Its name is kept, for the warning about formats that are not read.
+                        output.writestr(name, b"")
+                elif content := tar.extractfile(member):  # For a link, this reads its target or raises KeyError.
+                    if (size := content.seek(0, os.SEEK_END) if not member.isfile() else member.size) > MAX_FILE_BYTES:
+                        raise tarfile.TarError(f"{name} is above the limit of {MAX_FILE_BYTES // 10**9} GB for a file")
+                    require_unpacked_size(str(path), file_path.stat().st_size, unpacked, size)
+                    unpacked += size
+                    content.seek(0)
                     with output.open(name, "w") as file:
                         shutil.copyfileobj(content, file)
                 bar.update(max(packed.tell() // 1000 - bar.n, 0))
@@ -261,7 +302,8 @@ def _as_zip(path: Location) -> Path:
             rest.read(tarfile.RECORDSIZE * 100)
 
     try:
-        return built(cache_entry("archives", str(path), file_stamp(file_path)), repack, shared=False) / "files.zip"
+        entry = cache_entry("archives", str(path), file_stamp(file_path), *[wanted.__name__] if wanted else [])
+        return built(entry, repack, shared=False) / "files.zip"
     except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, RecursionError, OSError) as error:
         # An error of the disk has an errno. The errors that gzip and bzip2 raise for damaged data have none.
         if isinstance(error, OSError) and error.errno:

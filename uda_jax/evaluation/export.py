@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import logging
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,14 +14,16 @@ import safetensors.numpy
 from flax import traverse_util
 
 import uda_jax
+from uda_jax.data.intensities import parse_range
 from uda_jax.errors import InputError
 from uda_jax.evaluation.exported_model import FILE, FORMAT_VERSION
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.model import Forward
 from uda_jax.evaluation.model_file import flattened, read_model
 from uda_jax.evaluation.summary import lines_of
-from uda_jax.files import Location, atomically
+from uda_jax.files import Location, atomically, remove_abandoned
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
+from uda_jax.outputs import EXPORT, is_ours, require_all_replaceable
 
 _RESIZING = {
     "squash": "image = image.resize((side, side), Image.BILINEAR)",
@@ -92,8 +96,12 @@ model = {loading}
 def pixels(path, side=description["preprocessing"]["resize_to"]):
     image = Image.open(path)
     image.draft(None, (max(2 * side, 512),) * 2)
-    image = ImageOps.exif_transpose(image).convert("RGBA")
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # A grey image with more than 8 bits.
+        low, high = description["preprocessing"].get("intensity_range", (0, 1 if image.mode == "F" else 65535))
+        values = (np.asarray(image, float) - low) / (high - low)
+        image = Image.fromarray(np.rint(255 * values.clip(0, 1)).astype(np.uint8))
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     {resizing}
     return np.asarray(image)
 
@@ -105,6 +113,8 @@ for path in sys.argv[1:]:
 ```
 """
 
+_log = logging.getLogger(__name__)
+
 
 def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -> list[str]:
     """Writes the exported files to `folder`, and returns their names.
@@ -113,6 +123,9 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     """
     if onnx and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise InputError("--onnx needs onnx and onnxruntime. Install the onnx extra: pip install '.[onnx]'.")
+    require_all_replaceable("--output", folder, {name: it for name, it in EXPORT.items() if onnx or "onnx" not in name})
+    if isinstance(folder, Path):
+        remove_abandoned(folder, "model.onnx")
     stored = read_model(run.folder, checkpoint)
     forward = Forward(stored)
     data, weights = forward.data, forward.weights
@@ -131,6 +144,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
         "mean": IMAGENET_MEAN,
         "std": IMAGENET_STD,
     }
+    if shown := parse_range(data.intensity_range):
+        preprocessing["intensity_range"] = shown
     description = {"format_version": FORMAT_VERSION, "classes": stored.predicted_classes}
     description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
     description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
@@ -156,6 +171,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool) -
     for name, content in files.items():
         with atomically(folder / name) as scratch:
             scratch.write_bytes(content)
+    if not onnx and (stale := folder / "model.onnx").exists() and is_ours(stale, EXPORT["model.onnx"]):
+        _log.warning("%s is from an earlier export, and may be of another model. Add --onnx to renew it.", stale)
     return list(files)
 
 

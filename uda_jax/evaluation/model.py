@@ -1,5 +1,6 @@
 """Loads the model of a finished run, and computes class probabilities for new images."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -15,6 +16,7 @@ from PIL import Image
 
 from uda_jax.buckets import failures_as_os_errors
 from uda_jax.data.augment import evaluation_view
+from uda_jax.data.columns import Reading
 from uda_jax.data.feature_files import checked_rows, read_features
 from uda_jax.data.new_images import NewImage, decoded, list_new_images, pixels_of
 from uda_jax.data.settings import DataSettings
@@ -152,7 +154,9 @@ class Model:
         forward = Forward(stored, runs_here=True)
         self.classes, self.step = stored.predicted_classes, stored.step
         self._is_calibrated, self._has_unknown = stored.head is not None, len(self.classes) > len(stored.classes)
-        self._data, self._forward = forward.data, forward.on_batches(forward)
+        # The keys that chose the run's own rows and folders say nothing of new images.
+        self._data = dataclasses.replace(forward.data, root="", target_root="", target_rows="")
+        self._forward = forward.on_batches(forward)
 
     def predict(self, images: NewImage | Iterable[NewImage]) -> Predictions:
         """Classifies images, which are resized and cropped as in the run's evaluations.
@@ -173,7 +177,9 @@ class Model:
             return self._predict_features(images)
         if isinstance(images, str | os.PathLike):
             with failures_as_os_errors():
-                return self._predict_pixels(decoded(list_new_images("images", images, self.classes), self._data))
+                return self._predict_pixels(
+                    decoded(list_new_images("images", images, self.classes, self._data), self._data)
+                )
         alone = isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3)
         several: Any = [images] if alone else images
         return self._predict_pixels(pixels_of(image, number, self._data) for number, image in enumerate(several))
@@ -181,7 +187,7 @@ class Model:
     def _predict_features(self, features: Any, paths: Sequence[str] = ()) -> Predictions:
         if isinstance(features, str | os.PathLike):
             with failures_as_os_errors():
-                _, features, paths, _ = read_features("images", features)
+                _, features, paths, _ = read_features(Reading("images", self._data), features)
         try:
             rows = checked_rows(features)
         except ValueError as error:

@@ -13,6 +13,8 @@ import onnx
 from jax.extend import core
 from onnx import helper, numpy_helper
 
+from uda_jax.outputs import SIGNATURE
+
 _OPSET, _IR_VERSION = 18, 8
 # The function is traced for a batch of this size. It is prime, so an axis whose length it divides grows with the batch.
 _BATCH = 100_003
@@ -53,6 +55,7 @@ def to_onnx(function: Callable[[Any], dict[str, Any]], name: str, row: jax.Shape
     outputs = [described(output, shapes[output]) for output in sorted(shapes, reverse=True)]
     whole = helper.make_graph(graph.nodes, "uda_jax", [described(name, batch)], outputs, graph.constants)
     model = helper.make_model(whole, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
+    model.doc_string = SIGNATURE
     onnx.checker.check_model(model)
     return model.SerializeToString()
 

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Sequence
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from uda_jax.data.classes import in_order, matcher
+from uda_jax.data.classes import in_order, spelt_as
+from uda_jax.data.columns import Reading
 from uda_jax.data.domain import UNKNOWN
 from uda_jax.data.feature_files import FeatureFile, read_features
 from uda_jax.data.listing import Listing
@@ -21,10 +23,12 @@ from uda_jax.evaluation.scores import gain, positions, scores
 from uda_jax.evaluation.summary import gain_in_words, scores_in_words
 from uda_jax.files import Location, atomically, located, output_file
 from uda_jax.methods.registry import BASELINE
+from uda_jax.outputs import PREDICTIONS, SCORES, SIGNED, require_replaceable
 from uda_jax.progress import progress_bar
 from uda_jax.spreadsheets import csv_lines, write_csv
 
 _RUN_FILES = ("predictions.csv", "analysis.npz", "result.json", "config.json")
+_MARKS = {"output": PREDICTIONS, "features": SIGNED, "scores": SCORES}
 
 _log = logging.getLogger(__name__)
 
@@ -43,12 +47,14 @@ class PredictOptions:
     skip_unreadable: bool = False
 
 
-def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) -> None:
+def predict(workdir: str, options: PredictOptions, show: Callable[[str], None], changes: Mapping[str, Any]) -> None:
     """Runs the command. The table is written to `options.output`, or passed to `show` if that is not set.
 
-    All other messages go to the log, so that the printed table can be redirected to a file.
+    All other messages go to the log, so that the printed table can be redirected to a file. `changes` holds
+    config keys that say how to read the input.
     """
     model = load(workdir, options.checkpoint)
+    model._data = dataclasses.replace(model._data, **{key.removeprefix("data."): it for key, it in changes.items()})
     classes = model.classes
     if not 1 <= options.top_k <= len(classes):
         raise InputError(f"--top_k is {options.top_k}. Set it between 1 and {len(classes)}, the number of classes.")
@@ -73,6 +79,8 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
     if "features" in outputs:
         with atomically(outputs["features"]) as scratch:
             np.savez(scratch, paths=np.array(predictions.paths), features=predictions.features)
+            with zipfile.ZipFile(scratch, "a") as file:
+                file.comment = SIGNED
 
     _log.info("Predicted %d images with the model from step %d.", len(predictions.paths), model.step)
     if model._is_calibrated:
@@ -98,9 +106,9 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None]) 
 
 def _read_input(model: Model, name: str) -> Listing | FeatureFile:
     if model._data.has_images:
-        return list_new_images("--input", name, model.classes)
-    file, match = read_features("--input", name), matcher(model.classes)
-    return file._replace(labels=[label and (match(label) or label) for label in file.labels])
+        return list_new_images("--input", name, model.classes, model._data)
+    file = read_features(Reading("--input", model._data, model.classes), name)
+    return file._replace(labels=spelt_as(model.classes, file.labels, model._data.class_aliases))
 
 
 def _outputs(options: PredictOptions, listing: Listing | FeatureFile) -> dict[str, Location]:
@@ -108,8 +116,9 @@ def _outputs(options: PredictOptions, listing: Listing | FeatureFile) -> dict[st
     given = {name: getattr(options, name) for name in endings if getattr(options, name)}
     outputs = {name: output_file(f"--{name}", value, endings[name]) for name, value in given.items()}
     for name, path in outputs.items():
-        if str(path) == listing.name or (path.name in _RUN_FILES and (path.parent / FILE).exists()):
+        if path.name in _RUN_FILES and (path.parent / FILE).exists():
             raise InputError(f"--{name} would replace {path}. Choose another name.")
+        require_replaceable(f"--{name}", path, _MARKS[name], [listing.name, options.input])
     return outputs
 
 
@@ -144,6 +153,8 @@ def _scored(
     predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
     result = scores(predicted, labels, classes, model._has_unknown)
     if result and (baseline / FILE).exists():
-        before = _predicted(load(baseline, options.checkpoint), listing, options, "Before adaptation")
+        unadapted = load(baseline, options.checkpoint)
+        unadapted._data = model._data
+        before = _predicted(unadapted, listing, options, "Before adaptation")
         result["gain"] = gain(before.probabilities.argmax(axis=1), predicted, labels)
     return result

@@ -52,6 +52,10 @@ def estimate_in_words(result: Result) -> list[str]:
             f"Before adaptation, {model} is estimated at {in_words(before['estimated_accuracy'])}. "
             f"Adaptation changed {before['changed_share']:.0%} of the predictions."
         )
+    for name, target in result.get("targets", {}).items():
+        measured = [f"accuracy {target['scores']['accuracy']:.1%}"] if target["scores"] else []
+        estimated = [f"estimated at {in_words(target['estimated_accuracy'])}"] if target["estimated_accuracy"] else []
+        lines.append(", ".join([f"{name} alone: {target['images']} images", *measured, *estimated]) + ".")
     return lines
 
 

@@ -13,7 +13,7 @@ from flax import traverse_util
 
 from uda_jax.errors import InputError, first_few, unknown
 from uda_jax.fields import bounded
-from uda_jax.models import siglip, vit
+from uda_jax.models import resnet, siglip, vit
 from uda_jax.models.alexnet import AlexNet
 from uda_jax.models.joined import Joined
 from uda_jax.models.layers import Backbone, NoBackbone
@@ -42,7 +42,7 @@ class Architecture(NamedTuple):
     build: Callable[..., Backbone]
     weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
     sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
-    renames: Mapping[str, str] = {}  # Substitutions that turn an array's name in a weights file into ours.
+    renames: Mapping[str, Any] = {}  # Substitutions that turn an array's name in a weights file into ours.
     recipe: Mapping[str, Any] = {}  # Defaults for `train.` keys. They take priority over the method's defaults.
     own_code: str = ""  # For a user's backbone, a fingerprint of its code.
     own_variables: Mapping[str, Any] | None = None  # For a user's backbone, the variables given to `register`.
@@ -53,7 +53,7 @@ class Architecture(NamedTuple):
 
 def _resnet(name: str, depths: tuple[int, ...], *, bottleneck_blocks: bool) -> dict[str, Architecture]:
     build = functools.partial(ResNet, depths=depths, bottleneck_blocks=bottleneck_blocks)
-    return {name: Architecture(build, f"timm/{name}.a1_in1k")}
+    return {name: Architecture(build, f"timm/{name}.a1_in1k", renames=resnet.RENAMES)}
 
 
 def _transformer(weights: str, kind: type = vit.VisionTransformer, *, patch: int, **options: Any) -> Architecture:

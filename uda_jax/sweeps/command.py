@@ -9,6 +9,7 @@ from pathlib import Path
 
 from uda_jax.errors import InputError, TrainingError, first_few, unknown
 from uda_jax.files import atomically, output_folder
+from uda_jax.outputs import marks_beside, require_all_replaceable
 from uda_jax.spreadsheets import write_csv
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.machines import Environment, share_of_runs, slots
@@ -32,6 +33,8 @@ def sweep(arguments: argparse.Namespace, overrides: dict[str, str], show: Callab
     flags = {name: getattr(arguments, name) for name in ("tasks", "methods", "seeds", "vary", "choose")}
     default = Path("runs", re.sub(r"[^\w+.-]", "_", f"sweep-{Path(arguments.config).stem}"))
     folder = output_folder("--workdir", (arguments.workdir or [""])[-1] or default)
+    others = "table.md", "table.tex", "table.csv", "sensitivity.pdf"
+    require_all_replaceable("--workdir", folder, marks_beside(folder, "runs.csv", rb"\Amethod,.*,folder\r\n", others))
     plan = make_plan(load_sweep(arguments.config, overrides, flags), folder)
     first = plan.values(plan.runs[0])
     figures = published(plan.sweep.published, first["data.dataset"], first["model.backbone"])
@@ -94,10 +97,6 @@ def _train(
 def _write(scores: Scores, table: Table) -> list[str]:
     """Writes the sweep's tables and its figure, and returns the names of the files."""
     plan, names = scores.plan, ["table.md", "table.tex", "table.csv", "runs.csv"]
-    for name, text in (("table.md", as_markdown(table)), ("table.tex", as_latex(table))):
-        with atomically(plan.folder / name) as scratch:
-            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
-    write_csv(plan.folder / "table.csv", table.header, table.lines)
 
     def line(run: Run) -> list[object]:
         result, setting = scores.results.get(run), dict(run.row.setting)
@@ -121,7 +120,12 @@ def _write(scores: Scores, table: Table) -> list[str]:
         "warnings",
         "folder",
     )
+    # This file comes first, because it shows that the others are ours.
     write_csv(plan.folder / "runs.csv", header, map(line, plan.runs))
+    for name, text in (("table.md", as_markdown(table)), ("table.tex", as_latex(table))):
+        with atomically(plan.folder / name) as scratch:
+            scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    write_csv(plan.folder / "table.csv", table.header, table.lines)
     if plan.sweep.vary:
         from uda_jax.sweeps.sensitivity import write_sensitivity  # Matplotlib is slow to import.
 

@@ -19,6 +19,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict, config_dict
 
 from uda_jax.data.feature_files import is_feature_file
+from uda_jax.data.own_data import split_names
 from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.errors import InputError, unknown
 from uda_jax.evaluation.validation import AUTO, LAST, VALIDATORS, running
@@ -91,6 +92,8 @@ PATHS = frozenset(
         "data.target",
         "data.target_test",
         "data.target_labelled",
+        "data.source_root",
+        "data.target_root",
         "data.class_descriptions",
         "model.weights",
         "train.start_from",
@@ -100,6 +103,7 @@ PATHS = frozenset(
 _FREE_ON_RESUME = (
     PATHS
     | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
+    | {"data.path_column", "data.label_column", "data.source_rows", "data.target_rows", "data.class_aliases"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
     | {"train.report", "train.other_validators", "train.checkpoint_minutes"}
 )
@@ -280,7 +284,7 @@ def _keys_of(section: type) -> list[_Key]:
 def _implied_by_data(values: Values) -> Values:
     """The values that follow from the data. A run on features that were computed elsewhere has no backbone."""
     in_files = values["data.dataset"] == "custom" and any(
-        map(is_feature_file, (values["data.source"], values["data.target"]))
+        is_feature_file(name) for key in ("data.source", "data.target") for name in split_names(values[key])[:1]
     )
     if in_files or values["data.dataset"] == FEATURES:
         model = {
@@ -292,7 +296,7 @@ def _implied_by_data(values: Values) -> Values:
         }
         return {"data.dataset": FEATURES} | {f"model.{name}": value for name, value in model.items()}
     if values["model.backbone"] == NO_BACKBONE:
-        raise InputError("model.backbone=none is for features in .npz files. For images, choose a backbone.")
+        raise InputError("model.backbone=none is for files of features. For images, choose a backbone.")
     return {}
 
 

@@ -49,7 +49,10 @@ def extract_features(
     model, side = settings.model, settings.data.image_size
     check_backbone(model, side)
     with failures_as_os_errors(), claims_released_afterwards(), hardware.computing(settings), reusing_programs():
-        listing, variables = list_given("images", images), initial_variables(model, side, settings.run.seed)
+        listing, variables = (
+            list_given("images", images, settings.data),
+            initial_variables(model, side, settings.run.seed),
+        )
         (domain,) = prepare([listing], settings.data)
         if domain.unreadable:
             raise unreadable(domain.unreadable)

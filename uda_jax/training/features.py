@@ -78,7 +78,7 @@ class FrozenFeatures:
     def __init__(self, variables: dict[str, Any], fingerprint: str, model: ModelSettings, settings: Settings) -> None:
         self._variables, self._model, self._settings, data = variables, model, settings, settings.data
         network = model.backbone + architecture_of(model.backbone).own_code, fingerprint, settings.train.precision
-        self._dependencies = (data.stored_side, data.resize, data.image_size), network
+        self._dependencies = (*data.decoding, data.image_size), network
         self.parts = [self]
         if len(parts := settings_of_parts(model)) > 1:
             own = [variables_under(part.backbone, variables) for part in parts]

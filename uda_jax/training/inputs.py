@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from uda_jax.data.cache import digest, require_space, synchronise
-from uda_jax.data.datasets import downloads_when_located, locate_domains, warn_of_skipped_images
+from uda_jax.data.datasets import downloads_when_located, locate_domains, overlap_warnings, warn_of_skipped_images
 from uda_jax.data.descriptions import class_texts
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.data.prior import class_prior
@@ -223,6 +223,8 @@ def load_inputs(settings: Settings, *, will_train: bool, locate: Locate | None =
 def describe_run(settings: Settings, domains: Domains) -> None:
     """Tells the user what is about to be trained, on what data and on what devices."""
     warn_of_skipped_images(domains)
+    for warning in overlap_warnings(domains):
+        _log.warning("%s", warning["message"])
     classes, model = domains.classes, settings.model
     names = first_few(classes, limit=4)
     if domains.sources:

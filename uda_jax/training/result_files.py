@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from uda_jax.data.datasets import overlap_warnings
 from uda_jax.data.domain import Domain, Domains
 from uda_jax.evaluation.analysis import Analysis
 from uda_jax.evaluation.calibration import estimated_accuracy
@@ -43,7 +44,7 @@ def write_results(
     domains, selected, last, frozen = inputs.domains, outcome.selected, outcome.last, settings.model.freeze_backbone
     classes, classifier = domains.predicted_classes, settings.methods[0][0]
     workdir.check_lock()
-    workdir.report.unlink(missing_ok=True)
+    workdir.remove_report()
 
     pretrained = selected.features if frozen else None
     if not frozen and (read := pretrained_reader(settings, inputs)):
@@ -96,9 +97,10 @@ def write_results(
                 pretrained.source, pretrained.source_labels, target, predicted, examples.num_classes
             )
         warnings += [] if domains.has_unknown else unknown_warnings(pretrained, examples.class_texts)
+    warnings += overlap_warnings(domains)
     unseen = _not_labelled(domains.scored, domains)
     shares = np.bincount(analysis.predicted, minlength=len(classes)) / len(analysis.predicted)
-    result = {
+    result: dict[str, Any] = {
         "method": settings.run.method,
         "source": settings.data.source,
         "target": settings.data.target,
@@ -117,6 +119,14 @@ def write_results(
         "classes": classes,
         "scores": found,
     }
+    for name, members in domains.scored_apart.items():
+        rows = np.array([it in members for it in zip(domains.scored.paths, domains.scored.hashes, strict=True)])
+        confidence = analysis.confidence[rows & unseen]
+        result.setdefault("targets", {})[name] = {
+            "images": int(rows.sum()),
+            "estimated_accuracy": estimated_accuracy(confidence, assessment.doubt) if len(confidence) else None,
+            "scores": scores(analysis.predicted[rows], analysis.labels[rows], classes, domains.has_unknown),
+        }
     return workdir.write_result(result)
 
 

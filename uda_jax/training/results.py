@@ -52,7 +52,7 @@ def compare_with_baseline(folder: str) -> dict[str, Any] | None:
     assert baseline.result
     if "gain" not in run.result:
         before, after = Analysis.read(baseline.folder), Analysis.read(run.folder)
-        run.report.unlink(missing_ok=True)
+        run.remove_report()
         gained = gain(before.predicted, after.predicted, after.labels)
         added = {"baseline_accuracy": baseline.result["accuracy"], "gain": gained}
         if estimate := baseline.result.get("estimated_accuracy"):

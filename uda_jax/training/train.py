@@ -23,7 +23,7 @@ from uda_jax.methods.base import Stage
 from uda_jax.methods.registry import BASELINE, METHODS
 from uda_jax.models.backbones import architecture_of
 from uda_jax.programs import form_of, reused
-from uda_jax.progress import progress_bar
+from uda_jax.progress import elapsed_shown, progress_bar
 from uda_jax.training import distributed, hardware, results
 from uda_jax.training.checkpoints import Checkpoints, Selected, saved_steps
 from uda_jax.training.cluster import lost_host_as_preemption
@@ -129,7 +129,8 @@ def _run(given: Values, optimiser: Any, folder: str, locate: Locate | None) -> t
 
         # The state.
         checkpoints = Checkpoints(located("The workdir", folder) / "checkpoints", parallelism)
-        state, selected = _restore_or_create_state(settings, examples, parallelism, checkpoints, inputs, workdir)
+        with elapsed_shown("Preparing the network"):
+            state, selected = _restore_or_create_state(settings, examples, parallelism, checkpoints, inputs, workdir)
         distributed.on_primary(lambda: workdir.write_config(values, inputs.fingerprints))
         writer: Any = distributed.on_primary(lambda: MetricWriter(workdir.folder, int(state.step), workdir.check_lock))
         stack.callback(lambda: writer and writer.close())
@@ -139,6 +140,7 @@ def _run(given: Values, optimiser: Any, folder: str, locate: Locate | None) -> t
         evaluator = Evaluator(settings, state, examples, parallelism)
         domains = inputs and inputs.domains
         state, selected = _train(state, selected, loader, parallelism, evaluator, domains, writer, checkpoints)
+        stack.enter_context(elapsed_shown("Predicting, and writing the results"))
         outcome = final_outcome(state, selected, evaluator, parallelism, lambda: writer.records)
         return values, distributed.from_primary(
             lambda: write_results(workdir, values, settings, inputs, examples, writer.records, outcome)
@@ -177,7 +179,8 @@ def _train(
                 train_steps = compile_train_steps(stage, state, loader, parallelism)
                 begin_round = make_begin_round(stage, state, loader.data, parallelism)
             if step == this_round.steps.start:
-                state = begin_round(state, this_round.number)
+                with elapsed_shown(f"Beginning round {this_round.number + 1}"):
+                    state = jax.block_until_ready(begin_round(state, this_round.number))
             summary = summarise_round(state, this_round)
             of_the_round: dict[str, Any] = summary.figures | pseudo_label_accuracy(summary, evaluator, domains)
             metrics: Metrics | None = None
@@ -204,10 +207,12 @@ def _train(
                     speed = (step - logged_step) / (time.perf_counter() - logged_at)
                     values = metrics.means() | of_the_round | {"steps_per_second": speed}
                     if evaluates:
-                        score, figures = evaluator.validate(state)
+                        with elapsed_shown("Evaluating"):
+                            score, figures = evaluator.validate(state)
+                            figures |= target_accuracy(evaluator, state, domains)
                         if selected is None or score >= selected.score:
                             selected = Selected(step, score, _copy(state.variables))
-                        values |= figures | target_accuracy(evaluator, state, domains)
+                        values |= figures
                     _write_metrics(writer, step, values)
                     bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
                     metrics, logged_step, logged_at = None, step, time.perf_counter()
@@ -237,9 +242,10 @@ def compile_train_steps(
     arguments = state, example.sharded, example.replicated
 
     def compiled() -> Any:
-        lowered = make_steps(stage, state, loader.max_steps, parallelism).lower(*arguments)
-        # Hosts may differ by minutes in compiling, and the first collective would not wait that long.
-        return distributed.on_all_hosts(lowered.compile)
+        with elapsed_shown("Compiling"):
+            lowered = make_steps(stage, state, loader.max_steps, parallelism).lower(*arguments)
+            # Hosts may differ by minutes in compiling, and the first collective would not wait that long.
+            return distributed.on_all_hosts(lowered.compile)
 
     program = reused((make_steps, stage, form_of(arguments), parallelism), compiled)
     return lambda state, batches: program(state, batches.sharded, batches.replicated)
@@ -255,7 +261,8 @@ def _load_inputs(settings: Settings, workdir: Workdir, locate: Locate | None) ->
 
 def _examples(settings: Settings, inputs: Inputs, workdir: Workdir) -> Examples:
     examples = inputs.examples(settings)
-    workdir.unknown = workdir.unknown or find_unknown(settings, inputs, examples)
+    with elapsed_shown("Looking for unknown classes"):
+        workdir.unknown = workdir.unknown or find_unknown(settings, inputs, examples)
     return without_unknown(examples, workdir.unknown)
 
 
@@ -294,8 +301,10 @@ def _restore_or_create_state(
 
     def create() -> dict[str, Any]:
         if workdir.result:
+            lost = workdir.lost_files()
+            what = f"given back its {' and '.join(lost)}" if lost else "extended"
             raise InputError(
-                f"{checkpoints.folder} holds no checkpoint, so the finished run cannot be extended. "
+                f"{checkpoints.folder} holds no checkpoint, so the finished run cannot be {what}. "
                 "Restore it from a copy, or choose a new --workdir."
             )
         state = as_numpy(initialise(seed_key(settings), {} if settings.model.freeze_backbone else inputs.backbone))

@@ -7,24 +7,28 @@ import logging
 import os
 import platform
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import safetensors
 from flax import traverse_util
 from ml_collections import ConfigDict
 
 import uda_jax
+from uda_jax import outputs
 from uda_jax.data.cache import digest
 from uda_jax.data.domain import content_hash
 from uda_jax.data.own_data import split_names
 from uda_jax.errors import InputError
-from uda_jax.files import atomically, located
+from uda_jax.files import Location, atomically, located, on_disk
 from uda_jax.training import lock
 from uda_jax.training.checkpoints import saved_steps
 from uda_jax.training.config import (
     CORRECTIONS,
+    PATHS,
     Values,
     base_config,
     changes_that_forbid_resuming,
@@ -39,6 +43,18 @@ LABELLED = "labelled_target_images"  # The fingerprint of `data.target_labelled`
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints", "model.safetensors")
+_MARKS = {
+    "predictions.csv": outputs.PREDICTIONS,
+    "model.safetensors": outputs.MODEL,
+    "analysis.npz": outputs.ANALYSIS,
+    "report.html": outputs.SIGNED,
+}
+# Each of these fails on a file that is cut short, or returns something false.
+_READERS: dict[str, Callable[[Path], Any]] = {
+    "predictions.csv": os.path.getsize,
+    "model.safetensors": lambda path: safetensors.safe_open(path, "numpy"),
+    "analysis.npz": zipfile.is_zipfile,
+}
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +67,8 @@ def default_workdir(config_name: str, config: ConfigDict) -> Path:
         for key in ("data.source", "data.target")
     )
 
-    suffix = "-unknown" * values["data.unknown_classes"] + _labels_in_name(values["data.target_labelled"])
+    rows = "".join(f"-{values[key][:30]}" for key in ("data.source_rows", "data.target_rows") if values[key])
+    suffix = rows + "-unknown" * values["data.unknown_classes"] + _labels_in_name(values["data.target_labelled"])
 
     def folder_for(method: str) -> Path:
         name = f"{config_name}-{method}-{source[:40]}-{target[:40]}-seed{values['seed']}{suffix}"
@@ -92,7 +109,11 @@ class Workdir:
         new run, `settle` makes the choices in `given` that need the data.
         """
         with contextlib.ExitStack() as stack:
-            if not self.is_finished((self.stored_values | given).get("train.extra_steps", 0)):
+            lost = self.lost_files()
+            if lost or not self.is_finished((self.stored_values | given).get("train.extra_steps", 0)):
+                inputs = [name for key in PATHS for name in split_names(given.get(key, ""))]
+                kept = {name: mark for name, mark in _MARKS.items() if name not in lost}
+                outputs.require_all_replaceable("--workdir", self.folder, kept, inputs)
                 self.check_lock = stack.enter_context(lock.locked(self.folder))
                 self._load()  # Another run may have been writing until now.
             as_begun = self.as_begun(given)
@@ -102,7 +123,18 @@ class Workdir:
                 )
             values = resolve(as_begun if self.stored_values else settle(as_begun), self.stored_values)
             self.refuse(changes_that_forbid_resuming(values, self.stored_values))
-            yield values, self.is_finished(values["train.extra_steps"])
+            if lost := self.lost_files():
+                _log.warning("The run has lost its %s, which will be rebuilt from its checkpoint.", " and ".join(lost))
+            yield values, self.is_finished(values["train.extra_steps"]) and not lost
+
+    def lost_files(self) -> list[str]:
+        """The files that a run with a result should have, but that are missing or cut short."""
+        return [name for name, read in _READERS.items() if self.result and not _is_whole(self.folder / name, read)]
+
+    def remove_report(self) -> None:
+        """Whatever changes the result calls this. A file of that name that the user put there is kept."""
+        if self.report.exists() and outputs.is_ours(self.report, outputs.SIGNED):
+            self.report.unlink()
 
     def is_finished(self, extra_steps: int) -> bool:
         """A result is not enough, because a run that is being extended still has its earlier one."""
@@ -199,6 +231,12 @@ class Workdir:
 
     def _foreign(self, name: str) -> InputError:
         return InputError(f"{self.folder / name} is damaged, or is not from a uda-jax run. Choose a new --workdir.")
+
+
+def _is_whole(path: Location, read: Callable[[Path], Any]) -> bool:
+    with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError), on_disk(path) as local:
+        return bool(read(local))
+    return False
 
 
 def surroundings() -> dict[str, Any]:

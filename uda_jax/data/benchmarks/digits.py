@@ -196,7 +196,7 @@ def _unpacked(path: Path) -> Path:
     """Unpacks the archive's digit files into the cache, leaving out any outer folders that they all share."""
 
     def unpack(folder: Path) -> None:
-        archive = Archive(path)  # `Archive` refuses names that point outside the archive.
+        archive = Archive(path, wanted=_holds_digits)  # `Archive` refuses names that point outside the archive.
         files = {name: name.split("/") for name in archive.names() if _holds_digits(name)}
         depth = len(shared_start(parts[:-1] for parts in files.values()))
         for name, parts in files.items():

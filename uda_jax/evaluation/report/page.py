@@ -27,6 +27,7 @@ from uda_jax.evaluation.report.figures import (
 from uda_jax.evaluation.report.markup import Markup, element, image, joined, printable
 from uda_jax.evaluation.report.measures import Subject
 from uda_jax.files import Location, atomically
+from uda_jax.outputs import SIGNATURE, SIGNED, require_replaceable
 from uda_jax.progress import progress_bar
 
 _FIGURES = 10
@@ -66,6 +67,7 @@ def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location 
     A single run is shown beside its baseline, if it has one. If the folder `figures` is given, each figure is also
     saved there as a PDF.
     """
+    require_replaceable("--output", path, SIGNED)
     subjects, alone = _subjects(runs), len(runs) == 1
     title = f"Report on {runs[0].result['method']}" if alone else f"Comparison of {len(runs)} runs"
     bar = progress_bar("Writing the report", _FIGURES, "figure")
@@ -78,7 +80,7 @@ def write_report(runs: Sequence[FinishedRun], path: Location, figures: Location 
             text.overview(subjects),
             text.settings(subjects[-1:] if alone else subjects),
             *_sections(subjects, figures, bar.update),
-            element("footer", f"Written by uda-jax {uda_jax.__version__}."),
+            element("footer", f"{SIGNATURE} {uda_jax.__version__}."),
         ]
     page = element("html", element("head", _HEAD, element("title", title)), element("body", *body), lang="en")
     with atomically(path) as scratch:
@@ -108,8 +110,9 @@ def _sections(
             return Markup()
         figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None})
         if folder:
+            require_replaceable("--figures", folder / f"{name}.pdf", SIGNED)
             with atomically(folder / f"{name}.pdf") as scratch:
-                figure.savefig(scratch, dpi=200)
+                figure.savefig(scratch, dpi=200, metadata={"Subject": SIGNATURE})
         drawn = image(content.getvalue(), "svg+xml", title)
         return element("section", element("h2", title), element("p", note, class_="note"), drawn, *more, id=name)
 
