@@ -32,7 +32,7 @@ def test_a_table_replaces_the_names_that_it_describes(tmp_path, content):
         ("label,text\n", "describes no class"),
         ("label,text\nmell,a melanoma\n", "line 2.*mel"),
         ("label,text\nmel,a dark, uneven spot\n", "line 2.*double quotes"),
-        (None, "cannot read"),
+        (None, "Cannot read"),
     ],
 )
 def test_a_table_that_cannot_be_used_is_explained(tmp_path, content, message):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.support import small_cnn_weights
+from tests.support import hub_weights_or_skip, small_cnn_weights
 from uda_jax import InputError
 from uda_jax.models.backbones import ModelSettings, initial_variables
 
@@ -44,3 +44,31 @@ def test_a_file_that_is_missing_or_no_safetensors_is_refused(tmp_path):
     np.save(tmp_path / "w.npy", np.zeros(3))
     with pytest.raises(InputError, match="not a readable safetensors file"):
         load(tmp_path / "w.npy")
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.model.backbone.", "0."])
+def test_a_wrapper_a_new_head_and_a_folder_change_nothing(tmp_path, prefix):
+    weights, head = small_cnn_weights(seed=0), np.zeros(3)
+    safetensors.numpy.save_file(weights, tmp_path / "w.safetensors")
+    wrapped = {prefix + name: it for name, it in (weights | {"fc.1.weight": head, "head.fc.bias": head}).items()}
+    (folder := tmp_path / "download").mkdir()
+    safetensors.numpy.save_file(wrapped | {"criterion.weight": head}, folder / "best.safetensors")
+    np.testing.assert_equal(load(folder), load(tmp_path / "w.safetensors"))
+
+
+def test_two_networks_in_one_file_and_pickles_are_refused(tmp_path):
+    both = {f"{role}.{name}": it for role in ("student", "teacher") for name, it in small_cnn_weights(0).items()}
+    safetensors.numpy.save_file(both, tmp_path / "w.safetensors")
+    with pytest.raises(InputError, match=r"several such networks, under student., teacher."):
+        load(tmp_path)
+    (tmp_path / "w.safetensors").unlink()
+    (tmp_path / "pytorch_model.bin").write_bytes(b"PK\3\4" + bytes(20))
+    for path in (tmp_path, tmp_path / "pytorch_model.bin"):
+        with pytest.raises(InputError, match="Pickle files are never loaded"):
+            load(path)
+
+
+@pytest.mark.full
+def test_microsofts_resnet_equals_the_timm_weights_that_it_was_converted_from():
+    names = map(hub_weights_or_skip, ("microsoft/resnet-50", "timm/resnet50.a1_in1k"))
+    np.testing.assert_equal(*(initial_variables(ModelSettings("resnet50", name), 32, seed=0) for name in names))

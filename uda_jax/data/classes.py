@@ -46,15 +46,11 @@ def matcher(classes: Iterable[str]) -> Callable[[str], str | None]:
 
 
 def aliases_in(text: str) -> dict[str, str]:
-    """Parses `data.class_aliases`. A name may hold commas. An empty new name means that the images have no label."""
-    if not (text := text.strip().rstrip(",")):
-        return {}
-    pairs = [
-        [name.strip() for name in entry.split("=")] for entry in re.findall(r"[^=]*=[^,]*(?:,(?![^,]*=)[^,]*)*", text)
-    ]
-    if len(pairs) != text.count("=") or not pairs or not all(len(pair) == 2 and pair[0].strip(", ") for pair in pairs):
+    """Parses `data.class_aliases`. An old name may hold commas. An empty new name means that there is no label."""
+    entries = list(re.finditer(r"([^=,\s][^=]*?)\s*=\s*([^=,]*?)\s*(?:,\s*|$)", text.strip()))
+    if "".join(entry[0] for entry in entries) != text.strip():
         raise InputError(f"{_ALIASES} is {text!r}. Write old=new, and separate several with commas.")
-    return {old.strip(", "): new for old, new in pairs}
+    return {entry[1]: entry[2] for entry in entries}
 
 
 def spelt_as(classes: Iterable[str], labels: Sequence[str | None], aliases: str = "") -> list[str | None]:

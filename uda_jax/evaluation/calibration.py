@@ -116,7 +116,9 @@ def fit_witnesses(features: Features, prior: np.ndarray) -> Fitted:
     for _ in range(10):
         centres = unit(features.one_hot(clustered).T @ smoothed + seeds)
         clustered = np.argmax(smoothed @ centres.T, axis=1)
-    agrees, margins = clustered == first, _margin(scores, first)
+    # The gate asks the regression before its correction. Labels are given where the clusters err, and would close it.
+    plain = target @ linear + frequencies
+    agrees, margins = clustered == first, _margin(plain, plain.argmax(axis=1))
     overturned = np.mean(~agrees[margins >= np.median(margins)]) / (1 - 1 / features.num_classes)
     clusters, agreement = np.exp(-overturned / _GATE) * centres.T, float(special.logit((agrees.mean() + 0.01) / 1.02))
 
