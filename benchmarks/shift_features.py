@@ -20,7 +20,13 @@ from uda_jax.training import hardware
 from uda_jax.training.config import settings_of
 from uda_jax.training.inputs import Inputs, load_inputs
 
-TUNING = ("mono:poly", "poly:mono", "rapid_stain:standard_stain", "photo:sketch", "sketch:art_painting")
+TUNING: tuple[str, ...] = (
+    "mono:poly",
+    "poly:mono",
+    "rapid_stain:standard_stain",
+    "photo:sketch",
+    "sketch:art_painting",
+)
 TUNING += ("amazon:webcam", "dslr:amazon")
 
 

@@ -99,7 +99,7 @@ class DomainAdaptationClassifier(ClassifierMixin, TransformerMixin, BaseEstimato
         self._takes_images = are_images(X)
         if isinstance(X, str | os.PathLike):
             raise InputError("X is one path, but y needs one image for each label. Give a list of the images' paths.")
-        vars(self).pop("n_features_in_", None)
+        self.__dict__.pop("n_features_in_", None)
         source, y = self._checked(X, "X", reset=True), column_or_1d(y, warn=True)
         check_consistent_length(source, y)
         target = None if X_target is None else self._checked(X_target, "X_target")

@@ -218,18 +218,11 @@ class _Formatter(logging.Formatter):
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
-def _unless_an_abandoned_write(unraisable: Any) -> None:
-    """After one of a checkpoint's writes has failed, and been reported, each of the others would print a traceback."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
-
-
 def _show_log() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Otherwise each of the hub's retries prints four lines.
     # tfds warns of every folder in which it finds nothing, and Orbax logs the traceback of errors that it raises too.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _unless_an_abandoned_write
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("uda_jax")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -88,3 +90,19 @@ def test_a_gpu_that_jax_does_not_use_gives_a_warning_before_any_work(
     with pytest.raises(InputError, match="does not exist"):
         train_and_evaluate(make_config(data__source=str(tmp_path / "nowhere")), tmp_path / "run")
     assert ("GPU that JAX is not using" in caplog.text and "cuda extra" in caplog.text) == warns
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_cannot_be_written_gives_one_error_and_no_traceback(make_config, tmp_path):
+    program = f"""
+import resource, uda_jax
+uda_jax.train_and_evaluate(config := {make_config(train__log_every=0).to_dict()}, "warms_the_cache")
+resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+try:
+    uda_jax.train_and_evaluate(config, "run")
+except uda_jax.TrainingError as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "Cannot save a checkpoint" in done.stdout
+    assert "Traceback" not in done.stderr

@@ -193,7 +193,8 @@ def _json_lines(path: str, text: str) -> Table:
 
 def _delimited(path: str, lines: list[str], start: int, separator: str, *, has_header: bool) -> Table:
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows, numbers, number = [], [], start + 1
+    rows: list[list[str]] = []
+    numbers, number = [], start + 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]) and not (rows and _is_comment(cells[0])):

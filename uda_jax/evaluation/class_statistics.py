@@ -28,7 +28,7 @@ class ClassStatistics(NamedTuple):
         members = (np.arange(num_classes)[:, None] == labels).astype(np.float32)
         counts, width = members.sum(axis=1), features.shape[1]
         means = members @ features / counts[:, None].clip(min=1)
-        deviations = (features - means[labels]) / max(len(labels) - np.count_nonzero(counts), 1) ** 0.5
+        deviations = (features - means[labels]) / max(len(labels) - int(np.count_nonzero(counts)), 1) ** 0.5
         # Subspace iteration finds the directions in which the images of a class differ most.
         basis = np.random.default_rng(0).standard_normal((width, min(_RANK, width)), np.float32)
         for _ in range(3):

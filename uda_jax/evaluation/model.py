@@ -76,7 +76,7 @@ class Forward:
         weights, stored = self.weights, self.stored
         settings = tuple(item for item in sorted(stored.config.items()) if item[0] != "seed")
         code = METHODS[stored.classifier], architecture_of(stored.config["model.backbone"]).own_code
-        key = (type(function), settings, code, form_of(weights)) if function is self else function
+        key: Any = (type(function), settings, code, form_of(weights)) if function is self else function
         program = reused(key, lambda: jax.jit(function))
         if self._on_cores:
             backbone = for_inference(weights["params"]["backbone"], self._precision)

@@ -75,11 +75,8 @@ class _Graph:
         )
 
         def value_of(variable: Any) -> Any:
-            return (
-                np.asarray(variable.val, variable.aval.dtype)
-                if isinstance(variable, core.Literal)
-                else values[variable]
-            )
+            dtype = variable.aval.dtype
+            return np.asarray(variable.val, dtype) if isinstance(variable, core.Literal) else values[variable]
 
         for equation in _needed(jaxpr):
             results = self._results(equation, list(map(value_of, equation.invars)))

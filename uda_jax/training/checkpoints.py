@@ -27,6 +27,7 @@ from uda_jax.errors import InputError, TrainingError
 from uda_jax.files import Location, atomically, children, is_complete, remove_folder
 from uda_jax.training import distributed
 from uda_jax.training.cluster import lost_host_as_preemption
+from uda_jax.training.failed_writes import report_failed_writes_once
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState, arrays_by_path, with_arrays
 
@@ -141,6 +142,7 @@ class Checkpoints:
     @functools.cached_property
     def _manager(self) -> ocp.CheckpointManager:
         """It is made on first use, because it creates the folder and lists the steps in it."""
+        report_failed_writes_once()
         options = ocp.CheckpointManagerOptions(
             max_to_keep=_KEPT,
             save_root_metadata=False,

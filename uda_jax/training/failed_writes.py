@@ -1,0 +1,27 @@
+"""When a checkpoint cannot be written, the run raises one error. This keeps Orbax from repeating it in tracebacks."""
+
+import functools
+import logging
+import sys
+import warnings
+from typing import Any
+
+
+@functools.cache
+def report_failed_writes_once() -> None:
+    """The other writes of a checkpoint fail some time after the first, so these filters are never removed."""
+    earlier_hook = sys.unraisablehook
+
+    def unless_abandoned(unraisable: Any) -> None:
+        if not _is_abandoned(unraisable.exc_value):
+            earlier_hook(unraisable)
+
+    sys.unraisablehook = unless_abandoned
+    # Orbax raises every error that it logs with a traceback.
+    logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+    logging.getLogger("asyncio").addFilter(lambda record: not (record.exc_info and _is_abandoned(record.exc_info[1])))
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning, "orbax|asyncio")
+
+
+def _is_abandoned(error: BaseException | None) -> bool:
+    return str(error) == "Event loop is closed"
