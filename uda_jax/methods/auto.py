@@ -48,7 +48,8 @@ class Auto(Consensus):
         """
         source, target, network = outputs.source.extras, outputs.target.extras, outputs.target.logits
         known, prior = jax.nn.one_hot(outputs.source_labels, self.sizes.num_classes), self.class_prior
-        probes = linear_probes(source, known, target, prior)
+        # The chance in drawing stand-ins can look like a change in the class shares.
+        probes = linear_probes(source, known, target, prior, cautious=self.sizes.has_stand_ins)
         possible = 0.0 if prior is None else jnp.where(prior > 0, 0, -1e4)[None]
         dominant, dominates, is_seen = dominant_class(
             network + possible, probes, source, known, target, has_prior=prior is not None

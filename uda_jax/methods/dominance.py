@@ -5,10 +5,9 @@ import jax.numpy as jnp
 
 from uda_jax.losses.rows import directions
 from uda_jax.methods.consensus import DOMINANT, leads
-from uda_jax.methods.probes import Probes, linear_probes, margins
+from uda_jax.methods.probes import SIGNIFICANT, Probes, linear_probes, margins
 
 _CLEARLY = 1.5
-_SIGNIFICANT = 1.0  # By Akaike's criterion, one more parameter must add this much to the log-likelihood.
 _EDGE, _MAY_LEAK = 0.05, 0.05
 
 
@@ -23,7 +22,7 @@ def dominant_class(
     shares, in_source = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0), known.mean(axis=0)
     expected = leads(probes.shares if has_prior else shares, in_source)
     leader = expected.argmax()
-    by_means = (probes.shares[leader] >= _CLEARLY * in_source[leader]) & (probes.support > _SIGNIFICANT)
+    by_means = (probes.shares[leader] >= _CLEARLY * in_source[leader]) & (probes.support > SIGNIFICANT)
     uneven = linear_probes(source, known, target, shares).centred
     confirmed = has_prior | by_means | (margins(uneven).mean() > _CLEARLY * margins(probes.centred).mean())
     return leader, confirmed & (expected[leader] >= DOMINANT), leads(shares, in_source)[leader] >= DOMINANT

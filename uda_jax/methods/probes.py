@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from uda_jax.losses.rows import directions
 from uda_jax.methods.voting import within_class_covariance
 
+SIGNIFICANT = 1.0  # By Akaike's criterion, one more parameter must add this much to the log-likelihood.
+
 _MOST_WIDTH = 2048  # Wider features are projected at random onto this many dimensions.
 _RIDGE, _SHRINKAGE, _TINY = 1.0, 0.5, 1e-9
 
@@ -27,7 +29,9 @@ class Probes(NamedTuple):
     support: jax.Array  # How strongly the means speak for other shares than the source's. See `estimated_shares`.
 
 
-def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior: ArrayLike | None = None) -> Probes:
+def linear_probes(
+    source: jax.Array, known: jax.Array, target: jax.Array, prior: ArrayLike | None = None, *, cautious: bool = False
+) -> Probes:
     """Fits a ridge regression to the source's one-hot labels `known`, and applies it to the target in two ways.
 
     With `s̄`, `t̄` and `ȳ` the means over all images, and `μ_k` the source's mean of class `k`:
@@ -37,12 +41,15 @@ def linear_probes(source: jax.Array, known: jax.Array, target: jax.Array, prior:
         centred_j = Wᵀ unit(t_j − δ − s̄) + ȳ,    δ = t̄ − Σ_k π_k μ_k
 
     `π` is `prior`, or else comes from `estimated_shares`. If it equals `ȳ`, each domain is centred on its own mean.
+    With `cautious`, `π` is `ȳ` unless the estimate is significant.
     """
     source, target = _narrowed(source), _narrowed(target)
     middle, frequencies = source.mean(axis=0, keepdims=True), known.mean(axis=0, keepdims=True)
     rows = directions(source - middle)
     weights = jnp.linalg.solve(rows.T @ rows + _RIDGE * jnp.eye(rows.shape[1]), rows.T @ (known - frequencies))
     shares, support = estimated_shares(source, known, target) if prior is None else (jnp.asarray(prior), jnp.zeros(()))
+    if cautious and prior is None:
+        shares = jnp.where(support > SIGNIFICANT, shares, frequencies[0])
     shift = target.mean(axis=0, keepdims=True) - shares[None] @ _class_means(source, known)
     plain, centred = (directions(it - middle) @ weights + frequencies for it in (target, target - shift))
     return Probes(plain, centred, shares, support)
