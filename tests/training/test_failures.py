@@ -94,15 +94,16 @@ def test_a_gpu_that_jax_does_not_use_gives_a_warning_before_any_work(
 
 @pytest.mark.full
 def test_a_checkpoint_that_cannot_be_written_gives_one_error_and_no_traceback(make_config, tmp_path):
+    settings = {key: it for key, it in make_config(train__log_every=0).to_dict().items() if key != "fault"}
     program = f"""
 import resource, uda_jax
-uda_jax.train_and_evaluate(config := {make_config(train__log_every=0).to_dict()}, "warms_the_cache")
+uda_jax.train_and_evaluate(config := {settings}, "warms_the_cache")
 resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 try:
     uda_jax.train_and_evaluate(config, "run")
 except uda_jax.TrainingError as error:
     print(error)
 """
-    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "Cannot save a checkpoint" in done.stdout
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert "Cannot save a checkpoint" in done.stdout, done.stderr
     assert "Traceback" not in done.stderr

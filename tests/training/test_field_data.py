@@ -95,8 +95,9 @@ def test_the_targets_own_labels_change_nothing_but_the_scores(tmp_path):
 
 
 @full
-@pytest.mark.parametrize("method", ["auto", "source_only"])
-def test_a_filled_in_list_mends_classes_that_changed_places_and_is_not_scored(tmp_path, method):
+@pytest.mark.parametrize(("method", "least"), [("auto", 0.9), ("source_only", 0.7)])
+def test_a_filled_in_list_mends_classes_that_changed_places_and_is_not_scored(tmp_path, method, least):
+    """`source_only` mends less, because it does not pass the labels on, and the source contradicts them."""
     target, labels = blobs(range(5), 1, shift=6)
     labels = np.where(labels < 2, 1 - labels, labels)
     config = on_features(tmp_path, target, labels, method=method, train__steps=600)
@@ -111,7 +112,7 @@ def test_a_filled_in_list_mends_classes_that_changed_places_and_is_not_scored(tm
     after = train_and_evaluate(config | {"data.target_labelled": filled}, tmp_path / "second")
     assert (before["scores"]["images"], after["scores"]["images"]) == (150, 130)
     assert before["scores"]["accuracy"] < 0.65
-    assert after["scores"]["accuracy"] > 0.9
+    assert after["scores"]["accuracy"] > least
     assert not {row["path"] for row in rows[:20]} & {row["path"] for row in read_rows(tmp_path / "second/to_label.csv")}
     with pytest.raises(InputError, match="the labelled target images differ"):
         train_and_evaluate(config | {"data.target_labelled": filled}, tmp_path / "first")

@@ -7,7 +7,7 @@ from uda_jax.losses.rows import directions
 from uda_jax.methods.consensus import DOMINANT, leads
 from uda_jax.methods.probes import SIGNIFICANT, Probes, linear_probes, margins
 
-_CLEARLY = 1.5
+_CLEARLY, _DECISIVE = 1.5, 0.7
 _EDGE, _MAY_LEAK = 0.05, 0.05
 
 
@@ -18,13 +18,14 @@ def dominant_class(
 
     A shift can also make a network favour one class. So without a prior, the probe must confirm it: either its
     estimated shares agree and are significant, or it is clearly more decisive if it is centred by the predicted shares.
+    Neither counts if the probe is decisive with the source's shares, since centring a single class leaves only noise.
     """
     shares, in_source = jax.nn.one_hot(logits.argmax(axis=1), logits.shape[1]).mean(axis=0), known.mean(axis=0)
     expected = leads(probes.shares if has_prior else shares, in_source)
     leader = expected.argmax()
     by_means = (probes.shares[leader] >= _CLEARLY * in_source[leader]) & (probes.support > SIGNIFICANT)
-    uneven = linear_probes(source, known, target, shares).centred
-    confirmed = has_prior | by_means | (margins(uneven).mean() > _CLEARLY * margins(probes.centred).mean())
+    even, uneven = (margins(linear_probes(source, known, target, it).centred).mean() for it in (in_source, shares))
+    confirmed = has_prior | ((even < _DECISIVE) & (by_means | (uneven > _CLEARLY * margins(probes.centred).mean())))
     return leader, confirmed & (expected[leader] >= DOMINANT), leads(shares, in_source)[leader] >= DOMINANT
 
 
