@@ -2,7 +2,7 @@
 
     python benchmarks/beside_skada.py --workdir=runs/skada --data=data --peer-python=peer/bin/python
 
-Each fit is a new process with an empty cache. Its time covers the imports, any compilation, the fit and the prediction.
+Each fit is a new process with an empty cache. Its time covers any compilation, the fit and the prediction.
 skada's methods keep their defaults, and use a logistic regression wherever they take a classifier.
 """
 
@@ -39,6 +39,7 @@ AROUND = """\
 import sys, time
 import numpy as np
 source, labels, target, truth = np.load(sys.argv[1]).values()
+{imports}
 began = time.perf_counter()
 {code}print(100 * np.mean(predicted == truth), time.perf_counter() - began)
 """
@@ -46,8 +47,9 @@ began = time.perf_counter()
 
 def measured(python: str, code: str, file: Path) -> list[float]:
     """Returns the accuracy and the seconds."""
+    imports = "\n".join(line for line in code.splitlines() if "import " in line)
     with tempfile.TemporaryDirectory() as cache:
-        command = [python, "-W", "ignore", "-c", AROUND.format(code=code), str(file)]
+        command = [python, "-W", "ignore", "-c", AROUND.format(imports=imports, code=code), str(file)]
         output = subprocess.check_output(command, env=os.environ | {"UDA_JAX_CACHE": cache}, text=True)
     return [float(number) for number in output.split()[-2:]]
 

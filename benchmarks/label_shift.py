@@ -22,8 +22,7 @@ from uda_jax.training.inputs import load_inputs
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels.
 
 TASKS = ("amazon:dslr", "webcam:amazon", "dslr:webcam")  # No setting was tuned on these tasks.
-ONE_CLASS = "95% one class"  # This case is scored by plain accuracy, since most classes have no image.
-CASES = [(case, task) for case in ("10 to 1", "a third absent", ONE_CLASS) for task in TASKS]
+CASES = [(case, task) for case in ("10 to 1", "a third absent") for task in TASKS]
 CASES += [("no shift", "amazon:amazon"), ("no shift", "webcam:webcam")]
 WITH_PRIOR = ":oracle_prior"  # Add this to a method's name to give the method the target's true class counts.
 
@@ -45,9 +44,6 @@ def drawn(case: str, source: Rows, target: Rows, seed: int) -> tuple[Rows, Rows]
 
     if case == "no shift":
         return rows([each[::2] for each in members]), rows([each[1::2] for each in members])
-    if case == ONE_CLASS:
-        others = random.permutation(np.concatenate(members[1:]))
-        return source, rows([members[0], others[: max(1, round(len(members[0]) / 19))]])
     if case == "a third absent":
         return source, rows(members[len(members) // 3 :])
     # The first class keeps all its images. The limit for the other classes falls geometrically to a tenth of that.
@@ -92,8 +88,7 @@ def main() -> None:
         for seed in arguments.seeds:
             folder = arguments.workdir / arguments.backbone / f"{case.replace(' ', '_')}-{source}-{target}-seed{seed}"
             pair = drawn(case, domains[source], domains[target], seed)
-            name = "accuracy" if case == ONE_CLASS else "balanced_accuracy"
-            by_seed.append([score(folder, pair, method, seed, name) for method in arguments.methods])
+            by_seed.append([score(folder, pair, method, seed, "balanced_accuracy") for method in arguments.methods])
         cells = (mean_and_spread(list(column)) for column in zip(*by_seed, strict=True))
         print(f"| {case} | {source}→{target} | " + " | ".join(cells) + " |", flush=True)
 

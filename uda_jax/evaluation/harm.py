@@ -4,8 +4,7 @@ import jax
 import numpy as np
 
 from uda_jax.methods.probes import linear_probes, overturned
-from uda_jax.models.backbones import jit_for_one_call
-from uda_jax.programs import reused
+from uda_jax.programs import quick_to_compile, reused
 
 _LIMIT = 0.33
 _LEAST_IMAGES = 20
@@ -21,7 +20,8 @@ def disagreement(
         return (overturned(probes.plain, predicted) + overturned(probes.centred, predicted)) / 2
 
     with jax.default_matmul_precision("highest"):
-        program = reused((disagreement, num_classes), lambda: jit_for_one_call(compute))
+        options = quick_to_compile(len(source) + len(target))
+        program = reused((disagreement, num_classes, bool(options)), lambda: jax.jit(compute, compiler_options=options))
         return float(program(source, source_labels, target, predicted))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from uda_jax.evaluation.inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary, Stage
 from uda_jax.methods.network import backbone_variables, classifier_of
-from uda_jax.programs import form_of, reused
+from uda_jax.programs import form_of, quick_to_compile, reused
 from uda_jax.training.data_loader import TrainingData
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState
@@ -81,7 +81,10 @@ def jit_begin_round(stage: Stage, state: TrainState, data: TrainingData, paralle
         return _update_method(state, stage, padded._replace(source=source, target=target))
 
     function: Any = begin_round_from_outputs if data.streamed else begin_round_on_devices
-    return jax.jit(function, donate_argnums=0, out_shardings=parallelism.state_shardings(state))
+    is_light = state.settings.model.freeze_backbone and parallelism.is_one_cpu
+    options = quick_to_compile(num_targets + data.source_labels.shape[0]) if is_light else None
+    shardings = parallelism.state_shardings(state)
+    return jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
 
 def summarise_round(state: TrainState, this_round: Round) -> RoundSummary:
