@@ -3,7 +3,7 @@
     python benchmarks/beside_skada.py --workdir=runs/skada --data=data --peer-python=peer/bin/python
 
 Each fit is a new process with an empty cache. Its time covers any compilation, the fit and the prediction.
-skada's methods keep their defaults, and use a logistic regression wherever they take a classifier.
+skada's methods keep their defaults, and end in a logistic regression.
 """
 
 import argparse
@@ -31,10 +31,7 @@ model = skada.{method}.fit(X, y, sample_domain=domains)
 predicted = model.predict(target)
 """
 PROBE = "LogisticRegression(max_iter=1000)"
-METHODS = {
-    name: f"{name}(base_estimator={PROBE})"
-    for name in ("CORAL", "SubspaceAlignment", "LinearOTMapping", "OTMapping", "EntropicOTMapping", "KMMReweight")
-} | {"JDOTClassifier": f"JDOTClassifier({PROBE}, n_iter_max=10)"}
+METHODS = {it: f"{it}(base_estimator={PROBE})" for it in ("CORAL", "SubspaceAlignment", "LinearOTMapping", "OTMapping")}
 AROUND = """\
 import sys, time
 import numpy as np
