@@ -91,7 +91,7 @@ def predict(workdir: str, options: PredictOptions, show: Callable[[str], None], 
     if options.min_confidence:
         _log.info(
             "%d images have a confidence below --min_confidence, so their label is blank.",
-            np.sum(predictions.confidence < options.min_confidence),
+            np.sum(predictions.confidence.astype(float).round(6) < options.min_confidence),
         )
     if result := _scored(workdir, model, listing, predictions, options):
         _log.info("%s", scores_in_words(result))

@@ -43,7 +43,8 @@ def header(top_k: int = 1) -> list[str]:
 def cells(
     paths: Sequence[str], probabilities: np.ndarray, classes: Sequence[str], top_k: int = 1, floor: float = 0.0
 ) -> Iterator[list[str]]:
-    """Yields the table's row for each image. A label is left blank if its probability is below `floor`."""
+    """Yields the table's row for each image. A label is left blank if the probability beside it is below `floor`."""
     for path, row in zip(paths, probabilities, strict=True):
         best = [row.argmax()] if top_k == 1 else np.argsort(-row, kind="stable")[:top_k]
-        yield [path, *(cell for it in best for cell in (classes[it] if row[it] >= floor else "", f"{row[it]:.6f}"))]
+        shown = [(classes[it], f"{row[it]:.6f}") for it in best]
+        yield [path, *(cell for name, text in shown for cell in (name if float(text) >= floor else "", text))]
