@@ -140,6 +140,7 @@ def update(
     *,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
+    decay: ArrayLike | None = None,
 ) -> Prototypes:
     """One step of adaptive prototype alignment (Eq. 7 and 8). For each class in the batch:
 
@@ -156,6 +157,8 @@ def update(
         labels: `[rows]`: labels, or pseudo-labels.
         mask: `[rows]`, true for the rows to include.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
+        decay: If it is given, `c̄ ← decay · c̄ + (1 − decay) · the local prototype`, and `c̄` starts the round at `c`.
+            The gradient then has the same strength at every step. In the paper's mean, it fades as 1 / steps.
 
     Example:
         >>> start = initialise(jnp.array([[5.0, 0.0]]), jnp.array([0]), num_classes=1)
@@ -167,7 +170,11 @@ def update(
     _check_width("features", jnp.asarray(features), old)
     counts = old.counts + local.present
     step = local.present / jnp.maximum(counts, 1)
-    running_means = old.running_means + step[:, None] * (local.centres - old.running_means)
+    before = old.running_means
+    if decay is not None:
+        step = local.present * jnp.where(old.present, 1 - jnp.asarray(decay), 1)
+        before = jnp.where(old.counts[:, None] > 0, before, old.centres)
+    running_means = before + step[:, None] * (local.centres - before)
     agreement = jnp.square(jnp.sum(directions(running_means) * directions(old.centres), axis=-1))
     share = jnp.where(local.present, jnp.where(old.present, agreement, 1), 0)[:, None]
     centres = share * running_means + (1 - share) * old.centres

@@ -22,7 +22,7 @@ def evaluation_view(pixels: jax.Array, settings: DataSettings) -> jax.Array:
 
 
 def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> jax.Array:
-    """One image `[side, side, 3]`, cropped, perhaps warped and mirrored, and normalised."""
+    """One image `[side, side, 3]`, cropped, perhaps warped, shifted and mirrored, and normalised."""
     crop_key, flip_key, warp_key = jax.random.split(key, 3)
     if settings.crop == "random_resized":
         box = random_box(crop_key, settings.min_crop_area) * len(pixels)
@@ -31,6 +31,8 @@ def training_view(pixels: jax.Array, key: jax.Array, settings: DataSettings) -> 
         image = _centre(pixels, settings.image_size).astype(jnp.float32)
     if settings.warp:
         image = warped(image, *random_warp(warp_key, settings.warp))
+    if settings.shift:
+        image = _shifted(image, jax.random.fold_in(warp_key, 1), settings.shift)
     image = _normalise(image)
     return jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image) if settings.flip else image
 
@@ -101,6 +103,12 @@ def sampled_by_products(image: jax.Array, places: jax.Array) -> jax.Array:
 
 def _sampled_by_gathers(image: jax.Array, places: jax.Array) -> jax.Array:
     return jax.vmap(lambda plane: map_coordinates(plane, list(places), order=1, mode="constant"), -1, -1)(image)
+
+
+def _shifted(image: jax.Array, key: jax.Array, limit: int) -> jax.Array:
+    """Moves the image by up to `limit` whole pixels along each axis. Its edges are repeated to fill the gap."""
+    down, across = jax.random.randint(key, (2, 1), -limit, limit + 1) + jnp.arange(len(image))[None]
+    return image.take(down.clip(min=0), axis=0, mode="clip").take(across.clip(min=0), axis=1, mode="clip")
 
 
 def _centre(pixels: jax.Array, side: int) -> jax.Array:

@@ -21,6 +21,7 @@ class DataSettings:
     min_crop_area: float = bounded(0.08, above=0, at_most=1)
     flip: bool = True
     warp: float = bounded(0.0, at_least=0, at_most=3)
+    shift: int = bounded(0, at_least=0, at_most=256)
     resize: str = one_of("squash", ("squash", "crop", "pad"))
     target_test: str = ""
     subsample: bool = True

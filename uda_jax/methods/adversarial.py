@@ -10,8 +10,21 @@ import jax.numpy as jnp
 
 from uda_jax import losses
 from uda_jax.losses.reversal import reverse_gradient
-from uda_jax.methods.base import Record
+from uda_jax.methods.base import Outputs, Record
 from uda_jax.models.layers import batch_norm, linear
+
+LAYERS = ("features", "logits")  # Where a method may compare the domains.
+
+
+def at_layer(record: Record, layer: str) -> Record:
+    """Returns the record with one of `LAYERS` as its features."""
+    source, target = (outputs_at(layer, each, record.temperature) for each in (record.source, record.target))
+    return record._replace(source=source, target=target)
+
+
+def outputs_at(layer: str, outputs: Outputs, temperature: float) -> Outputs:
+    """Like `at_layer`. The logits are taken from before the classifier's temperature."""
+    return outputs._replace(features=temperature * outputs.logits) if layer == "logits" else outputs
 
 
 def ramp(progress: jax.Array) -> jax.Array:

@@ -127,6 +127,7 @@ class Record(NamedTuple):
     views: Mapping[str, Outputs] = {}
     variables: Callable[[], dict[str, Any]] = dict
     predict: Any = None
+    temperature: float = 1.0  # Private. The heads have divided their logits by it.
 
 
 class Term(NamedTuple):
@@ -256,13 +257,18 @@ class Classifier(Method):
         """Private. A method that chooses how to adapt makes the result's `chosen` from its last round's figures."""
         return None
 
+    @property
+    def _temperature(self) -> float:
+        """The number by which `head` divides its logits."""
+        return 1.0
+
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck)
         self.classifier = linear(self.sizes.num_classes)
 
     def encode(self, backbone: Backbone, images: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
         """Runs the backbone. Unlike the other functions, this one may see only one device's part of the batch."""
-        return backbone(images, train=train)
+        return backbone.in_domains(images, is_target, train=train)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
         """Maps the backbone's output to features and logits."""

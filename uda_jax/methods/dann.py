@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from uda_jax.fields import bounded
-from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.fields import bounded, one_of
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, ramp
 from uda_jax.methods.base import Classifier, Record, Term
 
 
@@ -11,6 +11,7 @@ from uda_jax.methods.base import Classifier, Record, Term
 class DannSettings:
     domain_weight: float = bounded(1.0, at_least=0)
     dropout: bool = False  # Whether the discriminator uses dropout instead of batch norm.
+    layer: str = one_of("features", LAYERS)
 
 
 class Dann(Classifier):
@@ -24,5 +25,5 @@ class Dann(Classifier):
 
     def loss(self, record: Record) -> dict[str, Term]:
         # The ramp scales only the gradient of the features. The discriminator always learns at full weight.
-        domain = self.discriminator.loss(record, reversal=ramp(record.progress))
+        domain = self.discriminator.loss(at_layer(record, self.settings.layer), reversal=ramp(record.progress))
         return super().loss(record) | {"domain": Term(domain, self.settings.domain_weight)}

@@ -94,7 +94,8 @@ class Dcan(Classifier):
 
     def encode(self, backbone: Backbone, images: jax.Array, is_target: jax.Array, *, train: bool) -> Encoding:
         attention = Attention(in_block=functools.partial(self.gates, is_target))
-        return backbone(images, train=train and not self.settings.freeze_norm, attention=attention)
+        train = train and not self.settings.freeze_norm
+        return backbone.in_domains(images, is_target, train=train, attention=attention)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
         """Returns features and logits. Only those of target images go through the correction blocks."""

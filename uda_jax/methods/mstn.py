@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from uda_jax import losses, prototypes
-from uda_jax.fields import bounded
-from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.fields import bounded, one_of
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, ramp
 from uda_jax.methods.base import STATE, Classifier, Record, Term
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Bottleneck, linear
@@ -21,6 +21,7 @@ class MstnSettings:
     decay: float = bounded(0.7, at_least=0, below=1)  # θ.
     # Whether the centre of a class that is absent from the batch decays towards zero, as in the authors' code.
     decay_absent: bool = False
+    layer: str = one_of("features", LAYERS)
 
 
 class Mstn(Classifier):
@@ -33,6 +34,7 @@ class Mstn(Classifier):
         self.discriminator = Discriminator(self.sizes.discriminator, "dropout")
 
     def loss(self, record: Record) -> dict[str, Term]:
+        record = at_layer(record, self.settings.layer)
         source = self._moving_centres("source", record.source.features, record.source_labels)
         target = self._moving_centres("target", record.target.features, jnp.argmax(record.target.logits, axis=-1))
         alignment, weight = losses.prototype_alignment(source, target, reduction="mean"), ramp(record.progress)

@@ -76,6 +76,7 @@ def forward_pass(network: Network, batch: Batch, progress: jax.Array, used: Mapp
             views={name.partition("/")[2]: rows for name, rows in outputs.items() if name.startswith(f"{method}/")},
             variables=functools.partial(_variables_for_predicting, network, batch.target),
             predict=functools.partial(predict, method),
+            temperature=classifier_of(network)._temperature,
         )
 
     return {method: record_for(method) for method, _ in network.methods}

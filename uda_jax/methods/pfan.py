@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from uda_jax import losses, prototypes
 from uda_jax.fields import bounded, one_of
-from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, outputs_at, ramp
 from uda_jax.methods.base import (
     STATE,
     Classifier,
@@ -35,7 +35,22 @@ class PfanSettings:
     alignment_weight: float = bounded(1.0, at_least=0)  # The final value of γ.
     selection: str = one_of("easy_to_hard", ("easy_to_hard", "random", "all"))
     adaptive: bool = True  # Whether prototypes accumulate over a round. If not, they come from the current batch alone.
-    literal: bool = False  # Whether to follow the paper exactly. docs/methods.md lists the differences.
+    decay: float = bounded(0.7, at_least=0, below=1)  # Of the moving average of local prototypes.
+    layer: str = one_of("features", LAYERS)
+    # Each of these switches restores one part of the paper, as does a floor of 0. docs/methods.md describes them.
+    fixed_labels: bool = False
+    round_mean: bool = False
+    summed_alignment: bool = False
+    selected_batches: bool = False
+    ramped_discriminator: bool = False
+    bare_bottleneck: bool = False
+    literal: bool = False  # Whether to follow the paper exactly, as if all the switches were on.
+
+
+_SWITCHES = (
+    *("fixed_labels", "round_mean", "summed_alignment"),
+    *("selected_batches", "ramped_discriminator", "bare_bottleneck"),
+)
 
 
 class Pfan(Classifier):
@@ -46,25 +61,34 @@ class Pfan(Classifier):
     def stages(cls, settings: PfanSettings, recipe: Recipe) -> tuple[Stage, ...]:
         return pretraining_then_rounds(cls, settings, recipe)
 
+    @property
+    def _form(self) -> PfanSettings:
+        """The settings, with `literal` spelt out."""
+        as_published = dict.fromkeys(_SWITCHES, True) | {"floor": 0.0}
+        return dataclasses.replace(self.settings, **as_published) if self.settings.literal else self.settings
+
+    @property
+    def _temperature(self) -> float:
+        return self.settings.temperature
+
     def setup(self) -> None:
-        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self.settings.literal)
+        self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self._form.bare_bottleneck)
         self.classifier = linear(self.sizes.num_classes)
         self.discriminator = Discriminator(self.sizes.discriminator, "dropout")
 
     def head(self, features: jax.Array) -> jax.Array:
-        return self.classifier(features) / self.settings.temperature  # Eq. 10.
+        return self.classifier(features) / self._temperature  # Eq. 10.
 
     def begin_round(self, outputs: DomainOutputs) -> None:
         """Selects the easy target images for this round, and recomputes both domains' prototypes (Eq. 1 to 6)."""
-        settings, number, num_classes = self.settings, outputs.round + 1, self.sizes.num_classes
-        source = prototypes.initialise(outputs.source.features, outputs.source_labels, num_classes)
-        threshold = prototypes.threshold(number, growth=settings.threshold_growth)
-        floor = 0.0 if settings.literal else settings.floor * number / settings.rounds
-        labels, _, selected = prototypes.select(outputs.target.features, source, threshold, floor=floor)
-        if settings.selection == "random":  # Selects the same number of images, but at random.
-            selected = jax.random.permutation(self.make_rng("selection"), selected)
-        selected |= settings.selection == "all"
-        target = prototypes.initialise(outputs.target.features, labels, num_classes, mask=selected)
+        number, num_classes = outputs.round + 1, self.sizes.num_classes
+        sources, targets = (
+            outputs_at(self.settings.layer, each, self._temperature).features
+            for each in (outputs.source, outputs.target)
+        )
+        source = prototypes.initialise(sources, outputs.source_labels, num_classes)
+        labels, selected = self._select(targets, source, number, stream="selection")
+        target = prototypes.initialise(targets, labels, num_classes, mask=selected)
         self._keep(round=number, pseudo_labels=labels, selected=selected, source=source, target=target)
 
     def describe_round(self) -> RoundSummary:
@@ -74,46 +98,61 @@ class Pfan(Classifier):
             "selected_share": jnp.mean(state["selected"]),
             "classes_covered": jnp.sum(state["target"].present),
         }
-        pool = state["selected"] if self.settings.literal else None
+        pool = state["selected"] if self._form.selected_batches else None
         return RoundSummary(figures, jnp.where(state["selected"], state["pseudo_labels"], -1), pool)
 
     def loss(self, record: Record) -> dict[str, Term]:
         """Returns the terms of Eq. 12. Pseudo-labels are used only for the prototypes, never in a cross-entropy."""
-        settings: PfanSettings = self.settings
+        form, record = self._form, at_layer(record, self.settings.layer)
         if self.is_initializing():
             self._initialise_state(width=record.source.features.shape[-1])
-        selected = self.variables[STATE]["selected"][record.target_index]
-        pseudo_labels = self.variables[STATE]["pseudo_labels"][record.target_index]
+        weight = ramp(jnp.maximum(record.progress - form.pretraining, 0) / (1 - form.pretraining))
+        seen = self.variables[STATE]["selected"][record.target_index] if form.selected_batches else None
+        # Eq. 11 adds the two domains' means, and in Eq. 12 the ramp also scales the discriminator's own gradient.
+        if form.ramped_discriminator:
+            domain = Term(2 * self.discriminator.loss(record, 1.0, seen), form.domain_weight * weight)
+        else:
+            domain = Term(self.discriminator.loss(record, weight, seen), form.domain_weight)
+        alignment = Term(self._alignment(record), form.alignment_weight * weight)
+        return super().loss(record) | {"domain": domain, "alignment": alignment}
+
+    def _alignment(self, record: Record) -> jax.Array:
+        state, features = self.variables[STATE], record.target.features
+        if self._form.fixed_labels:
+            labels, selected = (state[name][record.target_index] for name in ("pseudo_labels", "selected"))
+        else:  # The network would learn a round's wrong labels by heart, and the next round would find them again.
+            labels, selected = self._select(features, state["source"], state["round"], stream="dropout")
         source = self._update_prototypes("source", record.source.features, record.source_labels, None)
-        target = self._update_prototypes("target", record.target.features, pseudo_labels, selected)
+        target = self._update_prototypes("target", features, labels, selected)
         # Eq. 9 is a sum, which grows with classes × width and can become much larger than the cross-entropy. So by
         # default we use a scaled mean.
-        alignment = (1 if settings.literal else 100) * losses.prototype_alignment(
-            source.centres,
-            target.centres,
-            mask=source.present & target.present,
-            reduction="sum" if settings.literal else "mean",
+        summed = self._form.summed_alignment
+        return (1 if summed else 100) * losses.prototype_alignment(
+            source.centres, target.centres, mask=source.present & target.present, reduction="sum" if summed else "mean"
         )
-        weight = ramp(jnp.maximum(record.progress - settings.pretraining, 0) / (1 - settings.pretraining))
-        # Eq. 11 adds the two domains' means, and in Eq. 12 the ramp also scales the discriminator's own gradient.
-        if settings.literal:
-            domain = Term(2 * self.discriminator.loss(record, 1.0, selected), settings.domain_weight * weight)
-        else:
-            domain = Term(self.discriminator.loss(record, weight), settings.domain_weight)
-        return super().loss(record) | {
-            "domain": domain,
-            "alignment": Term(alignment, settings.alignment_weight * weight),
-        }
+
+    def _select(
+        self, features: jax.Array, source: prototypes.Prototypes, number: jax.Array, *, stream: str
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns each row's pseudo-label, and whether it is selected in the round with this number."""
+        form = self._form
+        threshold = prototypes.threshold(number, growth=form.threshold_growth)
+        labels, _, selected = prototypes.select(features, source, threshold, floor=form.floor * number / form.rounds)
+        if form.selection == "random":  # Selects the same number of images, but at random.
+            selected = jax.random.permutation(self.make_rng(stream), selected)
+        return labels, selected | (form.selection == "all")
 
     def _update_prototypes(
         self, domain: str, features: jax.Array, labels: jax.Array, mask: jax.Array | None
     ) -> prototypes.Prototypes:
-        if not self.settings.adaptive:
-            return prototypes.initialise(features, labels, self.sizes.num_classes, mask=mask)
-        updated = prototypes.update(self.get_variable(STATE, domain), features, labels, mask=mask)
+        """Returns the prototypes to align. Even if those are the batch's own, the kept ones move on, for labelling."""
+        decay = None if self._form.round_mean else self.settings.decay
+        updated = prototypes.update(self.get_variable(STATE, domain), features, labels, mask=mask, decay=decay)
         if not self.is_initializing():
             self._keep(**{domain: updated})
-        return updated
+        if self.settings.adaptive:
+            return updated
+        return prototypes.initialise(features, labels, self.sizes.num_classes, mask=mask)
 
     def _initialise_state(self, width: int) -> None:
         """Creates the state before the first round, with no selected images and no prototypes."""

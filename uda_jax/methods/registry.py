@@ -18,6 +18,7 @@ from uda_jax.methods.dan import Dan
 from uda_jax.methods.dann import Dann
 from uda_jax.methods.dcan import Dcan
 from uda_jax.methods.ddc import Ddc
+from uda_jax.methods.etd import Etd
 from uda_jax.methods.fixmatch import FixMatch
 from uda_jax.methods.gvb import Gvb
 from uda_jax.methods.jan import Jan
@@ -55,6 +56,7 @@ _SHIPPED: dict[str, type[Method]] = {
     "dann": Dann,
     "dcan": Dcan,
     "ddc": Ddc,
+    "etd": Etd,
     "fixmatch": FixMatch,
     "gvb": Gvb,
     "jan": Jan,
@@ -70,10 +72,7 @@ _SHIPPED: dict[str, type[Method]] = {
 }
 METHODS = collections.ChainMap(OWN_METHODS, _SHIPPED)  # A user's method hides a shipped one of the same name.
 # These are in the papers' tables, but are not implemented.
-LEFT_OUT = {
-    "etd": "its authors' code lacks the strength of the entropic regulariser, and their settings for Office-31",
-    "mimtfl": "we found neither its code nor its formulas",
-}
+LEFT_OUT = {"mimtfl": "we found neither its code nor its formulas"}
 
 # The plain classifier. A regulariser that is named alone runs on it, and "before adaptation" refers to it.
 BASELINE = "source_only"

@@ -38,10 +38,11 @@ class Scda(Regulariser):
         if settings.pdd_weight:
             # The head maximises PDD. The gradient is reversed below the head, so the features minimise it.
             scale = jnp.tanh(settings.reversal_ramp * record.progress) if settings.reversal_ramp else 1.0
+            # PDD has its own temperature, so that of the classifier is taken out of the logits.
             intra, inter = losses.prediction_distribution_discrepancy(
-                record.head(reverse_gradient(record.source.features, scale)),
+                record.temperature * record.head(reverse_gradient(record.source.features, scale)),
                 record.source_labels,
-                record.target_head(reverse_gradient(record.target.features, scale)),
+                record.temperature * record.target_head(reverse_gradient(record.target.features, scale)),
                 temperature=settings.temperature,
                 threshold=settings.threshold,
             )

@@ -37,7 +37,7 @@ class Tada(Classifier):
             weights = 1 + (1 - _domain_entropy(self._local_scores(maps)))
             return maps * weights.reshape(*maps.shape[:3], 1).astype(maps.dtype)
 
-        return backbone(images, train=train, attention=Attention(before_pooling=attend))
+        return backbone.in_domains(images, is_target, train=train, attention=Attention(before_pooling=attend))
 
     def loss(self, record: Record) -> dict[str, Term]:
         settings, scale, both = self.settings, ramp(record.progress), (record.source, record.target)

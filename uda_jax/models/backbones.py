@@ -17,7 +17,7 @@ from uda_jax.models import resnet, siglip, vit
 from uda_jax.models.alexnet import AlexNet
 from uda_jax.models.joined import Joined
 from uda_jax.models.layers import Backbone, NoBackbone
-from uda_jax.models.lenet import LeNet
+from uda_jax.models.lenet import DigitsLeNet, LeNet
 from uda_jax.models.resnet import ResNet
 from uda_jax.models.small_cnn import SmallCnn
 from uda_jax.models.transformer import LORA
@@ -79,6 +79,7 @@ BACKBONES = {
     "small_cnn": Architecture(SmallCnn, NO_WEIGHTS),
     "lenet": Architecture(LeNet, NO_WEIGHTS, range(16, 65)),
     "lenet_plain": Architecture(functools.partial(LeNet, normalised=False), NO_WEIGHTS, range(16, 65)),
+    "lenet_digits": Architecture(DigitsLeNet, NO_WEIGHTS, range(16, 65)),
     "alexnet": Architecture(AlexNet, "", range(63, 2049)),
     **_resnet("resnet18", (2, 2, 2, 2), bottleneck_blocks=False),
     **_resnet("resnet34", (3, 4, 6, 3), bottleneck_blocks=False),

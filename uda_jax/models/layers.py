@@ -49,6 +49,13 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     @nn.nowrap
+    def in_domains(
+        self, images: jax.Array, is_target: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION
+    ) -> Encoding:
+        """Encodes a batch that may hold both domains. Most backbones treat them alike."""
+        return self(images, train=train, attention=attention)
+
+    @nn.nowrap
     def blocks(self) -> list[tuple[str, ...]]:
         """Returns the layer names of the stem and of each block. It is empty if blocks cannot be frozen separately."""
         return []
