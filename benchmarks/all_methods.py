@@ -40,6 +40,7 @@ PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
     "mada": (None, 77.1, None),
     "adda": (None, None, 89.4),
     "mcd": (86.5, None, None),
+    "etd": (86.2, None, None),
     "att": (None, None, None),
     "symnets": (88.4, None, None),
     "gvb": (89.3, None, None),

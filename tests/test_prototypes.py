@@ -76,6 +76,22 @@ def test_two_updates_follow_equations_7_and_8():
     assert_array_equal(second.counts, [2, 1, 1])
 
 
+@pytest.mark.parametrize("steps_before", [0, 3, 40])
+def test_with_a_decay_the_gradient_is_as_strong_late_in_a_round_as_at_its_start(steps_before):
+    rows, labels = jnp.array([[2.0, 0]]), np.array([0])
+    update = jax.jit(lambda state, rows: prototypes.update(state, rows, labels, decay=0.7))
+    state = prototypes.initialise(rows, labels, 1)
+    for _ in range(steps_before):
+        state = update(state, rows)
+    assert_allclose(jax.grad(lambda rows: update(state, rows).centres[0, 0])(rows), [[0.3, 0]], atol=1e-6)
+
+
+def test_with_a_decay_an_absent_class_stays_and_a_new_one_takes_its_local_prototype():
+    start = prototypes.initialise(np.array([[5.0, 0], [0, 1]]), np.array([0, 1]), 3)
+    updated = prototypes.update(start, np.array([[15.0, 0], [7, 7]]), np.array([0, 2]), decay=0.7)
+    assert_allclose(updated.centres, [[8, 0], [0, 1], [7, 7]], atol=1e-5)
+
+
 def test_only_this_steps_features_carry_a_gradient_which_fades_as_one_over_the_count():
     def last_centre(batches):
         state = prototypes.initialise(batches[0], np.array([0]), 1)

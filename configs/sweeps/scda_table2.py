@@ -9,7 +9,7 @@ def get_sweep() -> dict[str, object]:
     return {
         "tasks": ["all"],
         "methods": [
-            *("source_only", "dann", "jan", "mcd", "symnets", "tada", "gvb", "scda"),
+            *("source_only", "dann", "jan", "mcd", "etd", "symnets", "tada", "gvb", "scda"),
             *("cdan", "cdan+scda", "mdd", "mdd+scda", "mcc", "mcc+scda", "dcan", "dcan+scda"),
         ],
         "published": "scda_table2",

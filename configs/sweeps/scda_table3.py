@@ -9,7 +9,7 @@ def get_sweep() -> dict[str, object]:
     return {
         "tasks": ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:amazon", "webcam:amazon"],
         "methods": [
-            *("source_only", "dann", "jan", "cat", "mcd", "symnets", "tada", "gvb", "scda"),
+            *("source_only", "dann", "jan", "cat", "mcd", "etd", "symnets", "tada", "gvb", "scda"),
             *("cdan", "cdan+scda", "mdd", "mdd+scda", "mcc", "mcc+scda", "dcan", "dcan+scda"),
         ],
         "published": "scda_table3",

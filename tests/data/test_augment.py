@@ -37,6 +37,16 @@ def test_the_evaluation_view_is_the_normalised_centre():
     np.testing.assert_allclose(evaluation_view(jnp.asarray(PIXELS), DataSettings(image_size=28)), expected, atol=1e-5)
 
 
+def test_a_shift_moves_the_image_by_every_offset_within_its_limit_and_repeats_the_edges():
+    settings = DataSettings(image_size=32, crop="none", flip=False, shift=2)
+    views = jax.vmap(lambda key: training_view(jnp.asarray(PIXELS), key, settings))(KEYS[:200])
+    padded = np.pad(evaluation_view(jnp.asarray(PIXELS), settings), [(2, 2), (2, 2), (0, 0)], mode="edge")
+    moved = [padded[y : y + 32, x : x + 32] for y in range(5) for x in range(5)]
+    matches = np.array([np.isclose(views, image, atol=1e-5).all((1, 2, 3)) for image in moved])
+    assert matches.any(axis=0).all()
+    assert matches.any(axis=1).all()
+
+
 @pytest.mark.parametrize(("flip", "share"), [(True, 0.5), (False, 0)])
 def test_flipping_mirrors_half_of_the_images_left_to_right(flip, share):
     settings = DataSettings(image_size=28, crop="center", flip=flip)

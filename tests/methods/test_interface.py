@@ -110,7 +110,7 @@ def test_the_order_of_names_does_not_matter():
         ("cdan+mdd", "each bring their own classifier"),
         ("scda+scda", "twice"),
         ("adda+scda", "scda needs head, which adda does not provide"),
-        ("etd", "not implemented: its authors' code lacks"),
+        ("mimtfl", "not implemented: we found neither"),
         ("dcan", "model.freeze_backbone=False"),
         ("sdca", "Did you mean 'scda'"),
     ],

@@ -9,7 +9,7 @@ from scipy.special import expit, log_softmax
 
 from tests.methods.support import LABELS, Bench, class_means
 from tests.support import assert_same_bits, before_each_call, read_checkpoint, read_metrics
-from uda_jax import train_and_evaluate
+from uda_jax import losses, train_and_evaluate
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -53,12 +53,14 @@ def test_the_selections_ablations_take_as_many_at_random_or_all():
 @pytest.mark.parametrize("ablation", [{}, {"adaptive": False}, {"alignment_weight": 0.0}, {"temperature": 1.0}])
 def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, literal):
     changes = {f"pfan__{name}": value for name, value in ablation.items()}
-    bench = Bench("pfan", at_step=28, pfan__pretraining=0.2, pfan__literal=literal, **changes)
+    changes |= {"pfan__literal": literal, "pfan__fixed_labels": True}
+    bench = Bench("pfan", at_step=28, pfan__pretraining=0.2, **changes)
     settings = bench.settings.methods[0][1]
     kept, classifier, rows = bench.begin_round(), bench.params["classifier"], slice(0, 18)
     chosen = np.flatnonzero(kept["selected"][rows])
 
     def aligned(local, overall):
+        local = 0.3 * local + 0.7 * overall if settings.adaptive and not literal else local
         share = np.diag(1 - cdist(local, overall, "cosine"))[:, None] ** 2 if settings.adaptive else 1
         return share * local + (1 - share) * overall
 
@@ -76,8 +78,57 @@ def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, lite
     assert metrics["loss"] == pytest.approx(cross_entropy + others, rel=1e-4)
 
 
+AS_PUBLISHED = {
+    **dict.fromkeys(["fixed_labels", "round_mean", "summed_alignment", "selected_batches"], True),
+    **{"ramped_discriminator": True, "bare_bottleneck": True, "floor": 0.0},
+}
+
+
+def after_two_steps(**settings):
+    bench = Bench("pfan", model__bottleneck=6, **{f"pfan__{name}": value for name, value in settings.items()})
+    bench.begin_round(2)
+    return [bench.step(rows) for rows in (slice(0, 12), slice(12, 24))]
+
+
+@pytest.mark.full
+def test_literal_is_the_sum_of_the_switches():
+    assert after_two_steps(literal=True, threshold_growth=0.2) == after_two_steps(**AS_PUBLISHED, threshold_growth=0.2)
+
+
+@pytest.mark.full
+def test_each_switch_changes_training_by_itself():
+    usual = after_two_steps(rounds=4)
+    assert [name for name, value in AS_PUBLISHED.items() if after_two_steps(rounds=4, **{name: value}) == usual] == []
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_step_labels_its_batch_anew_unless_the_labels_are_fixed(fixed):
+    bench = Bench("pfan", pfan__fixed_labels=fixed, pfan__selection="all", pfan__adaptive=False)
+    labels = bench.begin_round()["pseudo_labels"]
+    bench.target = np.roll(bench.target, 1, axis=0)  # Every image now looks like another class.
+    target = class_means(bench.target, labels if fixed else np.roll(labels, 1))
+    expected = 100 * np.mean((class_means(bench.source, LABELS) - target) ** 2)
+    assert bench.step()["alignment"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_at_the_logits_the_prototypes_are_those_from_before_the_temperature():
+    bench = Bench("pfan", pfan__layer="logits")
+    logits = bench.source @ bench.params["classifier"]["kernel"] + bench.params["classifier"]["bias"]
+    assert_allclose(bench.begin_round()["source"].centres, class_means(logits, LABELS), atol=1e-5)
+    assert bench.params["discriminator"]["dense1"]["kernel"].shape[0] == 3
+
+
+def test_with_scda_pdd_sees_logits_that_only_its_own_temperature_has_divided():
+    bench = Bench("pfan+scda", scda__threshold=0.0)
+    classifier = bench.params["classifier"]
+    source, target = (rows @ classifier["kernel"] + classifier["bias"] for rows in (bench.source, bench.target))
+    expected = losses.prediction_distribution_discrepancy(source, LABELS, target, temperature=10.0, threshold=0.0)
+    metrics = bench.step()
+    assert_allclose([metrics["pdd_intra"], metrics["pdd_inter"]], expected, rtol=1e-3)
+
+
 def test_a_step_advances_the_running_means_and_a_round_starts_them_afresh():
-    bench = Bench("pfan")
+    bench = Bench("pfan", pfan__round_mean=True)
     bench.begin_round()
     bench.step(slice(0, 12))
     bench.step(slice(12, 14))  # Class 2 is absent.

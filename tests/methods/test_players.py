@@ -54,6 +54,13 @@ GAMES = {
         (2, "discrepancy", "bottleneck", "discrepancy", LOWERS),
         (2, "discrepancy", "heads", "discrepancy", LEAVES),
     ],
+    "etd": [
+        (0, "potentials", "potentials", "potentials", RAISES),
+        (0, "potentials", "bottleneck", "potentials", LEAVES),
+        (1, "transport", "bottleneck", "transport", LOWERS),
+        (1, "transport", "attention", "transport", LOWERS),
+        (1, "transport", "potentials", "transport", LEAVES),
+    ],
     "symnets": [
         (0, "domain", "both_heads", "domain", LOWERS),
         (0, "domain", "bottleneck", "domain", LEAVES),

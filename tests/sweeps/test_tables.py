@@ -10,7 +10,7 @@ from uda_jax.sweeps.published import MEAN, published
 from uda_jax.sweeps.runs import make_plan
 
 SHIPPED = [path.stem for path in sorted(REPOSITORY.glob("configs/sweeps/[!_]*.py"))]
-NOT_IMPLEMENTED = {"etd", "mimtfl"}  # The papers' tables list these methods, but the package does not have them.
+NOT_IMPLEMENTED = {"mimtfl"}  # The papers' tables list it, but the package does not have it.
 TEMPERATURES = "--methods=source_only,scda", "--vary=scda.temperature=1,5,10", "--seeds=0", "--jobs=4"
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import assert_same_run, interrupt_at, write_class_folders
 from uda_jax import InputError, configs, train_and_evaluate
-from uda_jax.training.config import flatten, resolve, to_settings
+from uda_jax.training.config import flatten, resolve, to_settings, with_later_keys, without_later_corrections
 
 SCDA = {
     "method": "scda",
@@ -37,12 +37,10 @@ RECIPES = {
     "pfan_office31": PFAN_ON_PHOTOS | {"data.dataset": "office31"},
     "pfan_imageclef": PFAN_ON_PHOTOS | {"data.dataset": "imageclef"},
     "pfan_digits": PFAN
-    | {"model.backbone": "lenet_plain", "data.image_size": 28, "data.warp": 0, "data.subsample": True},
+    | {"model.backbone": "lenet_plain", "data.image_size": 28, "data.warp": 0, "data.shift": 0, "data.subsample": True},
 }
 # docs/methods.md explains each of these.
-DEPARTURES = {
-    "pfan_digits": {"model.backbone", "data.warp", "train.batch_size", "train.learning_rate", "train.rate_decay"}
-}
+DEPARTURES = {"pfan_digits": {"model.backbone", "data.shift", "train.batch_size", "train.learning_rate"}}
 
 
 def shipped_config(name, changes=None):
@@ -94,3 +92,17 @@ def test_a_run_from_before_a_config_was_corrected_goes_on_with_the_same_command(
     assert "Keeping the workdir's train.batch_size=32" in caplog.text
     assert results == [train_and_evaluate(earlier, tmp_path / "unbroken")] * 2
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("method", ["pfan", "dann", "mstn"])
+def test_a_digits_run_of_the_first_release_keeps_its_recipe(method):
+    earlier = {"method": method, "data.warp": 1.0, "data.shift": 0, "model.backbone": "lenet"}
+    earlier |= {"train.rate_decay": 30.0, "train.weight_decay": 0.003}
+    earlier |= {f"{name}.layer": "features" for name in ("pfan", "dann", "mstn")}
+    earlier |= {"dann.domain_weight": 1.0, "pfan.domain_weight": 1.0, "pfan.alignment_weight": 1.0}
+    earlier |= {"pfan.pretraining": 0.15, "pfan.rounds": 20, "pfan.fixed_labels": True, "pfan.round_mean": True}
+    expected = resolve(flatten(shipped_config("pfan_digits", earlier)), {})
+    new_keys = ".layer", ".shift", ".fixed_labels", ".round_mean"
+    stored = with_later_keys({name: value for name, value in expected.items() if not name.endswith(new_keys)})
+    given = flatten(shipped_config("pfan_digits", {"method": method}))
+    assert resolve(without_later_corrections(given, stored, 0), stored) == expected

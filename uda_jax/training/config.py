@@ -121,7 +121,7 @@ class _Key(typing.NamedTuple):
 
 
 class _Correction(typing.NamedTuple):
-    """A value in a shipped config that was put right. `config` holds values that tell which config it is."""
+    """A default, or a value in a shipped config, that was put right. `config` holds values that tell which config."""
 
     config: Values
     key: str
@@ -129,11 +129,24 @@ class _Correction(typing.NamedTuple):
     new: Any
 
 
+_DIGITS = {"data.dataset": "digits"}
 # Only append to this: a workdir records how many of them had been made when its run began.
 CORRECTIONS = (
     _Correction({"data.dataset": "domainnet"}, "scda.reversal_ramp", 10.0, 15.0),
     _Correction({"train.rate_decay": 10.0, "train.nesterov": False}, "train.batch_size", 32, 128),
     _Correction({}, "method", "consensus", "auto"),
+    _Correction({}, "pfan.fixed_labels", True, False),
+    _Correction({}, "pfan.round_mean", True, False),
+    _Correction(_DIGITS, "data.warp", 1.0, 0.0),
+    _Correction(_DIGITS, "data.shift", 0, 2),
+    _Correction(_DIGITS, "model.backbone", "lenet", "lenet_digits"),
+    _Correction(_DIGITS, "train.rate_decay", 30.0, 10.0),
+    _Correction(_DIGITS, "train.weight_decay", 0.003, 0.001),
+    *(_Correction(_DIGITS, f"{method}.layer", "features", "logits") for method in ("pfan", "dann", "mstn")),
+    *(_Correction(_DIGITS, f"{method}.domain_weight", 1.0, 0.3) for method in ("pfan", "dann")),
+    _Correction(_DIGITS, "pfan.alignment_weight", 1.0, 0.02),
+    _Correction(_DIGITS, "pfan.pretraining", 0.15, 0.1),
+    _Correction(_DIGITS, "pfan.rounds", 20, 5),
 )
 
 
@@ -223,8 +236,10 @@ def resolve(given: Values, stored: Values, *, on_cpu: bool | None = None) -> Val
 
 
 def with_later_keys(stored: Values) -> Values:
-    """Adds the keys that are newer than a stored run. Their defaults give the behaviour that the run had."""
-    return stored and {name: key.field.default for name, key in _keys(()).items()} | stored
+    """Adds the keys that are newer than a stored run, with the values that give the behaviour that the run had."""
+    sections, known = {name.partition(".")[0] for name in stored}, _keys(METHODS)
+    corrected = {it.key: it.old for it in CORRECTIONS if it.key.partition(".")[0] in sections and it.key in known}
+    return stored and {name: key.field.default for name, key in _keys(()).items()} | corrected | stored
 
 
 def without_later_corrections(given: Values, stored: Values, num_corrections: int) -> Values:
