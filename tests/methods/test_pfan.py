@@ -53,7 +53,7 @@ def test_the_selections_ablations_take_as_many_at_random_or_all():
 @pytest.mark.parametrize("ablation", [{}, {"adaptive": False}, {"alignment_weight": 0.0}, {"temperature": 1.0}])
 def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, literal):
     changes = {f"pfan__{name}": value for name, value in ablation.items()}
-    changes |= {"pfan__literal": literal, "pfan__fixed_labels": True}
+    changes |= {"pfan__literal": literal, "pfan__fixed_labels": True, "pfan__ramped_discriminator": False}
     bench = Bench("pfan", at_step=28, pfan__pretraining=0.2, **changes)
     settings = bench.settings.methods[0][1]
     kept, classifier, rows = bench.begin_round(), bench.params["classifier"], slice(0, 18)
@@ -97,8 +97,8 @@ def test_literal_is_the_sum_of_the_switches():
 
 @pytest.mark.full
 def test_each_switch_changes_training_by_itself():
-    usual = after_two_steps(rounds=4)
-    assert [name for name, value in AS_PUBLISHED.items() if after_two_steps(rounds=4, **{name: value}) == usual] == []
+    usual, changes = after_two_steps(rounds=4), AS_PUBLISHED | {"ramped_discriminator": False}
+    assert [name for name, value in changes.items() if after_two_steps(rounds=4, **{name: value}) == usual] == []
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -101,8 +101,9 @@ def test_a_digits_run_of_the_first_release_keeps_its_recipe(method):
     earlier |= {f"{name}.layer": "features" for name in ("pfan", "dann", "mstn")}
     earlier |= {"dann.domain_weight": 1.0, "pfan.domain_weight": 1.0, "pfan.alignment_weight": 1.0}
     earlier |= {"pfan.pretraining": 0.15, "pfan.rounds": 20, "pfan.fixed_labels": True, "pfan.round_mean": True}
+    earlier |= {"pfan.ramped_discriminator": False}
     expected = resolve(flatten(shipped_config("pfan_digits", earlier)), {})
-    new_keys = ".layer", ".shift", ".fixed_labels", ".round_mean"
+    new_keys = ".layer", ".shift", ".fixed_labels", ".round_mean", ".ramped_discriminator"
     stored = with_later_keys({name: value for name, value in expected.items() if not name.endswith(new_keys)})
     given = flatten(shipped_config("pfan_digits", {"method": method}))
     assert resolve(without_later_corrections(given, stored, 0), stored) == expected

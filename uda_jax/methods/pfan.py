@@ -42,7 +42,7 @@ class PfanSettings:
     round_mean: bool = False
     summed_alignment: bool = False
     selected_batches: bool = False
-    ramped_discriminator: bool = False
+    ramped_discriminator: bool = True
     bare_bottleneck: bool = False
     literal: bool = False  # Whether to follow the paper exactly, as if all the switches were on.
 

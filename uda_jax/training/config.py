@@ -137,6 +137,7 @@ CORRECTIONS = (
     _Correction({}, "method", "consensus", "auto"),
     _Correction({}, "pfan.fixed_labels", True, False),
     _Correction({}, "pfan.round_mean", True, False),
+    _Correction({}, "pfan.ramped_discriminator", False, True),
     _Correction(_DIGITS, "data.warp", 1.0, 0.0),
     _Correction(_DIGITS, "data.shift", 0, 2),
     _Correction(_DIGITS, "model.backbone", "lenet", "lenet_digits"),
