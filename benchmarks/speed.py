@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from all_methods import WARPED_DIGITS
 
 HERE = Path(__file__).resolve().parent
 OURS = "uda-jax"
@@ -199,7 +200,7 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
         "`import jax`": Whole([sys.executable, "-c", "import jax"]),
     }
     for method in ("scda", "pfan"):
-        flags = f"--config=pfan_digits --config.method={method}"
+        flags = f"{WARPED_DIGITS} --config.method={method}"
         found[f"{method}-on-digits"] = from_files(flags, data, "torch_digits.py", plain=method)
     batch = 32 if gpu else 2
     flags = f"--config=scda_office31 --config.train.batch_size={batch}"

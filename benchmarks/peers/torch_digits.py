@@ -1,4 +1,4 @@
-"""Runs `pfan_digits` on mnist→usps as a plain PyTorch loop, from reading the files to printing the accuracy.
+"""Runs the warped recipe on mnist→usps as a plain PyTorch loop, from reading the files to printing the accuracy.
 
 Arguments: `DATA STEPS scda|pfan`
 """
