@@ -19,8 +19,8 @@ from uda_jax.main import main
 
 full = pytest.mark.full
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-WITHOUT_LABELS = ["curves", "terms", "tsne", "predicted", "activations", "noise"]
-ALL = ["curves", "terms", "pseudo_labels", "tsne", "confusion", "classes", "predicted", "activations", "noise"]
+WITHOUT_LABELS = ["coverage", "curves", "terms", "tsne", "predicted", "activations", "noise"]
+ALL = [*WITHOUT_LABELS[:3], "pseudo_labels", "tsne", "confusion", "classes", *WITHOUT_LABELS[4:]]
 
 
 def figures_of(path):

@@ -26,12 +26,13 @@ def by_sinkhorn(cost, smoothing):
     return u.mean() + v.mean() - smoothing
 
 
+@pytest.mark.full
 def test_the_potentials_climb_to_the_transport_distance_that_sinkhorns_algorithm_finds():
-    still = {"etd__attention_rate": 0.0, "train__learning_rate": 0.01, "train__schedule": "constant"}
+    still = {"etd__attention_rate": 0.0, "train__learning_rate": 0.03, "train__schedule": "constant"}
     bench = Bench("etd", etd__smoothing=0.5, **still)
     params, expected = bench.params, by_sinkhorn(costs(bench), 0.5)
     found = []
-    for _ in range(150):
+    for _ in range(1000):
         found.append(bench.step()["potentials"])
         held = bench.state.params["etd"] | {"classifier": params["classifier"]}  # This keeps the costs as they were.
         bench.state = bench.state.replace(params={"etd": held})

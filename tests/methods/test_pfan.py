@@ -156,6 +156,7 @@ def test_only_the_literal_form_draws_its_batches_from_the_selection(make_config,
             drawn.update(np.asarray(call.replicated.indices)[: len(call.steps), 1].ravel().tolist())
 
     changes = {"pfan__literal": literal, "pfan__pretraining": 0.0, "pfan__threshold_growth": 2.0}
+    changes |= {"pfan__alignment_weight": 0.0}  # On these easy images, the alignment would get all of them selected.
     with before_each_call(record):
         train_and_evaluate(
             make_config(method="pfan", train__steps=40, model__freeze_backbone=True, **changes), tmp_path / "run"
