@@ -176,7 +176,8 @@ def test_every_round_is_logged_and_a_run_resumed_within_one_equals_an_unbroken_o
     assert [(line["step"], line.get("round")) for line in lines] == [(4, None), (7, 1), (12, 1), (14, 2), (20, 2)]
     assert lines[-1]["pfan/threshold"] == pytest.approx(expit(2.4) - 0.01)
     assert lines[-1]["pfan/selected_share"] == pytest.approx(state["method_state/pfan/selected"].mean())
-    assert lines[-1]["pfan/classes_covered"] == state["method_state/pfan/target/present"].sum() > 0
+    covered = set(state["method_state/pfan/pseudo_labels"][state["method_state/pfan/selected"]])
+    assert lines[-1]["pfan/classes_covered"] == len(covered) > 0
     assert "pseudo_label_accuracy" in lines[-1]
 
     (tmp_path / "run" / "result.json").unlink()

@@ -93,13 +93,14 @@ class Pfan(Classifier):
 
     def describe_round(self) -> RoundSummary:
         state = self.variables[STATE]
+        labels = jnp.where(state["selected"], state["pseudo_labels"], -1)
         figures = {
             "threshold": prototypes.threshold(state["round"], growth=self.settings.threshold_growth),
             "selected_share": jnp.mean(state["selected"]),
-            "classes_covered": jnp.sum(state["target"].present),
+            "classes_covered": jnp.isin(jnp.arange(self.sizes.num_classes), labels).sum(),
         }
         pool = state["selected"] if self._form.selected_batches else None
-        return RoundSummary(figures, jnp.where(state["selected"], state["pseudo_labels"], -1), pool)
+        return RoundSummary(figures, labels, pool)
 
     def loss(self, record: Record) -> dict[str, Term]:
         """Returns the terms of Eq. 12. Pseudo-labels are used only for the prototypes, never in a cross-entropy."""
