@@ -33,6 +33,10 @@ def run_first_release(launch, tmp_path):
         config = config.to_dict()
         del config["fixmatch"], config["train"]["checkpoint_minutes"], config["consensus"]["class_names"]
         del config["data"]["class_descriptions"], config["model"]["lora_rank"], config["shot"]
+        del config["etd"], config["dann"]["layer"], config["mstn"]["layer"]
+        later = {"decay", "layer", "fixed_labels", "round_mean", "summed_alignment", "selected_batches"}
+        later |= {"ramped_discriminator", "bare_bottleneck"}
+        config["pfan"] = {key: value for key, value in config["pfan"].items() if key not in later}
         config["data"] = {key: value for key, value in config["data"].items() if value}
         launch.one(config, workdir, PYTHONPATH=str(folder)).ends_with(0)
 
