@@ -4,13 +4,14 @@ import dataclasses
 
 from uda_jax import losses
 from uda_jax.fields import bounded, one_of
+from uda_jax.methods.adversarial import LAYERS
 from uda_jax.methods.base import Record, Regulariser, Term
 
 
 @dataclasses.dataclass(frozen=True)
 class CoralSettings:
     weight: float = bounded(10.0, at_least=0)
-    layer: str = one_of("features", ("features", "logits"))
+    layer: str = one_of("features", LAYERS)
 
 
 class Coral(Regulariser):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from uda_jax import losses
 from uda_jax.fields import bounded
+from uda_jax.losses.kernels import squared_distances
 from uda_jax.methods.base import Classifier, Phase, Record, Stage, Term
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import linear
@@ -69,7 +70,8 @@ class Etd(Classifier):
         source, target, smoothing = record.source, record.target, self.settings.smoothing
         u, v = self.potentials[0](source.features), self.potentials[1](target.features)
         attention = nn.sigmoid(self.attention[0](source.logits) @ self.attention[1](target.logits).T)
-        lengths = jnp.linalg.norm(jax.lax.stop_gradient(source.features[:, None] - target.features[None]), axis=-1)
+        rows = jax.lax.stop_gradient(jnp.concatenate([source.features, target.features]))
+        lengths = jnp.sqrt(squared_distances(rows, jnp.ones(len(rows), bool))[: len(u), len(u) :])
         exponents = (u[:, None] + v[None] - attention * lengths) / smoothing
         capped = jnp.minimum(exponents, _LARGEST_EXPONENT)
         return u.mean() + v.mean() - smoothing * jnp.mean(jnp.exp(capped) * (1 + exponents - capped))

@@ -69,7 +69,7 @@ class Pfan(Classifier):
 
     @property
     def _temperature(self) -> float:
-        return self.settings.temperature
+        return self._form.temperature
 
     def setup(self) -> None:
         self.bottleneck = Bottleneck(self.sizes.bottleneck, bare=self._form.bare_bottleneck)
@@ -83,8 +83,7 @@ class Pfan(Classifier):
         """Selects the easy target images for this round, and recomputes both domains' prototypes (Eq. 1 to 6)."""
         number, num_classes = outputs.round + 1, self.sizes.num_classes
         sources, targets = (
-            outputs_at(self.settings.layer, each, self._temperature).features
-            for each in (outputs.source, outputs.target)
+            outputs_at(self._form.layer, each, self._temperature).features for each in (outputs.source, outputs.target)
         )
         source = prototypes.initialise(sources, outputs.source_labels, num_classes)
         labels, selected = self._select(targets, source, number, stream="selection")
@@ -95,7 +94,7 @@ class Pfan(Classifier):
         state = self.variables[STATE]
         labels = jnp.where(state["selected"], state["pseudo_labels"], -1)
         figures = {
-            "threshold": prototypes.threshold(state["round"], growth=self.settings.threshold_growth),
+            "threshold": prototypes.threshold(state["round"], growth=self._form.threshold_growth),
             "selected_share": jnp.mean(state["selected"]),
             "classes_covered": jnp.isin(jnp.arange(self.sizes.num_classes), labels).sum(),
         }
@@ -104,7 +103,7 @@ class Pfan(Classifier):
 
     def loss(self, record: Record) -> dict[str, Term]:
         """Returns the terms of Eq. 12. Pseudo-labels are used only for the prototypes, never in a cross-entropy."""
-        form, record = self._form, at_layer(record, self.settings.layer)
+        form, record = self._form, at_layer(record, self._form.layer)
         if self.is_initializing():
             self._initialise_state(width=record.source.features.shape[-1])
         weight = ramp(jnp.maximum(record.progress - form.pretraining, 0) / (1 - form.pretraining))
@@ -147,11 +146,11 @@ class Pfan(Classifier):
         self, domain: str, features: jax.Array, labels: jax.Array, mask: jax.Array | None
     ) -> prototypes.Prototypes:
         """Returns the prototypes to align. Even if those are the batch's own, the kept ones move on, for labelling."""
-        decay = None if self._form.round_mean else self.settings.decay
+        decay = None if self._form.round_mean else self._form.decay
         updated = prototypes.update(self.get_variable(STATE, domain), features, labels, mask=mask, decay=decay)
         if not self.is_initializing():
             self._keep(**{domain: updated})
-        if self.settings.adaptive:
+        if self._form.adaptive:
             return updated
         return prototypes.initialise(features, labels, self.sizes.num_classes, mask=mask)
 

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# Batch norm has PyTorch's values, which the pretrained weights and the papers' recipes assume.
+MOMENTUM, EPSILON = 0.9, 1e-5
+
 
 class Encoding(NamedTuple):
     """A backbone's output."""
@@ -76,8 +79,7 @@ class NoBackbone(Backbone):
 
 
 def batch_norm(train: bool, **options: Any) -> nn.BatchNorm:
-    """Batch norm with PyTorch's momentum and epsilon, which the pretrained weights and the papers' recipes assume."""
-    return nn.BatchNorm(use_running_average=not train, momentum=0.9, epsilon=1e-5, **options)
+    return nn.BatchNorm(use_running_average=not train, momentum=MOMENTUM, epsilon=EPSILON, **options)
 
 
 class Bottleneck(nn.Module):

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, batch_norm, linear
+from uda_jax.models.layers import EPSILON, MOMENTUM, NO_ATTENTION, Attention, Backbone, Encoding, batch_norm, linear
 from uda_jax.models.lenet_convolutions import SIZE, convolve_and_pool, convolve_and_pool_on_cpu
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -109,7 +109,8 @@ class _BatchNormByDomain(nn.Module):
             variances = jnp.maximum(seconds / counts.clip(min=1) - jnp.square(means), 0)
             if not self.is_initializing():
                 for running, (source, target) in ((running_mean, means), (running_variance, variances)):
-                    running.value = 0.9 * running.value + 0.1 * jnp.where(counts[1] > 0, target, source)
+                    latest = jnp.where(counts[1] > 0, target, source)
+                    running.value = MOMENTUM * running.value + (1 - MOMENTUM) * latest
             mean, variance = (jnp.where(is_target[:, None], each[1:], each[:1]) for each in (means, variances))
-        factor = scale[None] * jax.lax.rsqrt(variance + 1e-5)
+        factor = scale[None] * jax.lax.rsqrt(variance + EPSILON)
         return (maps * factor[:, None, None] + (bias[None] - mean * factor)[:, None, None]).astype(maps.dtype)
