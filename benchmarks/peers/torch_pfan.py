@@ -3,7 +3,7 @@
     peer/bin/python benchmarks/peers/torch_pfan.py --data=data
 
 It shares no code with uda-jax, not even the reading of the files. The options stand for what the paper leaves open.
-`--method=source_only` and `--method=dann` are controls with the same network and recipe.
+`--method=dann` is a control with the same network and recipe.
 """
 
 import argparse
@@ -126,7 +126,7 @@ def train(options: argparse.Namespace) -> None:
             of_source, of_target = discriminator(2 * both.detach() - both).chunk(2)  # This reverses the gradient.
             loss += ramp * (functional.softplus(-of_source).mean() + functional.softplus(of_target).mean())
             if current:
-                loss += ramp * current.alignment(features, labels, target_features, rows)
+                loss += options.alignment_weight * ramp * current.alignment(features, labels, target_features, rows)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -138,7 +138,7 @@ def train(options: argparse.Namespace) -> None:
         step(0.0, torch.arange(0), None)
     print_accuracy("After the first stage")
     for number in range(1, options.rounds + 1):
-        title, current, pool = f"Round {number}", None, torch.arange(len(target) if options.method == "dann" else 0)
+        title, current, pool = f"Round {number}", None, torch.arange(len(target))
         if options.method == "pfan":
             current = Round(number, lenet.on_domain(source)[0], source_labels, lenet.on_domain(target)[0])
             pool = current.selected
@@ -152,9 +152,10 @@ def train(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--method", choices=("pfan", "dann", "source_only"), default="pfan")
+    parser.add_argument("--method", choices=("pfan", "dann"), default="pfan")
     parser.add_argument("--layer", choices=("hidden", "logits"), default="hidden", help="which is aligned")
     parser.add_argument("--batch-norm", action="store_true", help="add batch norm by domain, as MSTN's code does")
+    parser.add_argument("--alignment-weight", type=float, default=1.0, help="the final γ, which is 1 in the paper")
     parser.add_argument("--pretraining", type=int, default=1000, help="the steps of the first stage")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=400, help="the steps of each round")
