@@ -23,7 +23,7 @@ Labelled = tuple[torch.Tensor, torch.Tensor]
 
 def read_svhn(data: Path) -> Labelled:
     arrays = scipy.io.loadmat(data / "svhn-subset" / "train_32x32.mat")
-    grey = torch.from_numpy(np.einsum("hwcn,c->nhw", arrays["X"], np.float32([0.299, 0.587, 0.114])))
+    grey = torch.from_numpy(np.einsum("hwcn,c->nhw", arrays["X"], np.array([0.299, 0.587, 0.114], np.float32)))
     images = functional.interpolate(grey[:, None], 28, mode="bilinear", antialias=True)
     return standardised(images), torch.from_numpy(arrays["y"][:, 0] % 10).long()
 
