@@ -93,7 +93,7 @@ def test_after_it_a_run_asks_the_hub_for_nothing_and_prepares_nothing(flags, tmp
         return done.stderr.decode()
 
     with serving(Hub) as hub:
-        assert re.search(r"(?s)Downloading the weights.*Decoding.*Features", run("data"))
+        assert re.search(r"(?s)Downloading model.safetensors of some/weights.*Decoding.*Features", run("data"))
         assert requests
         requests.clear()
         assert not re.search("Downloading|Decoding|Features", run("train"))
