@@ -20,6 +20,8 @@ os.environ.update(GOOGLE_APPLICATION_CREDENTIALS=os.devnull + "/none", GOOGLE_AU
 os.environ.pop("UDA_JAX_LOCAL_CACHE", None)
 os.environ.pop("SLURM_STEP_NUM_TASKS", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Simulated devices call LAPACK at the same time. On a busy machine, OpenBLAS's threads then spin for many minutes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # A GPU's kernels are not bit-for-bit repeatable unless they are asked to be.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_deterministic_ops=true"
 if os.environ["JAX_PLATFORMS"] == "cpu":
