@@ -102,8 +102,17 @@ def no_network(monkeypatch, request):
 @pytest.fixture
 def bucket(monkeypatch, tmp_path):
     """The address of an empty bucket, on an emulator of Cloud Storage."""
+    from gcp_storage_emulator.handlers import objects
     from gcp_storage_emulator.server import create_server
 
+    def download_with_generation(request, response, storage, download=objects.download):
+        """Cloud Storage sends this header. Without it, TensorStore fails if it reads a manifest while saving."""
+        download(request, response, storage)
+        if response.status < 300:
+            found = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = found["generation"]
+
+    monkeypatch.setattr(objects, "download", download_with_generation)
     # The client asks for an object and a folder at once, and hangs up on whichever is slower.
     monkeypatch.setattr("socketserver.BaseServer.handle_error", lambda *arguments: None)
     monkeypatch.setattr("socketserver.TCPServer.request_queue_size", 256)  # TensorStore sends many requests at once.

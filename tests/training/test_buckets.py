@@ -17,6 +17,7 @@ import fsspec
 import jax
 import numpy as np
 import pytest
+import tensorstore
 from etils import epath
 from jax._src import compiler
 
@@ -35,6 +36,12 @@ from uda_jax.data import pixels
 from uda_jax.files import located
 from uda_jax.main import main
 from uda_jax.training import hardware, lock
+
+
+def test_the_emulator_gives_a_download_the_generation_of_its_upload(bucket):
+    store = tensorstore.KvStore.open(f"{bucket}/").result()
+    uploaded = store.write("manifest", b"first").result()
+    assert store.read("manifest").result().stamp.generation == uploaded.generation
 
 
 @pytest.mark.full
