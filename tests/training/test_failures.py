@@ -1,6 +1,8 @@
 """Runs that fail during training, and the warning about a GPU that JAX does not use."""
 
+import asyncio
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from tests.support import before_each_call, checkpoint_steps, read_checkpoint, r
 from uda_jax import InputError, TrainingError, train_and_evaluate
 from uda_jax.methods import Regulariser, Term, register
 from uda_jax.training import hardware
+from uda_jax.training.failed_writes import report_failed_writes_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,20 @@ def test_a_gpu_that_jax_does_not_use_gives_a_warning_before_any_work(
     with pytest.raises(InputError, match="does not exist"):
         train_and_evaluate(make_config(data__source=str(tmp_path / "nowhere")), tmp_path / "run")
     assert ("GPU that JAX is not using" in caplog.text and "cuda extra" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("in_orbax", "is_logged"), [(True, False), (False, True)])
+def test_an_error_that_no_task_retrieved_is_hidden_only_if_orbax_raised_it(caplog, tmp_path, in_orbax, is_logged):
+    async def fail():
+        (ocp.PyTreeCheckpointer().restore if in_orbax else open)(tmp_path / "absent")
+
+    async def abandon():
+        await asyncio.wait([asyncio.create_task(fail())])
+
+    report_failed_writes_once()
+    asyncio.run(abandon())
+    gc.collect()
+    assert ("Task exception was never retrieved" in caplog.text) == is_logged
 
 
 @pytest.mark.full
