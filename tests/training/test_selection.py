@@ -81,7 +81,7 @@ def test_all_validators_run_on_request_with_a_holdout_that_training_never_sees(f
     line = read_metrics(tmp_path / "run")[-1]
     assert {name for name in line if "validator" in name} == {f"validator/{name}" for name in VALIDATORS}
     assert result["selection"]["score"] == line["validator/dev"]
-    examples, (batches,) = made.call_args.args[1], calls.call_args.args
+    examples, (batches,) = made.call_args.args[2], calls.call_args.args
     assert sorted(examples.held_out_labels) == [0, 1, 2]
     trained_on, held_out = (
         {row.tobytes() for row in np.asarray(it)}
