@@ -78,6 +78,7 @@ def _isolated(monkeypatch, tmp_path):
     log = logging.getLogger("uda_jax")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+    logging.getLogger("asyncio").setLevel(logging.NOTSET)  # The command line silences it.
 
 
 @pytest.fixture(autouse=True)
