@@ -29,7 +29,7 @@ from uda_jax.feature_space.estimate import estimated_accuracy
 from uda_jax.feature_space.features import Features
 from uda_jax.feature_space.unknown import evidence_of, evidence_of_scores, unknown_probabilities
 from uda_jax.feature_space.vote import prepare
-from uda_jax.training import hardware
+from uda_jax.runtime.backend import keep_compiled_programs
 
 _ALL = "all"
 _COPIES = {"dinov2_small": 5, "siglip_base": 1}  # How many copies of each task a backbone contributes.
@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--keep-votes", action="store_true", help="fit only the other numbers, which is quicker")
     arguments = parser.parse_args()
-    hardware.keep_compiled_programs()
+    keep_compiled_programs()
     benches = [Bench(arguments.workdir, arguments.data, backbone) for backbone in _COPIES]
     closed = [case for bench in benches for case in closed_cases(bench, _COPIES[bench.backbone])]
     names = [*DATASETS, _ALL]

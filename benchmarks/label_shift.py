@@ -15,9 +15,10 @@ from all_methods import mean_and_spread
 from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate
-from uda_jax.training import hardware
-from uda_jax.training.config import resolve, to_settings
-from uda_jax.training.inputs import load_inputs
+from uda_jax.runtime.backend import keep_compiled_programs
+from uda_jax.settings.defaults import resolve
+from uda_jax.settings.keys import to_settings
+from uda_jax.tasks.inputs import load_inputs, load_task
 
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels.
 
@@ -31,8 +32,8 @@ def features(data: str, backbone: str, domain: str) -> Rows:
     given = {"data.dataset": "office31", "data.root": f"{data}/office31", "data.source": domain}
     given |= {"data.target": "webcam" if domain == "dslr" else "dslr", "model.backbone": backbone}
     settings = to_settings(resolve(given | {"model.freeze_backbone": True}, {}))
-    examples = load_inputs(settings, will_train=False).examples(settings)
-    return examples.source[:], examples.source_labels
+    source = load_task(load_inputs(settings, will_train=False)).source
+    return source.rows[:], source.labels
 
 
 def drawn(case: str, source: Rows, target: Rows, seed: int) -> tuple[Rows, Rows]:
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--cases", nargs="+", default=[case for case, _ in CASES])
     arguments = parser.parse_args()
-    hardware.keep_compiled_programs()
+    keep_compiled_programs()
     domains = {name: features(arguments.data, arguments.backbone, name) for name in ("amazon", "dslr", "webcam")}
 
     print("| | | " + " | ".join(f"`{method}`" for method in arguments.methods) + " |")

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from uda_jax.commands.compile import AbstractRun, absent_devices, abstract_run, programs
-from uda_jax.config_files import load_config
+from uda_jax.cli.compile import AbstractRun, absent_devices, abstract_run, programs
 from uda_jax.models.backbones import BACKBONES, variable_shapes
-from uda_jax.training import hardware
-from uda_jax.training.config import settings_of
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.defaults import settings_of
+from uda_jax.training.precision import computing
 
 
 def bare_backbone(run: AbstractRun) -> Any:
@@ -40,7 +40,7 @@ def main() -> None:
     devices, memory = absent_devices(arguments.devices)
     for name in arguments.configs:
         settings = settings_of(load_config(name, {"train.precision": "bfloat16"}))
-        with hardware.computing(settings):
+        with computing(settings):
             run = abstract_run(settings, devices, memory)
             _, step = next(programs(run))
             whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(run)))

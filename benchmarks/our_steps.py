@@ -13,13 +13,14 @@ import numpy as np
 from stopwatch import Stretch, serve
 
 from uda_jax import losses
-from uda_jax.commands.timing import NUM_CLASSES, bare_backbone_steps, training_steps
-from uda_jax.config_files import load_config
-from uda_jax.data.rows import ROWS_FILE, StoredRows, stored_rows
+from uda_jax.cli.timing import NUM_CLASSES, bare_backbone_steps, training_steps
+from uda_jax.data.rows import ROWS_FILE, Rows, stored_rows
 from uda_jax.models.backbones import initial_variables
-from uda_jax.training.config import Settings, settings_of
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.defaults import settings_of
+from uda_jax.settings.sections import Settings
+from uda_jax.tasks.features import feature_extractor
 from uda_jax.training.data_loader import DataLoader, TrainingData
-from uda_jax.training.features import feature_extractor
 from uda_jax.training.sharding import Parallelism
 
 _random = np.random.default_rng(0)
@@ -36,7 +37,7 @@ def one_device() -> Parallelism:
     return Parallelism(tuple(jax.devices()[:1]))
 
 
-def pixels_on_disk(count: int) -> StoredRows:
+def pixels_on_disk(count: int) -> Rows:
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
     np.save(Path(folder.name, ROWS_FILE), _random.integers(0, 256, (count, 256, 256, 3), np.uint8))

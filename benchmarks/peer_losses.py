@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from all_methods import OFFICE31
 
-from uda_jax.config_files import load_config
 from uda_jax.evaluation.scores import positions
-from uda_jax.training.config import settings_of
-from uda_jax.training.inputs import load_inputs
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.defaults import settings_of
+from uda_jax.tasks.inputs import load_inputs, load_task
 
 METHODS = ("source_only", "both_domains", "ddc", "coral", "bsp", "adda")
 
@@ -27,9 +27,9 @@ def save_features(path: Path, data: str, task: str) -> None:
     config = load_config("scda_office31", flags | {"model.freeze_backbone": "True"})
     settings = settings_of(config)
     inputs = load_inputs(settings, will_train=False)
-    examples, domains = inputs.examples(settings), inputs.domains
+    loaded, domains = load_task(inputs), inputs.domains
     answers = positions(domains.target.labels, domains.classes)
-    np.savez(path, examples.source[:], examples.source_labels, examples.target[:], answers)
+    np.savez(path, loaded.source.rows[:], loaded.source.labels, loaded.target[:], answers)
 
 
 def main() -> None:

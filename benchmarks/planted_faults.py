@@ -31,13 +31,13 @@ FAULTS = {
     ),
     "APA is zeroed": Fault("methods/pfan.py", "Term(alignment, ", "Term(0 * alignment, ", "pfan_adapts"),
     "A target label reaches the step": Fault(
-        "training/inputs.py",
+        "tasks/inputs.py",
         'rows("target", domains.target)',
         'rows("target", domains.target).selection(positions(domains.target.labels, domains.classes).argsort())',
         "target_labels",
     ),
     "A resumed run forgets its momentum": Fault(
-        "training/checkpoints.py",
+        "runtime/checkpoints.py",
         "        return state, selected and",
         "        return state.replace(opt_state=jax.tree.map(lambda it: 0 * it, state.opt_state)), selected and",
         "resumed",

@@ -15,10 +15,12 @@ from real_shifts import OFFICE, left_out, name_of, take_own_cores
 from uda_jax.configs import custom
 
 from uda_jax import train_and_evaluate
+from uda_jax.data.task import Task
 from uda_jax.evaluation.analysis import Analysis
-from uda_jax.training import hardware
-from uda_jax.training.config import settings_of
-from uda_jax.training.inputs import Inputs, load_inputs
+from uda_jax.runtime.backend import keep_compiled_programs
+from uda_jax.settings.defaults import settings_of
+from uda_jax.tasks.inputs import Inputs, load_inputs, load_task
+from uda_jax.training.precision import computing
 
 
 class Rows(NamedTuple):
@@ -55,12 +57,12 @@ class Bench(NamedTuple):
         if not path.exists():
             config = custom.get_config()
             config.data.source, config.data.target, config.model.backbone = folder, other, self.backbone
-            with hardware.computing(settings := settings_of(config)):
+            with computing(settings := settings_of(config)):
                 inputs = load_inputs(settings, will_train=False)
-                examples = inputs.examples(settings)
+                loaded = load_task(inputs)
             path.parent.mkdir(parents=True, exist_ok=True)
-            texts = np.zeros(0) if examples.class_texts is None else examples.class_texts
-            np.savez(path, x=examples.source[:], y=examples.source_labels, classes=inputs.domains.classes, texts=texts)
+            texts = np.zeros(0) if loaded.class_texts is None else loaded.class_texts
+            np.savez(path, x=loaded.source.rows[:], y=loaded.source.labels, classes=inputs.domains.classes, texts=texts)
         file = np.load(path)
         return Rows(file["x"], file["classes"][file["y"]], dict(zip(file["classes"], file["texts"], strict=False)))
 
@@ -101,7 +103,7 @@ def in_parallel(function: Callable[..., Any], cases: list[tuple[Any, ...]], jobs
 def _each(function: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[Any]:
     import jax
 
-    hardware.keep_compiled_programs()
+    keep_compiled_programs()
     logging.getLogger("uda_jax").setLevel(logging.ERROR)
     jax.clear_caches()
     results = []
@@ -113,9 +115,8 @@ def _each(function: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[An
 
 def _with_texts(texts: dict[str, np.ndarray]) -> Any:
     """A file of features has no class names' embeddings, so this adds those that a run on the images would have."""
-    examples = Inputs.examples
 
-    def with_texts(inputs: Inputs, settings: Any) -> Any:
-        return examples(inputs, settings)._replace(class_texts=np.stack([texts[it] for it in inputs.domains.classes]))
+    def with_texts(inputs: Inputs) -> Task:
+        return load_task(inputs)._replace(class_texts=np.stack([texts[name] for name in inputs.domains.classes]))
 
-    return mock.patch.object(Inputs, "examples", with_texts) if texts else contextlib.nullcontext()
+    return mock.patch("uda_jax.run.load_task", with_texts) if texts else contextlib.nullcontext()

@@ -17,8 +17,8 @@ from shift_features import Bench, Rows
 from shift_tables import Figures, Tables, measure
 
 import uda_jax
-from uda_jax.commands.adapt import adaptation_config
-from uda_jax.evaluation.model_file import read_model, write_model
+from uda_jax.cli.adapt import adaptation_config
+from uda_jax.inference.model_file import model_bytes, read_model
 
 THEN = {"amazon:webcam": "amazon:dslr", "dslr:amazon": "dslr:webcam", "photo:cartoon": "photo:sketch"}
 
@@ -57,7 +57,7 @@ def without_statistics(bench: Bench, task: str, seed: int) -> Figures:
     start = trained(bench, task, source, seed)
     bare = Path(shutil.copytree(start, start.with_name(f"bare-{start.name}"), dirs_exist_ok=True))
     model = dataclasses.replace(read_model(start), head=None, statistics=None, class_texts=None)
-    write_model(bare, model, model)
+    (bare / "model.safetensors").write_bytes(model_bytes(model, model))
     after = adapted(bare, f"free-bare-{name_of(task)}", target, seed)
     return {"Before": accuracy(start, target), "`auto`": accuracy(after, target)}
 

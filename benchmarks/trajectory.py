@@ -20,10 +20,11 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from uda_jax import create_train_state, make_train_step
-from uda_jax.config_files import load_config
 from uda_jax.evaluation.scores import positions
-from uda_jax.training.config import Settings, settings_of
-from uda_jax.training.inputs import Inputs, load_inputs
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.defaults import settings_of
+from uda_jax.settings.sections import Settings
+from uda_jax.tasks.inputs import Inputs, load_inputs
 from uda_jax.training.state import TrainState
 
 Arrays = dict[str, np.ndarray]  # Named and laid out as in PyTorch.

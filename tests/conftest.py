@@ -30,14 +30,18 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it no longer has.
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+import shutil
+
 import jax
 import pytest
 
 from tests import processes, support
-from uda_jax import buckets
 from uda_jax.data.benchmarks import download
 from uda_jax.methods import own
-from uda_jax.training import lock, sharding
+from uda_jax.run import train_and_evaluate
+from uda_jax.runtime import lease
+from uda_jax.storage import buckets
+from uda_jax.training import sharding
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -127,8 +131,8 @@ def bucket(monkeypatch, tmp_path):
 
 @pytest.fixture
 def quick_leases(monkeypatch):
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.05)
-    monkeypatch.setattr(lock, "EXPIRY_SECONDS", 1.5)
+    monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.5)
 
 
 @pytest.fixture
@@ -171,3 +175,34 @@ def full_precision():
     """Accelerators otherwise round the operands of a matrix product."""
     with jax.default_matmul_precision("highest"):
         yield
+
+
+@pytest.fixture(scope="session")
+def _finished(tmp_path_factory):
+    root = tmp_path_factory.mktemp("finished")
+    source, target = (
+        support.write_class_folders(root / name, per_class=13, seed=seed, classes=support.AWKWARD_CLASSES)
+        for seed, name in enumerate(["source", "target"])
+    )
+    recipe = {"train__steps": 30, "train__eval_every": 10, "train__log_every": 5, "train__baseline": True}
+    config = support.tiny_config(source, target, method="pfan", model__freeze_backbone=True, **recipe)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UDA_JAX_CACHE", str(root / "cache"))
+        patch.setattr(sharding, "_all_devices", lambda: jax.devices()[:1])
+        train_and_evaluate(config, root / "run")
+    target.rename(root / "photos")
+    for folder in ("source", "cache", "run/checkpoints"):
+        shutil.rmtree(root / folder)
+    return root
+
+
+@pytest.fixture
+def moved(_finished, tmp_path, monkeypatch):
+    """A finished run with a frozen backbone and a baseline, whose source and cache have been deleted.
+
+    Its target images have been moved to `./photos`.
+    """
+    for name in ("run", "photos"):
+        shutil.copytree(_finished / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "run"

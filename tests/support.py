@@ -23,9 +23,9 @@ from tensorboardX.proto.event_pb2 import Event
 from uda_jax.configs import base_config, custom
 
 import uda_jax
-from uda_jax.data.datasets import locate_domains
 from uda_jax.data.settings import DataSettings
-from uda_jax.training import train
+from uda_jax.tasks.domains import locate_domains
+from uda_jax.training import loop
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SHARED_DATA = REPOSITORY.parent / "shared" / "data"
@@ -113,7 +113,7 @@ def download(address, folder):
 @contextlib.contextmanager
 def before_each_call(action):
     """Calls `action(batches)` whenever a run is about to start some steps."""
-    compile_train_steps = train.compile_train_steps
+    compile_train_steps = loop.compile_train_steps
 
     def compile_and_watch(*arguments):
         train_steps = compile_train_steps(*arguments)
@@ -124,7 +124,7 @@ def before_each_call(action):
 
         return watched
 
-    with mock.patch.object(train, "compile_train_steps", compile_and_watch):
+    with mock.patch.object(loop, "compile_train_steps", compile_and_watch):
         yield
 
 

@@ -10,10 +10,10 @@ from uda_jax.configs import base_config
 
 from tests.support import METHOD_NAMES, REPOSITORY
 from uda_jax import create_train_state, make_train_step
-from uda_jax.config_files import load_config
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.keys import flatten
 from uda_jax.sweeps.definition import load_sweep
 from uda_jax.sweeps.runs import make_plan
-from uda_jax.training.config import flatten
 
 PAGES = {path.name: path.read_text() for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
 

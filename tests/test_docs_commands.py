@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from tests.support import REPOSITORY, write_class_folders
-from uda_jax.config_files import load_config
-from uda_jax.flags import parse
+from uda_jax.cli.flags import parse
 from uda_jax.main import main
-from uda_jax.training.config import flatten, resolve
+from uda_jax.settings.config_files import load_config
+from uda_jax.settings.defaults import resolve
+from uda_jax.settings.keys import flatten
 
 SHRUNK = ["--config.model.backbone=small_cnn", "--config.data.image_size=16", "--config.train.steps=4"]
 SHRUNK += ["--config.train.report=False"]

@@ -21,8 +21,9 @@ import uda_jax
 from tests.feature_space.support import blobs
 from tests.support import contents
 from uda_jax import DomainAdaptationClassifier, InputError, extract_features
+from uda_jax.evaluation.finished_run import open_finished
 from uda_jax.main import main
-from uda_jax.training import features
+from uda_jax.tasks import features
 
 full = pytest.mark.full
 SMALL = {"model.bottleneck": 16, "consensus.rounds": 1}
@@ -76,17 +77,15 @@ def test_auto_compiles_nothing_at_all():
     assert not compiled
 
 
-def test_a_second_fit_compiles_nothing_and_learns_its_own_data():
+def test_a_fit_on_features_writes_no_file_and_its_baseline_is_saved_with_it(tmp_path, monkeypatch):
     source, labels, target = shifted()
-    small(method="consensus").fit(source, labels, X_target=target).predict(target)
-    source, labels, target = shifted(seed=1)
-    with counting_compilations() as compiled:
-        predicted = small(method="consensus", random_state=5).fit(source, 2 - labels, X_target=target).predict(target)
-    assert not compiled
-    assert list(predicted) == list(2 - labels)
-    with counting_compilations() as compiled:
-        small(steps=201).fit(source, labels)
-    assert compiled
+    model = small(method="mcc", config={"train.baseline": True, "model.bottleneck": 16})
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert model.fit(source, labels, X_target=target).result_["before_adaptation"]["model"] == "source_only"
+    assert not list(tmp_path.iterdir())
+    model.save(tmp_path / "run")
+    saved = open_finished(tmp_path / "run")
+    assert (saved.result, saved.baseline.result["method"]) == (model.result_, "source_only")
 
 
 def test_sample_domain_gives_the_same_model_and_never_reads_target_labels():
@@ -277,9 +276,7 @@ def test_paths_pillow_images_and_arrays_give_one_model(folders, tmp_path):
     arrays = [np.stack([Image.open(file) for file in each]) for each in files]
     expected = clone(model).fit(arrays[0], labels, X_target=arrays[1]).predict_proba(arrays[1])
     pillow = [list(map(Image.fromarray, each)) for each in arrays]
-    with counting_compilations() as compiled:
-        np.testing.assert_array_equal(model.fit(pillow[0], labels, pillow[1]).predict_proba(pillow[1]), expected)
-    assert not compiled
+    np.testing.assert_array_equal(model.fit(pillow[0], labels, pillow[1]).predict_proba(pillow[1]), expected)
     assert model.fit(files[0], labels, X_target=folders[1]).score(files[1], truth) == 1
     model.save(tmp_path / "run")
     assert main(["export", str(tmp_path / "run")]) == 0

@@ -8,19 +8,25 @@ import pytest
 
 from tests.support import REPOSITORY
 
-# Every package must be listed. Any package may import the single modules directly in `uda_jax`, except `main`.
-MAY_IMPORT = {
-    "losses": set(),
-    "models": set(),
-    "feature_space": set(),
-    "data": {"datasets"},  # The trainer reads the benchmarks through their builders,
-    "datasets": {"data"},  # and the builders find the benchmarks' files with the trainer's code.
-    "methods": {"feature_space", "losses", "models"},
-    "evaluation": {"data", "feature_space", "losses", "methods", "models"},
-    "sweeps": {"data", "evaluation", "methods", "training"},
-    "training": {"data", "evaluation", "feature_space", "losses", "methods", "models"},
-}
-MAY_IMPORT_ANYTHING = {"commands"}
+# Each module or package may import only those on later lines.
+LAYERS = [
+    {"main"},
+    {"cli"},
+    {"sweeps", "estimator"},
+    {"run"},
+    {"runtime", "report"},
+    {"results"},
+    {"tasks"},
+    {"inference", "datasets"},
+    {"training"},
+    {"settings"},
+    {"evaluation"},
+    {"methods", "migrations"},
+    {"data", "feature_space", "models", "prototypes", "validators"},
+    {"losses", "storage"},
+    {"fields", "imagenet", "progress"},
+    {"errors"},
+]
 
 
 def imported_names(node, package):
@@ -48,25 +54,16 @@ def import_graph(root=REPOSITORY):
     return graph
 
 
-def packages():
-    return {path.parent.name for path in (REPOSITORY / "uda_jax").glob("*/__init__.py")}
-
-
 def package_of(module):
     return module.removeprefix("uda_jax.").partition(".")[0]
 
 
-def test_every_package_has_a_rule():
-    assert set(MAY_IMPORT) == packages() - MAY_IMPORT_ANYTHING
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    forbidden = (packages() | {"main"}) - MAY_IMPORT[package] - {package}
-    inside = [module for module in import_graph() if package_of(module) == package]
-    imports = [(module, other) for module in inside for other in import_graph()[module]]
-    assert imports
-    assert not [(module, other) for module, other in imports if package_of(other) in forbidden]
+def test_imports_point_one_way():
+    depth = {name: number for number, names in enumerate(LAYERS) for name in names}
+    graph = {module: others - {"uda_jax"} for module, others in import_graph().items() if module != "uda_jax"}
+    assert set(depth) == set(map(package_of, graph))
+    pairs = {(package_of(module), package_of(other)) for module, others in graph.items() for other in others}
+    assert not [(first, second) for first, second in pairs if first != second and depth[first] >= depth[second]]
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -13,12 +13,12 @@ from uda_jax.errors import InputError, Preempted, TrainingError
 if TYPE_CHECKING:
     from uda_jax import feature_space, losses, prototypes, validators
     from uda_jax.estimator import DomainAdaptationClassifier
-    from uda_jax.evaluation.model import Model, load
-    from uda_jax.evaluation.predictions import Predictions
+    from uda_jax.inference.model import Model, load
+    from uda_jax.inference.predictions import Predictions
     from uda_jax.losses.reversal import reverse_gradient
-    from uda_jax.training.extraction import extract_features
+    from uda_jax.run import train_and_evaluate
+    from uda_jax.tasks.extraction import extract_features
     from uda_jax.training.own_loop import create_train_state, make_train_step
-    from uda_jax.training.train import train_and_evaluate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,12 +43,12 @@ __all__ = [
 # These are imported on first use, so that the losses need only JAX, and `--help` does not even need that.
 _MODULE_OF = {
     "DomainAdaptationClassifier": "uda_jax.estimator",
-    "extract_features": "uda_jax.training.extraction",
-    "Model": "uda_jax.evaluation.model",
-    "load": "uda_jax.evaluation.model",
-    "Predictions": "uda_jax.evaluation.predictions",
+    "extract_features": "uda_jax.tasks.extraction",
+    "Model": "uda_jax.inference.model",
+    "load": "uda_jax.inference.model",
+    "Predictions": "uda_jax.inference.predictions",
     "reverse_gradient": "uda_jax.losses.reversal",
-    "train_and_evaluate": "uda_jax.training.train",
+    "train_and_evaluate": "uda_jax.run",
     "create_train_state": "uda_jax.training.own_loop",
     "make_train_step": "uda_jax.training.own_loop",
 }

@@ -1,13 +1,11 @@
-"""The scikit-learn interface. A `fit` is an ordinary run, in a workdir that is removed afterwards."""
+"""The scikit-learn interface. A `fit` takes the steps of a run, on arrays and without a workdir."""
 
 import dataclasses
 import functools
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -16,10 +14,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
-from uda_jax.buckets import failures_as_os_errors
 from uda_jax.configs import custom
 from uda_jax.data.array_files import from_one_hot
 from uda_jax.data.domain import UNKNOWN, Domain, Domains
+from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.data.feature_columns import column_names, features_in_frame
 from uda_jax.data.feature_files import FeatureFile, as_domain
 from uda_jax.data.given import are_images, list_given
@@ -28,23 +26,45 @@ from uda_jax.data.listing import unreadable
 from uda_jax.data.pixels import prepare
 from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.errors import InputError
-from uda_jax.evaluation.analysis import Analysis
-from uda_jax.evaluation.model import Model, load
-from uda_jax.evaluation.predictions import Predictions
 from uda_jax.evaluation.summary import lines_of
-from uda_jax.files import atomically, children, output_folder
+from uda_jax.inference.model import Model
+from uda_jax.inference.predictions import Predictions
 from uda_jax.methods.registry import BASELINE, METHODS, compose
-from uda_jax.outputs import RECORD
-from uda_jax.programs import reusing_programs
 from uda_jax.progress import bars_shown
-from uda_jax.training.config import by_dotted_key, flatten
-from uda_jax.training.train import train_on
+from uda_jax.results.calibration import calibrate, outputs_of
+from uda_jax.results.products import Products, products_of
+from uda_jax.results.result import compared_with_baseline
+from uda_jax.run import complete_with_report
+from uda_jax.runtime.backend import check_backend
+from uda_jax.runtime.baseline import baseline_values
+from uda_jax.runtime.log import as_lines
+from uda_jax.runtime.workdir import Workdir
+from uda_jax.settings.defaults import resolve
+from uda_jax.settings.keys import by_dotted_key, custom_optimiser, flatten, to_settings
+from uda_jax.settings.sections import Settings
+from uda_jax.storage.buckets import failures_as_os_errors
+from uda_jax.storage.files import children, output_folder, write_file
+from uda_jax.tasks.backbone_weights import load_backbone
+from uda_jax.tasks.checks import check_settings
+from uda_jax.tasks.inputs import Inputs, describe_run, load_task
+from uda_jax.tasks.ranking import with_best_backbone
+from uda_jax.tasks.transform import transform
+from uda_jax.tasks.warm_start import load_earlier_model
+from uda_jax.training.hooks import Hooks
+from uda_jax.training.loop import fit
+from uda_jax.training.precision import computing
+from uda_jax.training.time_on_cpu import announce_time_on_cpu
 
-# The report is written only on request, and nothing resumes a fit.
-_DEFAULTS = {"train.report": False, "train.checkpoint_every": 0, "train.checkpoint_minutes": 0}
+_DEFAULTS = {"train.report": False, "train.checkpoint_every": 0}  # `save` writes a report only on request.
 _FROM_ARGUMENTS = ("data.source", "data.target", "data.target_test")
 _NO_LABEL = -1  # As in skada and in scikit-learn's semi-supervised estimators.
 _FOR_SKADA = {"sample_domain": True, "allow_source": True}
+
+
+class _Run(NamedTuple):
+    products: Products
+    fingerprints: dict[str, str]
+    records: list[dict[str, float]]
 
 
 class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixin, TransformerMixin, BaseEstimator):
@@ -126,12 +146,21 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         config = self._full_config(has_target=target is not None)
         predicted_classes = _with_unknown(classes) if config["data.unknown_classes"] else classes
         names = [str(it) for it in classes.tolist()]
-        locate = functools.partial(_locate, source, [names[label] for label in labels], target, names, self._columns)
-        with tempfile.TemporaryDirectory(prefix="uda-jax-") as folder, reusing_programs(), bars_shown(self.verbose):
-            self.result_ = train_on(config, folder, locate)
-            self._files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if _is_kept(path)}
-            self._model: Model | None = load(folder)
-            self._n_features_out = Analysis.read(Path(folder)).target_features.shape[1]
+        data = functools.partial(_domains, source, [names[label] for label in labels], target, names, self._columns)
+        check_backend()
+        with failures_as_os_errors(), claims_released_afterwards(), bars_shown(self.verbose):
+            optimiser = custom_optimiser(config)
+            values = resolve(with_best_backbone(flatten(config), optimiser, lambda first: data(first.data)), {})
+            self._runs = {"": (run := _fitted(to_settings(values, optimiser), data))}
+            self.result_ = run.products.result
+            if values["train.baseline"] and values["method"] != BASELINE:
+                self._runs[BASELINE] = _fitted(to_settings(resolve(baseline_values(values), {}), optimiser), data)
+                before = self._runs[BASELINE].products
+                self.result_ |= compared_with_baseline(
+                    self.result_, run.products.analysis, before.result, before.analysis
+                )
+        self._model: Model | None = None
+        self._n_features_out = run.products.analysis.target_features.shape[1]
         self._order = np.argsort(predicted_classes)  # The model has the column for unknown images last.
         self.classes_ = predicted_classes[self._order]
         self.estimated_accuracy_ = (self.result_["estimated_accuracy"] or {"value": np.nan})["value"]
@@ -168,10 +197,13 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         with failures_as_os_errors():
             if (path := output_folder("folder", folder)).exists() and children(path):
                 raise InputError(f"{path} is not empty. Save to a new folder.")
-            # A run counts as finished once it has its result.
-            for name in sorted(self._files, key=lambda name: name == "result.json"):
-                with atomically(path / name) as scratch:
-                    scratch.write_bytes(self._files[name])
+            for name, run in reversed(self._runs.items()):
+                workdir = Workdir(path / name if name else path)
+                workdir.write_config(run.products.model.config, run.fingerprints)
+                write_file(workdir.folder / "metrics.jsonl", as_lines(run.records).encode())
+                workdir.write_products(run.products)
+            if self._runs[""].products.model.config["train.report"]:
+                complete_with_report(str(path))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -179,7 +211,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        """A compiled model cannot be pickled, so it is loaded again from the run's files."""
+        """A compiled model cannot be pickled, so it is made again from its weights."""
         state = super().__getstate__()
         return state | {"_model": None} if "_model" in state else state
 
@@ -187,10 +219,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         check_is_fitted(self, "result_")
         inputs = self._checked(X, "X")
         if self._model is None:
-            with tempfile.TemporaryDirectory(prefix="uda-jax-") as folder, reusing_programs():
-                self.save(folder)
-                model = load(folder)
-            self._model = model
+            self._model = Model(self._runs[""].products.model)
         return self._model.predict(inputs)
 
     def _checked(self, inputs: Any, name: str, *, reset: bool = False) -> Any:
@@ -225,6 +254,19 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         parts = compose(flatten(config)["method"], frozen_backbone=False)
         # Class names need no target. Every other method does.
         return config | {"data.target": "X"} | ({} if "texts" in METHODS[parts[0]].needs else {"method": BASELINE})
+
+
+def _fitted(settings: Settings, data: Callable[[DataSettings], Domains]) -> _Run:
+    with computing(settings):
+        check_settings(settings, earlier := load_earlier_model(settings))
+        announce_time_on_cpu(settings)
+        backbone = load_backbone(settings, earlier)
+        inputs = Inputs.of(settings, data(settings.data), backbone, earlier)
+        describe_run(settings, inputs.domains)
+        task, training_task = transform(inputs, load_task(inputs))
+        fitted = fit(settings, training_task, hooks := Hooks())
+        calibration = calibrate(inputs, task, outputs_of(settings, task, fitted))
+        return _Run(products_of(inputs, task, calibration, hooks.records), inputs.fingerprints, hooks.records)
 
 
 def _as_labels(y: Any) -> np.ndarray:
@@ -281,30 +323,23 @@ def _with_unknown(classes: np.ndarray) -> np.ndarray:
     return np.array([*classes.tolist(), label], dtype=object if classes.dtype.kind == "O" else None)
 
 
-def _locate(
-    source: Any, labels: list[Any], target: Any, classes: Sequence[str], columns: Sequence[str], settings: DataSettings
-) -> Callable[[], Domains]:
-    """Takes the place of `locate_domains`. Without a target, the source serves as one."""
+def _domains(
+    source: Any, labels: list[str], target: Any, classes: Sequence[str], columns: Sequence[str], settings: DataSettings
+) -> Domains:
+    """Without a target, the source serves as one."""
     with_labelled = locate_labelled(settings)
 
-    def domain(name: str, inputs: Any, labels: list[Any] | None) -> Domain:
+    def domain(name: str, inputs: Any, labels: Sequence[str | None]) -> Domain:
         if not settings.has_images:
             paths = [str(row) for row in range(len(inputs))]
-            return as_domain(FeatureFile(name, inputs, paths, labels or [None] * len(inputs)))
+            return as_domain(FeatureFile(name, inputs, paths, list(labels) or [None] * len(inputs)))
         listing = list_given(name, inputs, settings)
         (prepared,) = prepare([listing.labelled(labels or listing.labels)], settings)
         if prepared.unreadable and not settings.skip_unreadable:
             raise unreadable(prepared.unreadable)
         return prepared
 
-    def finish() -> Domains:
-        labelled = domain("X", source, labels)
-        unlabelled = dataclasses.replace(labelled, labels=[None] * len(labelled.paths))
-        unlabelled = unlabelled if target is None else domain("X_target", target, None)
-        return with_labelled(Domains([labelled], unlabelled, None, classes, settings.unknown_classes, columns=columns))
-
-    return finish
-
-
-def _is_kept(path: Path) -> bool:
-    return path.is_file() and (path.name == RECORD or not path.name.startswith("."))
+    labelled = domain("X", source, labels)
+    unlabelled = dataclasses.replace(labelled, labels=[None] * len(labelled.paths))
+    unlabelled = unlabelled if target is None else domain("X_target", target, ())
+    return with_labelled(Domains([labelled], unlabelled, None, classes, settings.unknown_classes, columns=columns))

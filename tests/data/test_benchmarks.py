@@ -15,9 +15,9 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError
-from uda_jax.data.datasets import domains_of
 from uda_jax.data.settings import DATASETS
 from uda_jax.datasets import Office31
+from uda_jax.tasks.domains import domains_of
 
 pytestmark = pytest.mark.usefixtures("no_network")
 
@@ -193,3 +193,24 @@ def test_the_quickstarts_domains_split_scikit_learns_digits():
     assert not np.ptp(plain.pixels[:], axis=-1).any()
     assert np.ptp(tinted.pixels[:], axis=-1).mean() > 20
     assert set(tinted.paths) == {f"tinted/train/{index}" for index in range(898)}
+
+
+def test_a_large_split_is_read_from_its_records_and_a_damaged_image_is_still_found_first(
+    stand_in, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Office31, "IMAGES_PER_SHARD", 4)
+    (stand_in / "Webcam" / "red" / "cut.jpg").write_bytes(min(stand_in.glob("Webcam/red/*")).read_bytes()[:300])
+    decoded_once = office31(stand_in, skip_unreadable=True)
+    monkeypatch.setattr("uda_jax.tasks.benchmarks.MOST_DECODED_BYTES", 0)
+    with pytest.raises(InputError, match=r"Cannot read 1 of the images:\n.*cut.jpg"):
+        office31(stand_in)
+    from_records = office31(stand_in, skip_unreadable=True)
+    for role, domain in from_records.by_role.items():
+        assert [entry.parent.name for entry in domain.pixels.entries] == ["tfds"]
+        assert_same_images_and_labels(domain, decoded_once.by_role[role])
+    np.testing.assert_array_equal(from_records.source.pixels[[8, 0, 8]], decoded_once.source.pixels[[8, 0, 8]])
+
+    for shard in from_records.source.pixels.entries[0].rglob("*.array_record-*"):
+        shard.write_bytes(shard.read_bytes()[:100])
+    with pytest.raises(InputError, match="is damaged"):
+        office31(stand_in, skip_unreadable=True).source.pixels[:]

@@ -26,8 +26,8 @@ from tests.support import (
 )
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.data.benchmarks.digits import DATASETS, split_files
-from uda_jax.data.benchmarks.load import SAMPLE_SIZES, load_digits
 from uda_jax.datasets import Digits
+from uda_jax.tasks.benchmarks import SAMPLE_SIZES, load_digits
 
 SIZES = {"train": 30, "test": 11}
 

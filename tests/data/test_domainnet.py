@@ -122,8 +122,8 @@ def test_a_class_that_the_sources_train_list_lacks_is_still_a_class(site, caplog
 
 
 def test_too_small_a_disk_is_refused_before_any_download_with_the_official_sizes(monkeypatch, caplog, no_network):
-    monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=20e9))
-    with caplog.at_level("INFO", "uda_jax"), pytest.raises(InputError, match=r"needs 27.6 GB more .* 20.0 GB is free"):
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda folder: types.SimpleNamespace(free=5e9))
+    with caplog.at_level("INFO", "uda_jax"), pytest.raises(InputError, match=r"needs 7.4 GB more .* 5.0 GB is free"):
         domainnet("clipart", image_size=256)
     assert "will download 3.9 GB" in caplog.text
 

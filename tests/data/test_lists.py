@@ -46,8 +46,8 @@ def write_list(path, folder, label=lambda name: name, prefix=None):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_in_every_encoding_and_line_ending_gives_the_same_lines(tmp_path, form, caplog):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
-        for ending in ("\n", "\r\n", "\r"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252", "mac_roman"):
+        for ending in {"cp1252": ["\n", "\r\n"], "mac_roman": ["\r"]}.get(encoding, ["\n", "\r\n", "\r"]):
             lines = read(tmp_path, FORMS[form].replace("\n", ending).encode(encoding))
             assert [(line.path, line.label) for line in lines] == EXPECTED, (encoding, ending)
     assert not caplog.text

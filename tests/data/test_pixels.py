@@ -18,7 +18,8 @@ from uda_jax.data.decode import decode
 # Prints a dot for each image that it decodes, and is killed at the one whose number it is given.
 PREPARER = """
 import itertools, os, signal, sys, time
-from uda_jax.data import datasets, pixels, rows, settings
+from uda_jax.data import pixels, rows, settings
+from uda_jax.tasks import domains
 
 rows._SHARD_ROWS, count, decode = 4, itertools.count(1), pixels.decode
 
@@ -30,7 +31,7 @@ def counting(*arguments):
     return decode(*arguments)
 
 pixels.decode = counting
-datasets.locate_domains(settings.DataSettings("custom", "", *sys.argv[1:3], 8, "none"))()
+domains.locate_domains(settings.DataSettings("custom", "", *sys.argv[1:3], 8, "none"))()
 """
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from tests.support import CLASSES, assert_same_images_and_labels, load_domains
 from uda_jax import InputError
-from uda_jax.data.datasets import overlap_warnings
 from uda_jax.data.feature_files import is_feature_file
+from uda_jax.tasks.domains import overlap_warnings
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from tests.support import write_class_folders
 from uda_jax import InputError
-from uda_jax.data.datasets import locate_domains
 from uda_jax.data.settings import DataSettings
+from uda_jax.tasks.domains import locate_domains
 
 KNOWN = ("Red", "absent", "Blue", "Green")  # Not sorted, and not spelt as the target spells them.
 

@@ -23,7 +23,7 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError
-from uda_jax.data.datasets import domains_of
+from uda_jax.tasks.domains import domains_of
 
 pytestmark = pytest.mark.usefixtures("no_network")
 
@@ -87,7 +87,7 @@ def test_a_run_whose_pixels_are_cached_does_not_import_tfds(office31):
     load_domains("amazon", "webcam", "office31", office31)
     program = """
 import sys
-from uda_jax.data.datasets import locate_domains
+from uda_jax.tasks.domains import locate_domains
 from uda_jax.data.settings import DataSettings
 locate_domains(DataSettings("office31", sys.argv[1], "amazon", "webcam", 8, "none"))()
 print("tensorflow_datasets" in sys.modules)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from uda_jax.evaluation.health import ends_badly, vital_signs, warnings_of
-from uda_jax.evaluation.validation import Rows, Sample
+from uda_jax.evaluation.validation import RowOutputs, Sample
 
 
 def evaluation(shares, *, sureness=20, source_accuracy=1.0, images=3000):
     predicted = np.random.default_rng(0).choice(len(shares), images, p=np.divide(shares, np.sum(shares)))
-    target = Rows(None, sureness * np.eye(len(shares))[predicted])
+    target = RowOutputs(None, sureness * np.eye(len(shares))[predicted])
     source_labels = np.where(np.arange(images) < source_accuracy * images, predicted, -1)
-    return vital_signs(Sample(target, source_labels, target, None, None, 0))
+    return vital_signs(Sample(target, source_labels, target, None, None, None, 0))
 
 
 def kinds(*evaluations, selected=-1, classes=30, images=3000, balancing=("scda",)):
@@ -47,7 +47,7 @@ def test_a_fall_in_source_accuracy_is_named_and_a_rise_is_not():
 def test_without_source_data_there_is_no_source_accuracy_and_a_collapse_is_still_named():
     def without_source(predicted):
         logits = 20 * np.eye(30)[predicted]
-        return vital_signs(Sample(Rows(None, logits[:0]), predicted[:0], Rows(None, logits), None, None, 0))
+        return vital_signs(Sample(RowOutputs(None, logits[:0]), predicted[:0], RowOutputs(None, logits), None, None, 0))
 
     even, collapsed = without_source(np.arange(300) % 30), without_source(np.arange(300) % 2)
     assert set(even) == set(EVEN) - {"source_accuracy"}

@@ -4,9 +4,9 @@ from scipy import stats
 from sklearn import metrics
 
 from tests.support import read_predictions
-from uda_jax.evaluation import predictions
 from uda_jax.evaluation.scores import accuracy, confusion, gain, positions, scores
-from uda_jax.spreadsheets import write_csv
+from uda_jax.inference import predictions
+from uda_jax.storage.spreadsheets import as_csv
 
 
 def test_only_images_with_a_label_and_a_prediction_are_scored():
@@ -51,7 +51,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
     classes = ["=cmd()", "+a", "-1+2", "@b", "-1", "naïve,\ntoo"]
     paths = [f'/a, "b"\udcff/{index}.png' for index in range(6)]
     cells = predictions.cells(paths, 0.4 * np.eye(6) + 0.1, classes)
-    write_csv(tmp_path / "predictions.csv", predictions.header(), cells)
+    (tmp_path / "predictions.csv").write_bytes(as_csv(predictions.header(), cells))
     rows = read_predictions(tmp_path)
     assert [row["label"] for row in rows] == ["'=cmd()", "'+a", "'-1+2", "'@b", "-1", "naïve,\ntoo"]
     assert [row["path"] for row in rows] == paths

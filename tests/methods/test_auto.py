@@ -10,12 +10,12 @@ from tests.methods.test_consensus import CLASSES, domains
 from tests.support import contents, read_predictions
 from tests.training.test_every_method import assert_it_predicts_exports_and_explains
 from uda_jax import feature_space, load, train_and_evaluate
-from uda_jax.evaluation.doubts import harm_warnings
-from uda_jax.evaluation.model_file import read_model
 from uda_jax.evaluation.summary import lines_of
 from uda_jax.feature_space import fitted
 from uda_jax.feature_space.features import Features
+from uda_jax.inference.model_file import read_model
 from uda_jax.main import main
+from uda_jax.results.warnings import harm_warnings
 
 full = pytest.mark.full
 

@@ -12,7 +12,7 @@ from tests.support import METHOD_NAMES, assert_same_bits, read_checkpoint, read_
 from uda_jax import InputError, create_train_state, make_train_step, train_and_evaluate
 from uda_jax.methods import Classifier, Phase, Regulariser, Stage, Term, register
 from uda_jax.methods.registry import METHODS, compose
-from uda_jax.training.config import resolve
+from uda_jax.settings.defaults import resolve
 
 
 class Rounds(Classifier):

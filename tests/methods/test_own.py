@@ -27,8 +27,9 @@ def run(tmp_path, folders, monkeypatch):
 
     def run(*flags):
         overrides = [f"--config.{key}={value}" for key, value in settings.items()]
+        command, flags = (flags[:1], flags[1:]) if flags[:1] == ("sweep",) else ((), flags)
         try:
-            return main([f"--config={tmp_path}/my_config.py", f"--workdir={tmp_path}/run", *overrides, *flags])
+            return main([*command, f"--config={tmp_path}/my_config.py", f"--workdir={tmp_path}/run", *overrides, *flags])
         finally:
             sys.modules.pop("my_methods", None)
 

@@ -53,7 +53,7 @@ def test_the_selections_ablations_take_as_many_at_random_or_all():
 @pytest.mark.parametrize("ablation", [{}, {"adaptive": False}, {"alignment_weight": 0.0}, {"temperature": 1.0}])
 def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, literal):
     changes = {f"pfan__{name}": value for name, value in ablation.items()}
-    changes |= {"pfan__literal": literal, "pfan__fixed_labels": True, "pfan__ramped_discriminator": False}
+    changes |= {"pfan__literal": literal, "pfan__fixed_labels": True}
     bench = Bench("pfan", at_step=28, pfan__pretraining=0.2, **changes)
     settings = bench.settings.methods[0][1]
     kept, classifier, rows = bench.begin_round(), bench.params["classifier"], slice(0, 18)
@@ -73,14 +73,14 @@ def test_the_loss_is_equation_12_without_what_an_ablation_removes(ablation, lite
     metrics, ramp = bench.step(rows), 2 * expit(10 * 0.1) - 1
     assert metrics["alignment"] == pytest.approx(alignment, rel=1e-4)
     assert metrics["cross_entropy"] == pytest.approx(cross_entropy, rel=1e-4)
-    assert metrics["domain"] == pytest.approx(np.log(2) * (2 if literal else 1), rel=0.25)
-    others = (ramp if literal else 1) * metrics["domain"] + settings.alignment_weight * ramp * alignment
+    assert metrics["domain"] == pytest.approx(2 * np.log(2), rel=0.25)
+    others = ramp * metrics["domain"] + settings.alignment_weight * ramp * alignment
     assert metrics["loss"] == pytest.approx(cross_entropy + others, rel=1e-4)
 
 
 AS_PUBLISHED = {
     **dict.fromkeys(["fixed_labels", "round_mean", "summed_alignment", "selected_batches"], True),
-    **{"ramped_discriminator": True, "bare_bottleneck": True, "floor": 0.0},
+    **{"bare_bottleneck": True, "floor": 0.0},
 }
 
 
@@ -97,8 +97,8 @@ def test_literal_is_the_sum_of_the_switches():
 
 @pytest.mark.full
 def test_each_switch_changes_training_by_itself():
-    usual, changes = after_two_steps(rounds=4), AS_PUBLISHED | {"ramped_discriminator": False}
-    assert [name for name, value in changes.items() if after_two_steps(rounds=4, **{name: value}) == usual] == []
+    usual = after_two_steps(rounds=4)
+    assert [name for name, value in AS_PUBLISHED.items() if after_two_steps(rounds=4, **{name: value}) == usual] == []
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -15,8 +15,8 @@ from tests.support import (
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.settings import DataSettings
-from uda_jax.evaluation.model import Forward
-from uda_jax.evaluation.model_file import flattened, read_model
+from uda_jax.inference.forward import Forward
+from uda_jax.inference.model_file import flattened, read_model
 from uda_jax.main import main
 from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
 from uda_jax.models.layers import unit_length

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
+from uda_jax.cli import sweep as command
 from uda_jax.main import main
-from uda_jax.sweeps import command, training
-from uda_jax.training.workdir import Workdir
+from uda_jax.runtime.workdir import Workdir
+from uda_jax.sweeps import training
 
 # In place of uda-jax: it notes its workdir, then runs the script that the test left for it, or else succeeds.
 _STAND_IN = """
@@ -53,7 +54,8 @@ class Sweeps:
             workdir.write_config(values, {})
             steps = values["train.steps"]
             accuracies = accuracy and {"selected": accuracy, "last": accuracy - 0.1, "oracle": 1.0}
-            workdir.write_result({"steps": steps, "accuracy": accuracies, "selection": {"step": 7}, "warnings": []})
+            result = {"steps": steps, "accuracy": accuracies, "selection": {"step": 7}, "warnings": []}
+            workdir.write_result({"format_version": 1, **result})
             records = [
                 {"step": 7, "validator/class_ami": self.score_of(run)},
                 {"step": steps, "validator/class_ami": 9},

@@ -12,10 +12,10 @@ from jax._src import clusters, hardware_utils
 from tests.processes import logged_steps
 from tests.support import assert_same_run, serving
 from uda_jax import InputError
+from uda_jax.runtime import cluster
+from uda_jax.runtime.workdir import Workdir
 from uda_jax.sweeps import machines
-from uda_jax.training import cluster
-from uda_jax.training.fingerprints import of_files
-from uda_jax.training.workdir import Workdir
+from uda_jax.tasks.fingerprints import of_files
 
 TWO_BY_TWO = "--tasks", "amazon:webcam", "dslr:amazon", "--seeds=0,1"
 FIRST, SECOND = "scda/amazon-webcam-seed0", "scda/dslr-amazon-seed0"

@@ -21,9 +21,9 @@ from tests.support import (
     read_metrics,
 )
 from uda_jax import load, train_and_evaluate
-from uda_jax.evaluation.report.measures import Subject
+from uda_jax.evaluation.finished_run import open_finished
 from uda_jax.main import main
-from uda_jax.training.results import open_finished
+from uda_jax.report.measures import Subject
 
 PAIRS = ["cdan+scda", "mdd+scda", "mcc+scda", "dcan+scda", "pfan+scda", "adda+bnm"]
 # These methods are also tested with a frozen backbone, because their state or stages depend on the backbone.

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from uda_jax.training.config import settings_of
+from uda_jax.settings.defaults import settings_of
 from uda_jax.training.data_loader import TrainingData
 from uda_jax.training.rounds import in_chunks, jit_begin_round
 from uda_jax.training.sharding import Parallelism

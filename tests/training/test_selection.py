@@ -18,10 +18,12 @@ from tests.support import (
     read_predictions,
 )
 from uda_jax import InputError, load, train_and_evaluate
+from uda_jax.data.rows import rows_in_memory
+from uda_jax.data.task import Labelled, Task
 from uda_jax.evaluation.validation import VALIDATORS, Validator
 from uda_jax.methods import Regulariser, Term, register
-from uda_jax.training.evaluate import Evaluator
-from uda_jax.training.inputs import Examples
+from uda_jax.tasks.transform import with_holdout
+from uda_jax.training.loop import fit
 
 full = pytest.mark.full
 
@@ -74,18 +76,18 @@ def test_only_the_chosen_validator_runs_on_a_bounded_sample(frozen, tmp_path):
 @full
 def test_all_validators_run_on_request_with_a_holdout_that_training_never_sees(frozen, tmp_path):
     with (
-        mock.patch("uda_jax.training.train.Evaluator", wraps=Evaluator) as made,
+        mock.patch("uda_jax.run.fit", wraps=fit) as made,
         before_each_call(calls := mock.Mock()),
     ):
         result = train_and_evaluate(frozen(train__validator="dev", train__other_validators="All"), tmp_path / "run")
     line = read_metrics(tmp_path / "run")[-1]
     assert {name for name in line if "validator" in name} == {f"validator/{name}" for name in VALIDATORS}
     assert result["selection"]["score"] == line["validator/dev"]
-    examples, (batches,) = made.call_args.args[2], calls.call_args.args
-    assert sorted(examples.held_out_labels) == [0, 1, 2]
+    task, (batches,) = made.call_args.args[1], calls.call_args.args
+    assert sorted(task.held_out.labels) == [0, 1, 2]
     trained_on, held_out = (
         {row.tobytes() for row in np.asarray(it)}
-        for it in (batches.replicated.resident[0][: len(examples.source)], examples.held_out[:])
+        for it in (batches.replicated.resident[0][: len(task.source.rows)], task.held_out.rows[:])
     )
     assert (len(trained_on), len(held_out - trained_on)) == (18, 3)
 
@@ -95,8 +97,9 @@ def test_a_holdout_that_cannot_be_had_is_refused(frozen, tmp_path):
         train_and_evaluate(frozen(train__validator="dev", train__holdout=0.0), tmp_path / "run")
     with pytest.raises(InputError, match="Did you mean 'snd'"):
         train_and_evaluate(frozen(train__other_validators="im, sdn"), tmp_path / "run")
+    rows = rows_in_memory(np.zeros((2, 1)))
     with pytest.raises(InputError, match="no class has an image to spare"):
-        Examples(np.zeros(2), np.arange(2), None, None, 2).holding_out(0.5, seed=0)
+        with_holdout(Task.of(Labelled(rows, np.arange(2)), rows, 2), 0.5, seed=0)
 
 
 class Collapsing(Regulariser):

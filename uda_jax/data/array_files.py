@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location, on_disk
+from uda_jax.storage.files import Location, on_disk
 
 ARRAYS = (".npz", ".npy", ".mat")
 FEATURES = ("features", "feature", "feats", "feat", "fts", "feas", "fea", "embeddings", "embedding", "x", "data")

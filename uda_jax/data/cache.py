@@ -20,10 +20,11 @@ from typing import Any
 
 import filelock
 
-from uda_jax.buckets import is_in_bucket
 from uda_jax.data import eviction
 from uda_jax.errors import InputError
-from uda_jax.files import (
+from uda_jax.progress import in_words, progress_bar
+from uda_jax.storage.buckets import is_in_bucket
+from uda_jax.storage.files import (
     Location,
     atomically,
     copy_folder,
@@ -33,7 +34,6 @@ from uda_jax.files import (
     located,
     remove_abandoned,
 )
-from uda_jax.progress import in_words, progress_bar
 
 # Increase this whenever the layout of an entry changes, or the way in which it is computed.
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ FORMAT_VERSION = 1
 _DEFAULT = "~/.cache/uda_jax"
 _COPIES_AT_ONCE = 8
 _SPARE_BYTES = 2 * 10**9  # Extra space to free, for checkpoints and for files that are still being copied.
-_INTERMEDIATE_KINDS = ("archives", "copies", "tfds", "unpacked")  # These stay on the host that built them.
+_INTERMEDIATE_KINDS = ("archives", "copies", "tfds", "unpacked")  # These are only copies of files.
 # Matches the error message of a run that ran out of disk space.
 LACK_OF_SPACE = re.compile(r"The data needs .* more in |No space left on device")
 

@@ -9,7 +9,7 @@ from uda_jax.data.decode import is_image_name
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.tables import Table, as_label, column_name
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location, located
+from uda_jax.storage.files import Location, located
 
 PATH_NAMES = ("path", "filepath", "imagepath", "filename", "filenames", "file", "image")  # The best comes first.
 ID_NAMES = ("imagename", "imageid", "imgname", "imgid", "img", "id", "name")

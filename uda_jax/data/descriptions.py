@@ -8,8 +8,8 @@ from uda_jax.data.classes import matcher
 from uda_jax.data.stores import folder_at
 from uda_jax.data.tables import as_label, read_table
 from uda_jax.errors import InputError, unknown
-from uda_jax.files import located
-from uda_jax.spreadsheets import from_cell
+from uda_jax.storage.files import located
+from uda_jax.storage.spreadsheets import from_cell
 
 _KEY = "data.class_descriptions"
 _TEMPLATE = "this is a photo of a {}"

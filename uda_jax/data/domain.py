@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from uda_jax.data.cache import digest
-from uda_jax.data.rows import StoredRows, concatenated
+from uda_jax.data.rows import Rows, concatenated
 
 UNKNOWN = "unknown"  # With `data.unknown_classes`, the label of an image that belongs to no source class.
 
@@ -17,7 +17,7 @@ UNKNOWN = "unknown"  # With `data.unknown_classes`, the label of an image that b
 @dataclasses.dataclass(frozen=True)
 class Domain:
     name: str
-    pixels: StoredRows  # The images as uint8 `[images, side, side, 3]`, or the features that the user gave.
+    pixels: Rows  # The images as uint8 `[images, side, side, 3]`, or the features that the user gave.
     paths: Sequence[str]
     labels: Sequence[str | None]  # Class names.
     hashes: Sequence[str]  # The hash of each image's content.
@@ -80,6 +80,11 @@ class Domains:
     @property
     def scored(self) -> Domain:
         return self.test or self.target
+
+    def is_unlabelled(self, domain: Domain) -> np.ndarray:
+        """Marks the images of `domain` that are not among those of `data.target_labelled`."""
+        labelled = set(self.labelled.hashes if self.labelled else ())
+        return np.array([text not in labelled for text in domain.hashes])
 
     @property
     def by_role(self) -> dict[str, Domain]:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import filelock
 
-from uda_jax.files import folder_size, remove_folder
 from uda_jax.progress import in_words
+from uda_jax.storage.files import folder_size, remove_folder
 
 _CLAIMS = ".claims"
 

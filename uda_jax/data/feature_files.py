@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uda_jax.data.array_files import ARRAYS, LABELS, as_texts, faults_explained, features_in_arrays, label_texts
-from uda_jax.data.cache import built, cache_entry
 from uda_jax.data.classes import (
     NO_LABEL,
     aliases_in,
@@ -28,12 +27,12 @@ from uda_jax.data.domain import Domain, content_hash
 from uda_jax.data.feature_columns import features_in_table, holds_features, labels_and_names
 from uda_jax.data.image_arrays import image_arrays
 from uda_jax.data.lists import PARQUET
-from uda_jax.data.rows import ROWS_FILE, stored_rows
+from uda_jax.data.rows import rows_in_memory
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import folder_at, is_litter
 from uda_jax.data.tables import as_text, parse_text, read_table
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location, located
+from uda_jax.storage.files import Location, located
 
 TABLES = (".csv", ".tsv", PARQUET)
 
@@ -142,8 +141,7 @@ def checked_rows(features: Any) -> np.ndarray:
 
 def as_domain(file: FeatureFile) -> Domain:
     hashes = [content_hash(row.tobytes()) for row in file.rows]
-    entry = built(cache_entry("given_features", hashes), lambda folder: np.save(folder / ROWS_FILE, file.rows))
-    domain = Domain(file.name, stored_rows(entry), file.paths, file.labels, hashes, columns=file.columns)
+    domain = Domain(file.name, rows_in_memory(file.rows), file.paths, file.labels, hashes, columns=file.columns)
     return domain.in_content_order()
 
 

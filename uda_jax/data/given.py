@@ -14,7 +14,7 @@ from uda_jax.data.listing import IMAGES_LOOKED_AT, Listing, require_known_values
 from uda_jax.data.new_images import list_new_images
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
-from uda_jax.files import located
+from uda_jax.storage.files import located
 
 
 def are_images(inputs: Any) -> bool:

@@ -16,7 +16,7 @@ from uda_jax.data.in_memory import ImagesInMemory
 from uda_jax.data.listing import Listing
 from uda_jax.data.tables import Table
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location
+from uda_jax.storage.files import Location
 
 _REMEDY = "Save it with np.savez(FILE, images=[images, height, width, channels], labels=[images]), in uint8."
 

@@ -15,7 +15,7 @@ from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import ListedFiles
 from uda_jax.data.tiff import as_tiff
 from uda_jax.errors import InputError
-from uda_jax.files import located
+from uda_jax.storage.files import located
 
 NewImage: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray
 

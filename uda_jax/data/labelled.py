@@ -17,7 +17,7 @@ from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import folder_at
 from uda_jax.data.tables import Table
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location, located
+from uda_jax.storage.files import Location, located
 
 _KEY = "data.target_labelled"
 _CHECKSUM = "sha-"

@@ -8,14 +8,14 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from uda_jax.buckets import SCHEME, is_in_bucket
 from uda_jax.data.classes import caseless
 from uda_jax.data.columns import Reading
 from uda_jax.data.decode import is_image_name
 from uda_jax.data.folders import shared_start, split_in
 from uda_jax.data.stores import ListedFiles, folder_at
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location
+from uda_jax.storage.buckets import SCHEME, is_in_bucket
+from uda_jax.storage.files import Location
 
 _log = logging.getLogger(__name__)
 

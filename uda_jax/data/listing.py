@@ -4,10 +4,9 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from uda_jax.buckets import is_in_bucket
 from uda_jax.data.bands import BandsError, parse_bands
 from uda_jax.data.cache import cache_entry, shared_entry
 from uda_jax.data.decode import deep_values
@@ -16,10 +15,9 @@ from uda_jax.data.intensities import extremes_of, parse_range, require_usual_ran
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import Store
 from uda_jax.errors import InputError
-from uda_jax.files import atomically
 from uda_jax.progress import progress_bar
-
-Reader = Callable[[int], bytes]  # Takes an image's position in its listing, and returns the file's bytes.
+from uda_jax.storage.buckets import is_in_bucket
+from uda_jax.storage.files import atomically
 
 IMAGES_LOOKED_AT = 64
 
@@ -35,8 +33,6 @@ class Listing:
     labels: Sequence[str | None]
     classes: Sequence[str] = ()  # Set if the dataset has a fixed list of classes.
     missing: Sequence[str] = ()  # One message for each line of a list whose file was not found.
-    # If set, the decoder reads the images through this instead of `read`. The benchmarks use it for their builders.
-    open_reader: Callable[["Listing", Sequence[str | None]], Reader] | None = None
 
     def path(self, index: int) -> str:
         file = self.files[index]

@@ -13,9 +13,9 @@ from uda_jax.data.listing import Listing
 from uda_jax.data.stores import ListedFiles, Store, folder_at
 from uda_jax.data.tables import Table, read_table
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location
 from uda_jax.progress import elapsed_shown
-from uda_jax.spreadsheets import from_cell
+from uda_jax.storage.files import Location
+from uda_jax.storage.spreadsheets import from_cell
 
 PARQUET = ".parquet"
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,13 +9,14 @@ import numpy as np
 
 from uda_jax.data.classes import spelt_as
 from uda_jax.data.columns import Reading
-from uda_jax.data.decode import decode, is_image_name
+from uda_jax.data.decode import is_image_name
 from uda_jax.data.listing import Listing, require_known_values
 from uda_jax.data.own_data import list_target
+from uda_jax.data.pixels import pillow_silenced, pixels_or_problem
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import ListedFiles
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import located
+from uda_jax.storage.files import located
 
 _AT_ONCE = 256
 
@@ -39,20 +39,17 @@ def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> 
 
     def attempt(index: int) -> np.ndarray | str:
         try:
-            return decode(listing.read(index), *settings.decoding)
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's decoders raise many types, from SyntaxError to struct.error.
-            return f"{listing.path(index)}: {str(error) or type(error).__name__}"
+            result = pixels_or_problem(listing.read(index), settings)
+        except OSError as error:
+            result = str(error)
+        return f"{listing.path(index)}: {result}" if isinstance(result, str) else result
 
     require_known_values(listing, settings)
     problems = list(listing.missing)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(listing.files), _AT_ONCE):
             indices = range(len(listing.files))[start : start + _AT_ONCE]
-            with warnings.catch_warnings():
-                # Pillow's warnings are about size or metadata, and do not say which file they mean.
-                warnings.filterwarnings("ignore", module="PIL")
+            with pillow_silenced():
                 results = list(pool.map(attempt, indices))
             problems += [result for result in results if isinstance(result, str)]
             if problems and not skip:

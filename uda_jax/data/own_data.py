@@ -16,9 +16,9 @@ from uda_jax.data.pixels import prepare
 from uda_jax.data.settings import DataSettings
 from uda_jax.data.stores import ARCHIVE_ENDING, Archive, folder_at
 from uda_jax.errors import InputError
-from uda_jax.files import Location, located
-from uda_jax.outputs import is_same_file
 from uda_jax.progress import elapsed_shown
+from uda_jax.storage.files import Location, located
+from uda_jax.storage.outputs import is_same_file
 
 TFDS = "tfds:"
 

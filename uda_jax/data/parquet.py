@@ -20,8 +20,8 @@ from uda_jax.data.feature_columns import MANY, VECTORS
 from uda_jax.data.stores import Archive, file_on_disk, file_stamp, require_unpacked_size
 from uda_jax.data.tables import Table, as_cell, column_name
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location
 from uda_jax.progress import progress_bar
+from uda_jax.storage.files import Location
 
 _ROWS_AT_ONCE = 64
 

@@ -21,12 +21,12 @@ from typing import Any, Protocol
 
 from etils import epath
 
-from uda_jax.buckets import copy_file, is_in_bucket, object_stamp, objects_below
 from uda_jax.data.cache import built, cache_entry, damaged, require_space
 from uda_jax.data.decode import EXTENSIONS, is_image_name
 from uda_jax.errors import InputError
-from uda_jax.files import Location
 from uda_jax.progress import in_words, progress_bar
+from uda_jax.storage.buckets import copy_file, is_in_bucket, object_stamp, objects_below
+from uda_jax.storage.files import Location
 
 MAX_FILE_BYTES = 10**9
 ARCHIVE_ENDING = re.compile(r"\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)

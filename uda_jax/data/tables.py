@@ -12,14 +12,14 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from bs4 import UnicodeDammit
+import ftfy
 
 from uda_jax.data.classes import folded
 from uda_jax.data.decode import EXTENSIONS
 from uda_jax.data.stores import Store
 from uda_jax.errors import InputError, first_few
 from uda_jax.progress import elapsed_shown
-from uda_jax.spreadsheets import from_cell
+from uda_jax.storage.spreadsheets import from_cell
 
 SEPARATORS = ",;\t|"
 JSON_LINES = (".jsonl", ".ndjson")
@@ -114,7 +114,7 @@ def read_table(
 
 def as_text(content: bytes) -> str:
     """Decodes a file in any of the encodings that Windows and spreadsheets write."""
-    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    return ftfy.guess_bytes(content)[0].removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
 
 
 def parse_text(

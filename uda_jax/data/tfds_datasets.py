@@ -22,8 +22,8 @@ from uda_jax.data.cache import built, cache_entry, damaged, require_space
 from uda_jax.data.listing import Listing
 from uda_jax.data.stores import Archive, file_stamp, folder_on_disk
 from uda_jax.errors import InputError, unknown
-from uda_jax.files import Location, located
 from uda_jax.progress import progress_bar
+from uda_jax.storage.files import Location, located
 
 _log = logging.getLogger(__name__)
 
@@ -32,13 +32,14 @@ def prepared(
     make_builder: Callable[..., tfds.core.DatasetBuilder], *dependencies: Any, **download_options: Any
 ) -> tfds.core.DatasetBuilder:
     """Prepares `make_builder(data_dir=...)` in the cache, unless that is done already, and returns the builder."""
-
-    def build(folder: Path) -> None:
-        config = tfds.download.DownloadConfig(try_download_gcs=False, **download_options)
-        with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages would name a temporary folder.
-            make_builder(data_dir=folder).download_and_prepare(download_config=config)
-
+    build = functools.partial(prepare_in, make_builder, **download_options)
     return make_builder(data_dir=built(cache_entry("tfds", *dependencies), build, shared=False))
+
+
+def prepare_in(make_builder: Callable[..., tfds.core.DatasetBuilder], folder: Path, **download_options: Any) -> None:
+    config = tfds.download.DownloadConfig(try_download_gcs=False, **download_options)
+    with contextlib.redirect_stdout(io.StringIO()):  # tfds's messages would name a temporary folder.
+        make_builder(data_dir=folder).download_and_prepare(download_config=config)
 
 
 def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:

@@ -22,6 +22,7 @@ class DomainNet(PhotoBuilder, skip_registration=True):  # type: ignore[call-arg]
     BUILDER_CONFIGS = configs_of(DOMAINNET)
     DEFAULT_BUILDER_CONFIG_NAME = "real"
     HAS_PATHS = False
+    IMAGES_PER_SHARD = 2000  # Training keeps every shard open.
     MANUAL_DOWNLOAD_INSTRUCTIONS = (
         "This is optional, because files that are not found are downloaded. To use your own copy, put the domain's zip "
         "file or folder into manual_dir, together with its lists, such as clipart_train.txt and clipart_test.txt."

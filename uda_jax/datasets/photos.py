@@ -20,6 +20,7 @@ from uda_jax.data.benchmarks.photos import (
 )
 from uda_jax.data.classes import in_order, matcher
 from uda_jax.data.decode import as_rgb_file
+from uda_jax.data.domain import content_hash
 from uda_jax.data.listing import Listing, content_hashes, content_order
 from uda_jax.datasets.base import BenchmarkBuilder, in_tfds_terms
 from uda_jax.errors import InputError, first_few
@@ -29,9 +30,9 @@ from uda_jax.progress import progress_bar
 class PhotoBuilder(BenchmarkBuilder, tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Stores a benchmark's image files in the order of their content hashes, which mixes the classes.
 
-    Besides tfds's usual arguments it takes `listings`, through which the trainer gives the splits that it has already
-    listed and ordered. Those are stored exactly as they are, with their own classes, because the trainer decodes the
-    files itself and accepts a copy whose classes are not the official ones.
+    Besides tfds's usual arguments it takes `listings` and `hashes`, through which a run gives a split that it has
+    already listed and ordered. That is stored exactly as it is, with its own classes, because a run decodes the files
+    itself and accepts a copy whose classes are not the official ones.
     """
 
     IMAGES_PER_SHARD = 500  # tfds holds a shard in memory while it writes it.
@@ -41,8 +42,10 @@ class PhotoBuilder(BenchmarkBuilder, tfds.core.ShardBasedBuilder, skip_registrat
     CITATION: ClassVar[str]
     HAS_PATHS = True
 
-    def __init__(self, *, listings: Mapping[str, Listing] | None = None, **options: Any) -> None:
-        self._given_listings = listings
+    def __init__(
+        self, *, listings: Mapping[str, Listing] | None = None, hashes: Sequence[str] = (), **options: Any
+    ) -> None:
+        self._given_listings, self._given_hashes = listings, hashes
         super().__init__(**options)
 
     @abc.abstractmethod
@@ -100,6 +103,8 @@ class PhotoBuilder(BenchmarkBuilder, tfds.core.ShardBasedBuilder, skip_registrat
         with progress_bar(f"Storing {listing.name}", len(listing.files), "image", delay=2) as bar:
             for index, (file, label) in enumerate(zip(listing.files, listing.labels, strict=True)):
                 image = listing.read(index) if self._given_listings else _rgb_file(listing, index)
+                if self._given_hashes and content_hash(image) != self._given_hashes[index]:
+                    raise InputError(f"{listing.path(index)} changed while it was read. Run the command again.")
                 yield index, {"image": image, "label": label} | ({"path": os.fsencode(file)} if self.HAS_PATHS else {})
                 bar.update()
 

@@ -1,4 +1,1 @@
-"""Scores, warnings, predictions, exports and reports. This is the only package that reads target labels.
-
-Its modules are private. The public names are those in `uda_jax.__all__`.
-"""
+"""Private. Scores, validators and warnings, and the stored result of a finished run."""

@@ -1,18 +1,17 @@
 """`analysis.npz` holds what the report needs from a run's images, so the report can be written without them."""
 
 import dataclasses
-import zipfile
+import io
 
 import numpy as np
 from PIL import Image
 
 from uda_jax.data.domain import Domains
-from uda_jax.errors import InputError
 from uda_jax.evaluation.scores import positions
 from uda_jax.evaluation.validation import Sample
-from uda_jax.files import Location, atomically, on_disk
+from uda_jax.storage.files import Location, on_disk
+from uda_jax.storage.versions import VERSIONS, checked_version, reading
 
-FORMAT_VERSION = 1
 FILE = "analysis.npz"
 
 _POINTS = 500  # How many feature vectors are kept from each domain.
@@ -47,11 +46,8 @@ class Analysis:
     uncertain_pixels: np.ndarray  # Empty if the run was given features instead of images.
 
     @classmethod
-    def of(cls, domains: Domains, probabilities: np.ndarray, sample: Sample, target_indices: np.ndarray) -> "Analysis":
-        """Builds the analysis from the `probabilities` of the scored images and the validation `sample`.
-
-        `target_indices` gives the position in the target of each image in `sample.target`.
-        """
+    def of(cls, domains: Domains, probabilities: np.ndarray, sample: Sample) -> "Analysis":
+        """Builds the analysis from the `probabilities` of the scored images and the validation `sample`."""
         scored, confidence = domains.scored, probabilities.max(axis=1)
         uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
         num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
@@ -65,24 +61,19 @@ class Analysis:
             source_labels=sample.source_labels[:_POINTS],
             target_features=sample.target.features[:_POINTS],
             target_predicted=sample.target.logits[:_POINTS].argmax(axis=1),
-            target_labels=positions(domains.target.labels, domains.predicted_classes)[target_indices[:_POINTS]],
+            target_labels=positions(domains.target.labels, domains.predicted_classes)[sample.target_ids[:_POINTS]],
             probes=scored.pixels[: num_probes * has_images],
             uncertain=uncertain,
             uncertain_paths=np.array([scored.paths[row] for row in uncertain]),
             uncertain_pixels=np.array(thumbnails),
         )
 
-    def write(self, folder: Location) -> None:
-        with atomically(folder / FILE) as scratch:
-            np.savez(scratch, format_version=FORMAT_VERSION, **vars(self))
+    def as_bytes(self) -> bytes:
+        np.savez(content := io.BytesIO(), format_version=VERSIONS["analysis"], **vars(self))
+        return content.getvalue()
 
     @classmethod
     def read(cls, folder: Location) -> "Analysis":
-        path = folder / FILE
-        try:
-            with on_disk(path) as local, np.load(local) as file:
-                if file["format_version"] <= FORMAT_VERSION:
-                    return cls(**{field.name: file[field.name] for field in dataclasses.fields(cls)})
-        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, KeyError) as error:
-            raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
-        raise InputError(f"{path} was written by a newer uda-jax. Upgrade uda-jax to open it.")
+        with reading(path := folder / FILE), on_disk(path) as local, np.load(local) as file:
+            checked_version(file["format_version"], "analysis", path)
+            return cls(**{field.name: file[field.name] for field in dataclasses.fields(cls)})

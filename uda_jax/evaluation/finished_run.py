@@ -3,18 +3,27 @@
 import dataclasses
 import functools
 import json
+import os
+from collections.abc import Callable
 from typing import Any
 
+from flax import traverse_util
+
+from uda_jax import migrations
 from uda_jax.errors import InputError
 from uda_jax.evaluation.analysis import Analysis
-from uda_jax.files import Location
+from uda_jax.methods.registry import BASELINE
+from uda_jax.storage.files import Location, located
+from uda_jax.storage.versions import checked_version, reading
+
+Result = dict[str, Any]  # The content of `result.json`, which docs/formats.md describes.
 
 
 @dataclasses.dataclass(frozen=True)
 class FinishedRun:
     folder: Location
-    result: dict[str, Any]
-    config: dict[str, Any]  # A flat dictionary, with keys such as "train.steps".
+    result: Result
+    config: dict[str, Any]  # With dotted keys, such as "train.steps".
     fingerprints: dict[str, str]
     baseline: "FinishedRun | None"
 
@@ -34,11 +43,8 @@ class FinishedRun:
         The file may hold later records, if the run is being extended.
         """
         path = self.folder / "metrics.jsonl"
-        try:
-            records = map(json.loads, path.read_text().split("\n")[:-1])
-            return [record for record in records if record["step"] <= self.result["steps"]]
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+        with reading(path):
+            return [record for record in read_log(path) if record["step"] <= self.result["steps"]]
 
     def series(self, name: str) -> tuple[list[float], list[float]]:
         """Returns the steps at which the metric `name` was logged, and its values at those steps."""
@@ -54,3 +60,38 @@ class FinishedRun:
         names = ("target_images", "target_classes", "test_images", "test_classes")
         same_images = all(self.fingerprints[name] == other.fingerprints[name] for name in names)
         return same_images and self.result["classes"] == other.result["classes"]
+
+
+def read_log(path: Location) -> list[dict[str, float]]:
+    # Any text after the last newline is a line that a kill cut short.
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def read_records(folder: Location) -> tuple[dict[str, Any] | None, Result | None]:
+    """Reads a workdir's `config.json`, with dotted keys, and its `result.json`. Either may be absent."""
+
+    def read(name: str, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any] | None:
+        if not (path := folder / name).exists():
+            return None
+        with reading(path, "Restore it from a copy, or choose a new --workdir."):
+            content = json.loads(path.read_bytes())
+            checked_version(content["format_version"], "workdir", path)
+            return convert(content)
+
+    def with_dotted_keys(record: dict[str, Any]) -> dict[str, Any]:
+        config = traverse_util.flatten_dict(record["config"], sep=".")
+        return record | {"config": config, "fingerprints": migrations.fingerprints(record["fingerprints"])}
+
+    return read("config.json", with_dotted_keys), read("result.json", migrations.result)
+
+
+def open_finished(workdir: str | os.PathLike[str]) -> FinishedRun:
+    record, result = read_records(folder := located("The workdir", workdir))
+    if not (record and result):
+        raise InputError(
+            f"{folder} holds no finished run. Give the workdir of one, or finish the run with the command that "
+            "began it."
+        )
+    compared = "gain" in result and (folder / BASELINE).exists()  # A copy of the workdir may lack it.
+    baseline = open_finished(folder / BASELINE) if compared else None
+    return FinishedRun(folder, result, record["config"], record["fingerprints"], baseline)

@@ -7,7 +7,7 @@ from scipy import special
 
 from uda_jax.evaluation.validation import Sample
 
-SOURCE_ACCURACY = "source_accuracy"
+SOURCE_ACCURACY, TARGET_ACCURACY = "source_accuracy", "target_accuracy"
 CONFIDENT_SHARE = "target_confident_share"
 MAIN_CLASSES = "target_main_classes"
 EVENNESS = "target_evenness"

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
+from sklearn.metrics import confusion_matrix
 
 _Z = 1.959964  # The normal quantile for a 95% confidence interval.
 
@@ -23,8 +25,7 @@ def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float | None:
 
 def confusion(predicted: np.ndarray, labels: np.ndarray, num_classes: int) -> np.ndarray:
     """Returns the confusion matrix of the labelled images, as counts indexed by `[label, prediction]`."""
-    pairs = (labels.astype(np.int64) * num_classes + predicted)[labels >= 0]
-    return np.bincount(pairs, minlength=num_classes**2).reshape(num_classes, num_classes)
+    return confusion_matrix(labels[labels >= 0], predicted[labels >= 0], labels=range(num_classes))
 
 
 def scores(
@@ -52,7 +53,7 @@ def scores(
     return {
         "images": len(labels),
         "accuracy": sum(right) / len(labels),
-        "interval": _wilson_interval(sum(right), len(labels)),
+        "interval": list(map(float, stats.binomtest(sum(right), len(labels)).proportion_ci(method="wilson"))),
         "balanced_accuracy": float(np.mean([each["recall"] for each in per_class.values() if each["images"]])),
         **(_open_set_scores([each["recall"] for each in per_class.values()]) if has_unknown else {}),
         "per_class": per_class,
@@ -86,9 +87,3 @@ def gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str,
         "mended": mended,
         "broken": broken,
     }
-
-
-def _wilson_interval(right: int, count: int) -> list[float]:
-    centre = (right + _Z**2 / 2) / (count + _Z**2)
-    margin = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
-    return [max(0.0, centre - margin), min(1.0, centre + margin)]

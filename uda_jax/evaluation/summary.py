@@ -1,13 +1,9 @@
 """Describes a run's result in sentences, for the terminal, the report and the model card."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from uda_jax.data.domain import UNKNOWN
+from uda_jax.evaluation.finished_run import Result
 from uda_jax.evaluation.validation import AUTO, LAST
 from uda_jax.feature_space.estimate import says_nothing
-
-Result = Mapping[str, Any]
 
 
 def task_in_words(result: Result) -> str:
@@ -30,18 +26,18 @@ def selection_in_words(result: Result) -> str:
 
 def choice_in_words(result: Result) -> list[str]:
     """Returns one line if the method chose how to adapt, and otherwise none."""
-    chosen = result.get("chosen")
+    chosen = result["chosen"]
     return [f"{result['method']} chose {chosen['candidate']}. {chosen['reason']}"] if chosen else []
 
 
 def zero_shot_in_words(result: Result) -> list[str]:
     """Returns one line if the backbone has a text tower and the target has labels, and otherwise none."""
-    accuracy = result.get("zero_shot_accuracy")
+    accuracy = result["zero_shot_accuracy"]
     return [] if accuracy is None else [f"Target accuracy from the class names alone (zero_shot): {accuracy:.1%}."]
 
 
 def estimate_in_words(result: Result) -> list[str]:
-    """Returns what can be said without target labels. The results of earlier releases have no estimate."""
+    """Returns what can be said without target labels."""
 
     def in_words(estimate: Result) -> str:
         return "{:.0%} (likely range {:.0%} to {:.0%})".format(estimate["value"], *estimate["interval"])
@@ -49,14 +45,12 @@ def estimate_in_words(result: Result) -> list[str]:
     def is_informative(estimate: Result | None) -> bool:
         return bool(estimate and not says_nothing(estimate))
 
-    if "estimated_accuracy" not in result:
-        return []
     lines, estimate = [], result["estimated_accuracy"]
     if is_informative(estimate):
         lines.append(f"The accuracy is estimated at {in_words(estimate)}, without the labels that score it.")
     elif estimate:
         lines.append("There is no estimate of the accuracy, because without labels the evidence is too weak.")
-    if result["classes"][-1] == UNKNOWN:
+    if result["classes"][-1] == UNKNOWN and result["estimated_shares"]:
         lines.append(f"{result['estimated_shares'][UNKNOWN]:.0%} of the images were labelled unknown.")
     if before := result["before_adaptation"]:
         names = {"linear_probe": "a linear classifier", "start_from": "the starting model"}

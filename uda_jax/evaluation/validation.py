@@ -16,7 +16,7 @@ AUTO, _FALLBACK = "auto", "bnm"
 _DOMAIN_ROWS = 500  # DEV trains nine domain classifiers, so it uses only this many rows of each domain.
 
 
-class Rows(NamedTuple):
+class RowOutputs(NamedTuple):
     features: np.ndarray
     logits: np.ndarray
 
@@ -24,10 +24,11 @@ class Rows(NamedTuple):
 class Sample(NamedTuple):
     """A checkpoint's outputs for the run's fixed sample of each domain."""
 
-    source: Rows  # It has no rows if the run has no source data.
+    source: RowOutputs  # It has no rows if the run has no source data.
     source_labels: np.ndarray
-    target: Rows
-    held_out: Rows  # Source images that training never sees. There may be none.
+    target: RowOutputs
+    target_ids: np.ndarray  # As in `Task`.
+    held_out: RowOutputs  # Source images that training never sees. There may be none.
     held_out_labels: np.ndarray
     seed: int
 

@@ -47,9 +47,7 @@ class Sizes(NamedTuple):
     discriminator: int
     class_prior: tuple[float, ...] = ()
     class_texts: ClassTexts | None = None  # Private. Only a frozen backbone with a text tower gives them.
-    # Private. The last `labelled_rows` rows of the source are `labelled` images of the target, repeated in turn.
-    labelled: int = 0
-    labelled_rows: int = 0
+    labelled: int = 0  # Private. So many rows at the end of the source are images of the target's domain.
     prior_is_given: bool = True  # Private. It is False if `class_prior` only guesses which classes are absent.
 
 

@@ -64,7 +64,7 @@ class Consensus(Classifier):
         self.labels = self.variable(STATE, "pseudo_labels", jnp.zeros, self.sizes.num_targets, int)
         self.confidence = self.variable(STATE, "confidence", jnp.zeros, self.sizes.num_targets)
         self.trust = self.variable(STATE, "trust", jnp.zeros, ())
-        if self.uses_names:  # Stored runs without a text tower have no such variable.
+        if self.uses_names:
             self.variable(STATE, "names_weight", jnp.zeros, ())
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
@@ -92,9 +92,9 @@ class Consensus(Classifier):
                 self.put_variable(STATE, name, value)
 
     def _features(self, outputs: DomainOutputs) -> Features:
-        """Takes the user's labels out of the source, among whose rows they train."""
+        """Labelled images of the target's domain correct the vote, so they do not count as the source here."""
         sizes, source, labels = self.sizes, outputs.source.extras, outputs.source_labels
-        start = len(labels) - sizes.labelled_rows
+        start = len(labels) - sizes.labelled
         given = slice(start, start + min(sizes.labelled, MOST_LABELS))
         texts = sizes.class_texts.embeddings if sizes.class_texts and self.uses_names else None
         domains = source[:start], labels[:start], outputs.target.extras, source[given], labels[given]

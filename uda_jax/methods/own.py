@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import flax.linen as nn
 
-from uda_jax.code_fingerprints import code_fingerprint, imports_fingerprint
 from uda_jax.errors import InputError
 from uda_jax.methods.base import Classifier, Method, Regulariser
+from uda_jax.storage.code_fingerprints import code_fingerprint, imports_fingerprint
 
 OWN_METHODS: dict[str, type[Method]] = {}
 

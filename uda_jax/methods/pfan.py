@@ -42,15 +42,11 @@ class PfanSettings:
     round_mean: bool = False
     summed_alignment: bool = False
     selected_batches: bool = False
-    ramped_discriminator: bool = True
     bare_bottleneck: bool = False
     literal: bool = False  # Whether to follow the paper exactly, as if all the switches were on.
 
 
-_SWITCHES = (
-    *("fixed_labels", "round_mean", "summed_alignment"),
-    *("selected_batches", "ramped_discriminator", "bare_bottleneck"),
-)
+_SWITCHES = "fixed_labels", "round_mean", "summed_alignment", "selected_batches", "bare_bottleneck"
 
 
 class Pfan(Classifier):
@@ -109,10 +105,7 @@ class Pfan(Classifier):
         weight = ramp(jnp.maximum(record.progress - form.pretraining, 0) / (1 - form.pretraining))
         seen = self.variables[STATE]["selected"][record.target_index] if form.selected_batches else None
         # Eq. 11 adds the two domains' means, and in Eq. 12 the ramp also scales the discriminator's own gradient.
-        if form.ramped_discriminator:
-            domain = Term(2 * self.discriminator.loss(record, 1.0, seen), form.domain_weight * weight)
-        else:
-            domain = Term(self.discriminator.loss(record, weight, seen), form.domain_weight)
+        domain = Term(2 * self.discriminator.loss(record, 1.0, seen), form.domain_weight * weight)
         alignment = Term(self._alignment(record), form.alignment_weight * weight)
         return super().loss(record) | {"domain": domain, "alignment": alignment}
 

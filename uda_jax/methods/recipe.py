@@ -59,9 +59,8 @@ class Recipe:
 
     def optimiser_for(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
         """The recipe's optimiser for one group of parameters, at `factor` times the learning rate."""
-        if not isinstance(
-            self.optimiser, str
-        ):  # A user's transformation includes its learning rate and the minus sign.
+        # A user's transformation includes its learning rate and the minus sign.
+        if not isinstance(self.optimiser, str):
             return Optimiser(name, selects, self.optimiser, lambda progress: jnp.float32(-factor))
         decay = optax.add_decayed_weights(self.weight_decay)
         if self.optimiser == "adamw":
@@ -69,10 +68,6 @@ class Recipe:
         else:
             direction = optax.chain(decay, optax.trace(self.momentum, nesterov=self.nesterov))
         return Optimiser(name, selects, direction, lambda progress: factor * self.learning_rate * self._decay(progress))
-
-    def sgd(self, name: str, selects: Callable[[str], bool], factor: float = 1.0) -> Optimiser:
-        """Like `optimiser_for`, but always with SGD."""
-        return dataclasses.replace(self, optimiser="sgd").optimiser_for(name, selects, factor)
 
     def _decay(self, progress: jax.Array) -> jax.Array:
         if self.schedule == "inverse":

@@ -125,3 +125,8 @@ def classifier_class(name: str) -> type[Classifier]:
     method = METHODS[name]
     assert issubclass(method, Classifier)
     return method
+
+
+def has_closed_form(method: str, *, frozen_backbone: bool) -> bool:
+    """Whether a run trains nothing, so that its steps have no effect."""
+    return frozen_backbone and getattr(METHODS.get(method), "has_closed_form", False)

@@ -22,7 +22,6 @@ from uda_jax.models.resnet import ResNet
 from uda_jax.models.small_cnn import SmallCnn
 from uda_jax.models.transformer import LORA
 from uda_jax.models.weights import load_weights
-from uda_jax.programs import reused
 
 NO_BACKBONE, AUTO_BACKBONE = "none", "auto"
 NO_WEIGHTS, REGISTERED_WEIGHTS = "none", "registered"
@@ -223,9 +222,7 @@ def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> di
         collections = sorted({collection for variables in each.values() for collection in variables})
         return {kind: {name: its[kind] for name, its in each.items() if kind in its} for kind in collections}
     if settings.weights == NO_WEIGHTS:
-        key = initial_variables, settings, image_size, BACKBONES[settings.backbone].own_code
-        program = reused(key, lambda: jit_for_one_call(_initialiser(settings, image_size)))
-        return jax.device_get(program(jax.random.key(seed)))
+        return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
     architecture = BACKBONES[settings.backbone]
     if settings.weights == REGISTERED_WEIGHTS and architecture.own_variables:
         return jax.tree.map(lambda it: np.asarray(it, np.float32), flax.core.unfreeze(dict(architecture.own_variables)))

@@ -37,7 +37,6 @@ def convolve(maps: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 def max_pool(maps: jax.Array) -> jax.Array:
     """Applies 3×3 max pooling at stride 2. It pads with zeros, so the maps must not be negative, as after a ReLU."""
-    # jax2onnx can export only Flax's own pooling, and ignores its padding argument, so the padding is a separate step.
     return nn.max_pool(_zero_padded(maps), window_shape=(3, 3), strides=(2, 2))
 
 

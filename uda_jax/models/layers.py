@@ -11,6 +11,8 @@ import numpy as np
 # Batch norm has PyTorch's values, which the pretrained weights and the papers' recipes assume.
 MOMENTUM, EPSILON = 0.9, 1e-5
 
+Variables = dict[str, Any]  # Flax's collections, as nested dictionaries of arrays.
+
 
 class Encoding(NamedTuple):
     """A backbone's output."""

@@ -9,10 +9,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from uda_jax.code_fingerprints import code_fingerprint, imports_fingerprint
 from uda_jax.errors import InputError
 from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, REGISTERED_WEIGHTS, Architecture
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding
+from uda_jax.storage.code_fingerprints import code_fingerprint, imports_fingerprint
 
 
 def register(name: str, module: nn.Module, variables: Mapping[str, Any] | None = None) -> None:

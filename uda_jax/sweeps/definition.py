@@ -5,15 +5,12 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uda_jax.config_files import load_config_and_sweep, parsed
-from uda_jax.data.datasets import domain_name, domains_of
 from uda_jax.errors import InputError, unknown
 from uda_jax.evaluation.validation import VALIDATORS
-from uda_jax.training.config import (
-    Values,
-    base_config,
-    flatten,
-)
+from uda_jax.settings.config_files import load_config_and_sweep, parsed
+from uda_jax.settings.defaults import base_config
+from uda_jax.settings.keys import Values, flatten
+from uda_jax.tasks.domains import domain_name, domains_of
 
 _AXIS_OF = {"method": "methods", "seed": "seeds", "data.source": "tasks", "data.target": "tasks"}
 _EXAMPLES = {

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from uda_jax.errors import InputError
-from uda_jax.training.cluster import num_tpu_chips, place_in_cluster
+from uda_jax.runtime.cluster import num_tpu_chips, place_in_cluster
 
 Environment = dict[str, str]
 

@@ -10,25 +10,20 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from uda_jax.data.datasets import domains_of, locate_domains
 from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.validation import metric_of
-from uda_jax.files import Location
 from uda_jax.methods.registry import METHODS, compose, section_of
+from uda_jax.runtime.workdir import Workdir, changes_that_forbid_resuming
+from uda_jax.settings.defaults import SETTLED_AT_START, resolve
+from uda_jax.settings.keys import Values, flatten
+from uda_jax.storage.files import Location
 from uda_jax.sweeps.definition import Sweep, Task
-from uda_jax.training.config import (
-    SETTLED_AT_START,
-    Values,
-    changes_that_forbid_resuming,
-    flatten,
-    resolve,
-)
-from uda_jax.training.fingerprints import FILE_KEYS, of_data, of_files, of_own_code
-from uda_jax.training.warm_start import read_start
-from uda_jax.training.workdir import Workdir
+from uda_jax.tasks.domains import domains_of, locate_domains
+from uda_jax.tasks.fingerprints import FILE_KEYS, of_data, of_files, of_own_code
+from uda_jax.tasks.warm_start import read_start
 
 MOST_RUNS = 20_000
 
@@ -112,7 +107,7 @@ class Plan:
 
         for run in finished:
             workdir = Workdir(self.folder / run.folder)
-            values = workdir.as_begun(self.values(run, workdir.stored_values))
+            values = self.values(run, workdir.stored_values)
             changes = [
                 f"the content of {key} has changed"
                 for key in FILE_KEYS
@@ -128,7 +123,7 @@ class Plan:
         workdir = Workdir(self.folder / run.folder)
         if not (stored := workdir.stored_values):
             return None
-        values = workdir.as_begun(self.values(run, stored))
+        values = self.values(run, stored)
         changes = changes_that_forbid_resuming(values, stored)
         # A single run would compare the files themselves, but a finished one is not started again.
         for key in (*FILE_KEYS, "data.target_test"):

@@ -8,8 +8,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from uda_jax.evaluation.report.figures import STYLE
-from uda_jax.evaluation.report.markup import printable
+from uda_jax.report.figures import STYLE
+from uda_jax.report.text import printable
 from uda_jax.sweeps.runs import Row
 from uda_jax.sweeps.scores import Scores
 

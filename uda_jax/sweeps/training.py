@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from uda_jax.data.cache import LACK_OF_SPACE
 from uda_jax.errors import Preempted
-from uda_jax.files import Location, atomically
+from uda_jax.storage.files import Location, atomically
 from uda_jax.sweeps.machines import Environment
 from uda_jax.sweeps.runs import Plan, Run
 

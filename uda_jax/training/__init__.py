@@ -1,1 +1,1 @@
-"""Private. The trainer. Start reading at `train.py`."""
+"""Private. The training loop and its parts. Nothing here writes a file, or knows of other hosts."""

@@ -16,11 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from uda_jax.data.rows import StoredRows
+from uda_jax.data.rows import Rows
 from uda_jax.data.sampling import SOURCE, TARGET, BalancedBatches, batch_indices
 from uda_jax.methods.base import Batch
-from uda_jax.programs import reused
-from uda_jax.training.config import Settings
+from uda_jax.settings.sections import Settings
 from uda_jax.training.sharding import Parallelism
 
 _SHARE_OF_DEVICE = 0.25  # The data may take this share of an accelerator's memory. The rest is for the step.
@@ -34,13 +33,13 @@ _KEYS_AT_ONCE = 10_000  # Grain needs a sequence, and a run may have any number 
 class TrainingData(NamedTuple):
     """All that training sees. The inputs are stored pixels, or the features of a frozen backbone."""
 
-    source: Any  # An array on the devices, or `StoredRows` on the disk. None in a run without source data.
+    source: Any  # An array on the devices, or `Rows` on the disk. None in a run without source data.
     source_labels: jax.Array
     target: Any
 
     @property
     def streamed(self) -> bool:
-        return isinstance(self.target, StoredRows)
+        return isinstance(self.target, Rows)
 
 
 class ShardedPart(NamedTuple):
@@ -80,12 +79,12 @@ class Batches(NamedTuple):
     replicated: ReplicatedPart
 
 
-def fits_on_devices(source: StoredRows, target: StoredRows, memory_limit: int | None) -> bool:
+def fits_on_devices(source: Rows, target: Rows, memory_limit: int | None) -> bool:
     return source.nbytes + target.nbytes <= (memory_limit * _SHARE_OF_DEVICE if memory_limit else _BYTES_ON_CPU)
 
 
 def place_data(
-    source: StoredRows, labels: np.ndarray, target: StoredRows, parallelism: Parallelism, *, stream: bool
+    source: Rows, labels: np.ndarray, target: Rows, parallelism: Parallelism, *, stream: bool
 ) -> TrainingData:
     """Copies the inputs to every device, unless they are to be streamed."""
     data = TrainingData(source if len(source) else None, labels, target)  # type: ignore[arg-type]
@@ -93,12 +92,16 @@ def place_data(
 
 
 class DataLoader:
-    def __init__(self, data: TrainingData, settings: Settings, parallelism: Parallelism) -> None:
+    def __init__(
+        self, data: TrainingData, settings: Settings, parallelism: Parallelism, source_pool: np.ndarray | None = None
+    ) -> None:
+        """`source_pool` is as in `Task`."""
+        self._source_pool = np.arange(data.source_labels.shape[0]) if source_pool is None else source_pool
         self.data, self._settings, self._parallelism = data, settings, parallelism
         batch_size = settings.recipe.batch_size
         self._positions = parallelism.shard_rows(parallelism.with_device_axis(np.arange(batch_size, dtype=np.int32)))
         balanced = settings.data.balanced and data.source is not None and not parallelism.abstract
-        self._balanced = BalancedBatches(np.asarray(data.source_labels)) if balanced else None
+        self._balanced = BalancedBatches(np.asarray(data.source_labels)[self._source_pool]) if balanced else None
         self._inputs = data if data.streamed else _at_a_common_length(data, parallelism)
         self.max_steps = _steps_per_call(settings, parallelism)
         if data.streamed:
@@ -128,9 +131,10 @@ class DataLoader:
         indices = np.zeros((self.max_steps, 2, batch_size), np.int32)
         indices[: len(steps), TARGET] = pool[batch_indices(seed, TARGET, len(pool), batch_size, steps)]
         if self._balanced:
-            indices[: len(steps), SOURCE] = self._balanced.indices(seed, batch_size, steps)
+            indices[: len(steps), SOURCE] = self._source_pool[self._balanced.indices(seed, batch_size, steps)]
         elif data.source is not None:
-            indices[: len(steps), SOURCE] = batch_indices(seed, SOURCE, data.source.shape[0], batch_size, steps)
+            drawn = batch_indices(seed, SOURCE, len(self._source_pool), batch_size, steps)
+            indices[: len(steps), SOURCE] = self._source_pool[drawn]
         schedule = self._inputs.source_labels, *parallelism.replicate((indices, np.int32(len(steps))))
         if not data.streamed:
             resident = self._inputs.source, self._inputs.target
@@ -164,7 +168,7 @@ def _at_a_common_length(data: TrainingData, parallelism: Parallelism) -> Trainin
             lambda rows: jnp.pad(rows, [(0, _COMMON_ROWS - len(rows))] + [(0, 0)] * (rows.ndim - 1)), data
         )
 
-    program = reused((_at_a_common_length, parallelism), lambda: jax.jit(pad, out_shardings=parallelism.replicated))
+    program = jax.jit(pad, out_shardings=parallelism.replicated)
     return parallelism.replicate(program.eval_shape(data)) if parallelism.abstract else program(data)
 
 

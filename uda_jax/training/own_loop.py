@@ -16,7 +16,9 @@ from uda_jax.errors import InputError
 from uda_jax.methods.base import Batch, Stage
 from uda_jax.methods.registry import METHODS
 from uda_jax.models.backbones import check_backbone, initial_variables
-from uda_jax.training.config import Settings, custom_optimiser, flatten, resolve, to_settings
+from uda_jax.settings.defaults import resolve
+from uda_jax.settings.keys import custom_optimiser, flatten, to_settings
+from uda_jax.settings.sections import Settings
 from uda_jax.training.data_loader import TrainingData
 from uda_jax.training.rounds import begin_round, rounds_of
 from uda_jax.training.sharding import Parallelism

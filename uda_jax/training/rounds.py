@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uda_jax.evaluation.inference import ROWS_PER_DEVICE, RowMapper
 from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary, Stage
 from uda_jax.methods.network import backbone_variables, classifier_of
-from uda_jax.programs import form_of, quick_to_compile, reused
 from uda_jax.training.data_loader import TrainingData
+from uda_jax.training.row_mapping import ROWS_PER_DEVICE, RowMapper
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState
+
+_FEW_ROWS = 8192
 
 
 class Round(NamedTuple):
@@ -50,11 +51,10 @@ def make_begin_round(
     """Returns a function of the state and the round's number. It compiles only once, and donates the state."""
     if stage.begin_round is None:
         return lambda state, number: state
-    key = stage, form_of(state), data.streamed, len(data.target), parallelism
-    program = reused((jit_begin_round, key), lambda: jit_begin_round(stage, state, data, parallelism))
+    program = jit_begin_round(stage, state, data, parallelism)
     if not data.streamed:
         return lambda state, number: program(state, data, parallelism.replicate(np.int32(number)))
-    predict = reused((predict_with, key), lambda: RowMapper(predict_with(state), parallelism.by_rows))
+    predict = RowMapper(predict_with(state), parallelism.by_rows)
 
     def from_disk(state: TrainState, number: int) -> TrainState:
         """The outputs are collected in main memory, and go back to the devices in one piece."""
@@ -82,20 +82,20 @@ def jit_begin_round(stage: Stage, state: TrainState, data: TrainingData, paralle
 
     function: Any = begin_round_from_outputs if data.streamed else begin_round_on_devices
     is_light = state.settings.model.freeze_backbone and parallelism.is_one_cpu
-    options = quick_to_compile(num_targets + data.source_labels.shape[0]) if is_light else None
+    options = _quick_to_compile(num_targets + data.source_labels.shape[0]) if is_light else None
     shardings = parallelism.state_shardings(state)
     return jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
 
-def summarise_round(state: TrainState, this_round: Round) -> RoundSummary:
-    """Reads the summary from the method's state. The figures are named as in the log."""
+def summarise_round(state: TrainState, this_round: Round) -> tuple[RoundSummary, dict[str, float]]:
+    """Reads the summary from the method's state. Also returns its figures, named as in the log."""
     stage, summary = this_round.stage, RoundSummary({})
     if describe := stage.describe_round:
         summary = jax.device_get(
             state.apply_fn(state.variables, method=lambda network: describe(classifier_of(network)))
         )
-    figures: Any = {f"{state.settings.methods[0][0]}/{name}": value.item() for name, value in summary.figures.items()}
-    return summary._replace(figures=figures | ({"round": this_round.number + 1} if stage.begin_round else {}))
+    figures = {f"{state.settings.methods[0][0]}/{name}": value.item() for name, value in summary.figures.items()}
+    return summary, figures | ({"round": this_round.number + 1} if stage.begin_round else {})
 
 
 def predict_with(state: TrainState) -> Callable[[dict[str, Any], jax.Array], Any]:
@@ -132,3 +132,15 @@ def _update_method(state: TrainState, stage: Stage, outputs: DomainOutputs) -> T
         rngs={"selection": jax.random.fold_in(state.key, state.step)},
     )
     return state.with_variables(mutated)
+
+
+def _quick_to_compile(rows: int) -> dict[str, int] | None:
+    """Compiler options for a program that does some linear algebra on so many rows of features, a few times.
+
+    On a CPU, optimising such a program takes five times as long as running it on a few thousand rows.
+    """
+    if rows > _FEW_ROWS:
+        return None
+    # Later releases of XLA no longer have the second option.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0, **older}

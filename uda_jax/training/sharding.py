@@ -19,7 +19,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uda_jax.errors import InputError
-from uda_jax.evaluation.inference import to_devices
+from uda_jax.training.row_mapping import to_devices
 
 _AXIS = "batch"
 _SMALLEST_SHARDED = 1024  # Sharding an array with fewer entries would cost more time than it saves memory.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,17 +13,25 @@ import numpy as np
 import optax
 from flax import traverse_util
 from flax.training import train_state
+from flax.typing import VariableDict
 
 from uda_jax.data.augment import evaluation_view
+from uda_jax.data.task import Task
+from uda_jax.errors import first_few
 from uda_jax.methods.base import STATE, Batch, ClassTexts, Outputs, Phase, Sizes, Stage
-from uda_jax.methods.network import Network
+from uda_jax.methods.network import Network, backbone_variables
 from uda_jax.methods.recipe import Optimiser, in_backbone
 from uda_jax.methods.registry import classifier_class
 from uda_jax.models.backbones import build_backbone, jit_for_one_call, trainable
-from uda_jax.training.config import Settings
+from uda_jax.models.layers import Variables
+from uda_jax.settings.sections import Settings
 from uda_jax.training.optimisers import make_optimiser, path_of
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.step import augment, loss_terms, parts_used
+
+TRAINED = ("params", "batch_stats")  # The collections that a later run can start from.
+
+_log = logging.getLogger(__name__)
 
 
 class TrainState(train_state.TrainState):
@@ -57,6 +66,42 @@ class TrainState(train_state.TrainState):
     def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":
         """As in Flax. If the method has several phases, this uses the optimisers of the first."""
         return self.apply_phase(self.stages[0].phases[0], grads).replace(step=self.step + 1, **kwargs)
+
+
+def initial_state(
+    settings: Settings, task: Task, parallelism: Parallelism
+) -> tuple[TrainState, Callable[[], TrainState]]:
+    """Returns the shapes and shardings of the state, and a function that creates it in NumPy arrays."""
+    sizes = sizes_of(settings, task.num_classes, len(task.target), task.class_prior, task.class_texts)
+    sizes = sizes._replace(labelled=len(task.labelled.rows), prior_is_given=bool(settings.data.class_prior.strip()))
+    initialise = state_initialiser(settings, task.target, sizes, parallelism)
+
+    def create() -> TrainState:
+        state = as_numpy(initialise(seed_key(settings), backbone_variables(task.variables)))
+        return state.with_variables(_with_layers_of(task.variables, state.variables))
+
+    return parallelism.shard_state(jax.eval_shape(initialise, seed_key(settings), {})), create
+
+
+def _with_layers_of(start: VariableDict, variables: Variables) -> Variables:
+    """Replaces each layer above the backbone that `start` has with the same shape."""
+    own = traverse_util.flatten_dict({name: variables[name] for name in TRAINED}, keep_empty_nodes=True)
+    theirs = {path: array for path, array in traverse_util.flatten_dict(start).items() if path[1] != "backbone"}
+    if not theirs:
+        return variables
+
+    def shapes(flat: Mapping[tuple[str, ...], np.ndarray], layer: tuple[str, ...]) -> dict[tuple[str, ...], object]:
+        return {path: array.shape for path, array in flat.items() if path[1:3] == layer}
+
+    layers = {path[1:3] for path in own if len(path) > 2 and path[1] != "backbone"}
+    # If a shared layer has another shape, the features change, and no layer above them can be kept.
+    differing = {layer for layer in layers if shapes(own, layer) != shapes(theirs, layer)}
+    fresh = layers if any(shapes(theirs, layer) for layer in differing) else differing
+    if fresh:
+        _log.info("train.start_from: starting %s afresh.", first_few(sorted(map("/".join, fresh))))
+    return variables | traverse_util.unflatten_dict(
+        own | {path: theirs[path] for path in own if path[1:3] in layers - fresh}
+    )
 
 
 def state_initialiser(

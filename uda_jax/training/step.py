@@ -11,7 +11,7 @@ from uda_jax.data.augment import changed_in_unit_range, training_view
 from uda_jax.methods.base import STATE, Batch, Phase, Stage, Term, View
 from uda_jax.methods.network import Network, classifier_of, forward_pass
 from uda_jax.methods.registry import METHODS
-from uda_jax.training.config import Settings
+from uda_jax.settings.sections import Settings
 from uda_jax.training.metrics import Metrics
 from uda_jax.training.optimisers import progress_at
 from uda_jax.training.sharding import Parallelism

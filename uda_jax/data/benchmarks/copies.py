@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uda_jax.data.stores import ARCHIVE_ENDING, Archive, Store, folder_at, is_litter
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import Location, children, located
+from uda_jax.storage.files import Location, children, located
 
 _LEVELS = 3  # How many folders deep a domain may be, below the root or inside an archive.
 

@@ -17,7 +17,7 @@ from uda_jax.data.cache import built, cache_entry
 from uda_jax.data.folders import shared_start
 from uda_jax.data.stores import ARCHIVE_ENDING, Archive, file_on_disk, file_stamp, folder_on_disk
 from uda_jax.errors import InputError, first_few
-from uda_jax.files import located
+from uda_jax.storage.files import located
 
 # The pixels as `[images, side, side, 1 or 3]` in uint8, and the digit that each image shows.
 Split = tuple[np.ndarray, np.ndarray]

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from uda_jax.data.benchmarks.copies import Copy
 from uda_jax.data.benchmarks.download import Download
@@ -77,20 +77,23 @@ class DomainNetFiles:
         names = [f"{domain}_{split}.txt" for domain in domains for split in _SPLITS]
         self._missing_lists = [name for name in names if name not in self._lists]
 
-    def announce_downloads(self, to_decode: Sequence[tuple[str, str]] = (), bytes_per_image: int = 0) -> None:
+    def announce_downloads(
+        self, to_store: Sequence[tuple[str, str]] = (), decoded_bytes: Callable[[int], int] = lambda count: 0
+    ) -> None:
         """Logs what will be downloaded, and checks that the disk has room for it.
 
-        `to_decode` holds the (domain, split) pairs whose images will also be prepared in the cache.
+        `to_store` holds the (domain, split) pairs that a builder will also store in the cache, and `decoded_bytes`
+        gives the size of a split's pixels from the number of its images.
         """
         names = self._missing_lists + [f"{domain}.zip" for domain in self._domains if domain not in self._images]
         sizes = {name: FILES[name][0] for name in names if not official_file(name).is_cached}
         if not sizes:
             return
         download = stored = sum(size - official_file(name).bytes_received for name, size in sizes.items())
-        for domain, split in set(to_decode):
-            if f"{domain}.zip" in sizes:  # Each image is stored two more times: in tfds's format, and as pixels.
+        for domain, split in set(to_store):
+            if f"{domain}.zip" in sizes:
                 counts = DOMAINNET.sizes[domain]
-                stored += counts[split] * (sizes[f"{domain}.zip"] // sum(counts.values()) + bytes_per_image)
+                stored += counts[split] * sizes[f"{domain}.zip"] // sum(counts.values()) + decoded_bytes(counts[split])
         _log.info(
             "DomainNet: will download %s from %s (%s), and store %s in all in %s. It is for non-commercial research.",
             *(in_words(download), SITE, ", ".join(sizes), in_words(stored), cache_folder()),

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from uda_jax.data.cache import built, cache_entry, shared_entry
 from uda_jax.errors import InputError
-from uda_jax.files import Location, is_complete
 from uda_jax.progress import progress_bar
+from uda_jax.storage.files import Location, is_complete
 
 # This does not include every OSError, because a full disk raises one too and retrying would not help.
 _NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ssl.SSLError, ConnectionError, TimeoutError)

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
-from uda_jax.data.cache import built, cache_entry
 from uda_jax.data.domain import Domain, content_hash
-from uda_jax.data.rows import ROWS_FILE, stored_rows
+from uda_jax.data.rows import rows_in_memory
 from uda_jax.data.settings import DataSettings
 
 DOMAINS = ("plain", "tinted")
@@ -41,10 +40,9 @@ def _load(domain: str, side: int) -> Domain:
 
     hashes = [content_hash(image.tobytes()) for image in pixels]
     order = np.argsort(hashes, kind="stable")
-    entry = built(cache_entry("digits", hashes), lambda folder: np.save(folder / ROWS_FILE, pixels[order]))
     return Domain(
         name=domain,
-        pixels=stored_rows(entry),
+        pixels=rows_in_memory(pixels[order]),
         paths=tuple(f"{domain}/train/{index}" for index in order),
         labels=tuple(str(label) for label in digits.target[chosen][order]),
         hashes=sorted(hashes),

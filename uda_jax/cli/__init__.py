@@ -1,0 +1,1 @@
+"""Private. The command line: its flags, and one file for each command."""

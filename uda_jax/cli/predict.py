@@ -1,0 +1,150 @@
+"""`uda-jax predict` labels new images. If the images already have labels, it also scores the predictions."""
+
+import argparse
+import dataclasses
+import io
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from uda_jax.cli.start import start_alone
+from uda_jax.cli.terminal import show
+from uda_jax.data.classes import in_order, spelt_as
+from uda_jax.data.columns import Reading
+from uda_jax.data.domain import UNKNOWN
+from uda_jax.data.feature_files import FeatureFile, read_features
+from uda_jax.data.listing import Listing
+from uda_jax.data.new_images import decoded, list_new_images
+from uda_jax.errors import InputError, first_few
+from uda_jax.evaluation.scores import gain, positions, scores
+from uda_jax.evaluation.summary import gain_in_words, scores_in_words
+from uda_jax.inference.model import Model, load
+from uda_jax.inference.model_file import FILE
+from uda_jax.inference.predictions import Predictions, cells, header
+from uda_jax.methods.registry import BASELINE
+from uda_jax.progress import progress_bar
+from uda_jax.storage.files import Location, located, output_file
+from uda_jax.storage.outputs import OutputFolder
+from uda_jax.storage.spreadsheets import as_csv, csv_lines
+from uda_jax.storage.versions import VERSIONS
+
+_FOR_READING = {"data.path_column", "data.label_column", "data.target_rows", "data.target_root"}
+_FOR_READING |= {"data.class_aliases", "data.intensity_range", "data.bands"}
+_RUN_FILES = ("predictions.csv", "analysis.npz", "result.json", "config.json")
+
+_log = logging.getLogger(__name__)
+
+
+def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
+    """Only the table is printed. All messages go to the log, so that the table can be redirected to a file."""
+    if fixed := [key for key in overrides if key not in _FOR_READING]:
+        raise InputError(f"predict uses the run's own settings. Leave out --config.{fixed[0]}.")
+    start_alone(options)
+    model = load(workdir := options.workdir[0], options.checkpoint)
+    model._data = dataclasses.replace(model._data, **{key.removeprefix("data."): it for key, it in overrides.items()})
+    classes = model.classes
+    if not 1 <= options.top_k <= len(classes):
+        raise InputError(f"--top_k is {options.top_k}. Set it between 1 and {len(classes)}, the number of classes.")
+    if not 0 <= options.min_confidence <= 1:
+        raise InputError(f"--min_confidence is {options.min_confidence}. Set it to a probability, such as 0.8.")
+    listing = _read_input(model, options.input)
+    if model._has_unknown:
+        labels = [label and (label if label in classes else UNKNOWN) for label in listing.labels]
+        listing = listing._replace(labels=labels) if isinstance(listing, FeatureFile) else listing.labelled(labels)
+    outputs = _outputs(options, listing)
+    if options.scores and set(classes).isdisjoint(listing.labels):
+        raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
+
+    def write(name: str, content: bytes) -> None:
+        OutputFolder(f"--{name}", outputs[name].parent).write({outputs[name].name: content})
+
+    predictions = _predicted(model, listing, options, "Predicting")
+    columns = header(options.top_k)
+    rows = cells(predictions.paths, predictions.probabilities, classes, options.top_k, options.min_confidence)
+    if "output" in outputs:
+        write("output", as_csv(columns, rows))
+    else:
+        for line in csv_lines(columns, rows):
+            show(line)
+    if "features" in outputs:
+        np.savez(file := io.BytesIO(), paths=np.array(predictions.paths), features=predictions.features)
+        write("features", file.getvalue())
+
+    _log.info("Predicted %d images with the model from step %d.", len(predictions.paths), model.step)
+    if model._is_calibrated:
+        expected = 100 * predictions.confidence.mean()
+        _log.info("If they are like the run's target, about %.0f%% of the labels are right.", expected)
+    else:
+        _log.info("This model's confidence is uncalibrated, and usually too high. Train it again to calibrate it.")
+    if options.min_confidence:
+        _log.info(
+            "%d images have a confidence below --min_confidence, so their label is blank.",
+            np.sum(predictions.confidence.astype(float).round(6) < options.min_confidence),
+        )
+    if result := _scored(workdir, model, listing, predictions, options):
+        _log.info("%s", scores_in_words(result))
+        if "gain" in result:
+            _log.info("%s", gain_in_words(result["gain"]))
+        if "scores" in outputs:
+            write("scores", json.dumps({"format_version": VERSIONS["scores"], **result}, indent=2).encode() + b"\n")
+    if outputs:
+        _log.info("Wrote %s", ", ".join(map(str, outputs.values())))
+
+
+def _read_input(model: Model, name: str) -> Listing | FeatureFile:
+    if model._data.has_images:
+        return list_new_images("--input", name, model.classes, model._data)
+    file = read_features(Reading("--input", model._data, model.classes, model._columns), name)
+    return file._replace(labels=spelt_as(model.classes, file.labels, model._data.class_aliases))
+
+
+def _outputs(options: argparse.Namespace, listing: Listing | FeatureFile) -> dict[str, Location]:
+    endings = {"output": ".csv", "features": ".npz", "scores": ".json"}
+    given = {name: getattr(options, name) for name in endings if getattr(options, name)}
+    outputs = {name: output_file(f"--{name}", value, endings[name]) for name, value in given.items()}
+    for name, path in outputs.items():
+        if path.name in _RUN_FILES and (path.parent / FILE).exists():
+            raise InputError(f"--{name} would replace {path}. Choose another name.")
+        OutputFolder(f"--{name}", path.parent).check([path.name], [listing.name, options.input])
+    return outputs
+
+
+def _predicted(model: Model, listing: Listing | FeatureFile, options: argparse.Namespace, title: str) -> Predictions:
+    if isinstance(listing, FeatureFile):
+        return model._predict_features(listing.rows, listing.paths)
+    pixels = decoded(listing, model._data, skip=options.skip_unreadable)
+    with progress_bar(title, len(listing.files), "image", iterable=pixels, delay=2) as bar:
+        return model._predict_pixels(iter(bar))
+
+
+def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence[str | None]:
+    """Returns the label of each of `paths`, which may be fewer than the listing's if images were skipped."""
+    if isinstance(listing, FeatureFile):
+        return listing.labels
+    label_of = {listing.path(index): label for index, label in enumerate(listing.labels)}
+    return [label_of[path] for path in paths]
+
+
+def _scored(
+    workdir: str, model: Model, listing: Listing | FeatureFile, predictions: Predictions, options: argparse.Namespace
+) -> dict[str, Any] | None:
+    """Scores the predictions against the input's labels. Returns None if no image has a label that the model knows.
+
+    `--min_confidence` does not affect the scores. If the run has a baseline, it is scored on the same images to give
+    the gain.
+    """
+    classes: Sequence[str] = predictions.classes
+    if unknown := in_order(set(filter(None, listing.labels)) - set(classes)):
+        _log.warning("The model does not know these classes, so their images get no score: %s", first_few(unknown))
+    labels = positions(_labels_of(listing, predictions.paths), classes)
+    predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
+    result = scores(predicted, labels, classes, model._has_unknown)
+    if result and (baseline / FILE).exists():
+        unadapted = load(baseline, options.checkpoint)
+        unadapted._data = model._data
+        before = _predicted(unadapted, listing, options, "Before adaptation")
+        result["gain"] = gain(before.probabilities.argmax(axis=1), predicted, labels)
+    return result

@@ -1,0 +1,40 @@
+"""`uda-jax train` begins or resumes a run, and prints its result."""
+
+import argparse
+from pathlib import Path
+
+from uda_jax.cli.start import start_on_all_hosts
+from uda_jax.cli.terminal import show
+from uda_jax.errors import InputError
+from uda_jax.evaluation.summary import lines_of, task_in_words
+from uda_jax.run import train_and_evaluate
+from uda_jax.runtime import distributed
+from uda_jax.runtime.default_workdir import default_workdir
+from uda_jax.runtime.workdir import Workdir
+from uda_jax.settings.config_files import load_config, parsed_overrides
+from uda_jax.settings.keys import Config
+from uda_jax.storage.files import located
+
+
+def run(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
+    def read_config() -> Config:
+        if arguments.config:
+            return load_config(arguments.config, overrides)
+        if not (arguments.workdir and Workdir(arguments.workdir[-1]).stored_values):
+            raise InputError("train needs --config, such as --config=quickstart, or the --workdir of a run to resume.")
+        return parsed_overrides(overrides)
+
+    config = start_on_all_hosts(arguments, read_config)
+    train_and_show(config, workdir_of(arguments, config))
+
+
+def workdir_of(arguments: argparse.Namespace, config: Config) -> str | Path:
+    return (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
+
+
+def train_and_show(config: Config, workdir: str | Path) -> None:
+    result = train_and_evaluate(config, workdir)
+    if distributed.is_primary_host():
+        show("\n".join([task_in_words(result), *lines_of(result)]))
+        report = ", report.html" if (located("--workdir", workdir) / "report.html").exists() else ""
+        show(f"Predictions, metrics{report} and the model are in {workdir}")

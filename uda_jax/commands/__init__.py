@@ -1,1 +1,0 @@
-"""Private. The commands that examine a run or a machine without training it: `data`, `compile` and `check`."""

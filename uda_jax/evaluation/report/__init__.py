@@ -1,1 +1,0 @@
-"""Writes `report.html`, a single page that has no scripts and opens offline."""

@@ -1,0 +1,1 @@
+"""Private. A finished model: its file, its predictions and its exports."""

@@ -1,0 +1,96 @@
+"""Computes the papers' analyses for one run: t-SNE, the A-distance, activation maps and sensitivity to noise."""
+
+import dataclasses
+import functools
+import logging
+import warnings
+
+import jax
+import numpy as np
+from sklearn.manifold import TSNE
+from sklearn.model_selection import cross_val_score
+from sklearn.svm import SVC
+
+from uda_jax.data.augment import as_pixels, evaluation_view
+from uda_jax.errors import InputError
+from uda_jax.evaluation.finished_run import FinishedRun
+from uda_jax.inference.forward import Forward
+from uda_jax.inference.model_file import read_model
+
+NOISE_VARIANCES = (0.0, 0.1, 1.0, 4.0, 10.0)
+_LEAST_POINTS = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probed:
+    """The model's outputs for the sample images in `Analysis.probes`."""
+
+    views: np.ndarray  # The images as the network sees them, in uint8.
+    predicted: np.ndarray
+    maps: np.ndarray
+    movement: np.ndarray  # [variance, probe]: the L1 distance from the probabilities without noise.
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A run that the report shows, with the title and the colour that it has in every figure."""
+
+    run: FinishedRun
+    title: str
+    colour: str
+
+    @functools.cached_property
+    def embedding(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The source's and the target's points in a joint t-SNE, or None if the features are too few or all equal.
+
+        The source has no points if the run had no source data.
+        """
+        source, target = self.run.analysis.source_features, self.run.analysis.target_features
+        features = np.concatenate([source, target])
+        if min(features.shape) < 2 or len(features) < _LEAST_POINTS or not np.ptp(features, axis=0).any():
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            points = TSNE(perplexity=min(30, len(features) / 3), max_iter=500, random_state=0).fit_transform(features)
+        return points[: len(source)], points[len(source) :]
+
+    @functools.cached_property
+    def a_distance(self) -> float | None:
+        return a_distance(self.run.analysis.source_features, self.run.analysis.target_features)
+
+    @functools.cached_property
+    def probed(self) -> Probed | None:
+        """The outputs for the sample images, or None if they cannot be computed.
+
+        That happens if the run was trained on features, or if it used a method or a backbone of the user's that is not
+        registered in this process.
+        """
+        if not len(self.run.analysis.probes):
+            return None
+        stored, pixels = read_model(self.run.folder), self.run.analysis.probes
+        try:
+            forward = Forward(stored, runs_here=True)
+        except InputError as error:
+            _log.warning("The report leaves out the activation maps and the sensitivity to noise. %s", error)
+            return None
+        views = np.asarray(evaluation_view(jax.numpy.asarray(pixels), forward.data))
+        noise = np.random.default_rng(0).standard_normal(views.shape, np.float32)
+        explained = forward.on_batches(forward.explained)
+        outputs = [explained(views + noise * variance**0.5) for variance in NOISE_VARIANCES]
+        clean, maps = outputs[0]
+        movement = np.stack([np.abs(probabilities - clean).sum(axis=1) for probabilities, _ in outputs])
+        return Probed(np.asarray(as_pixels(jax.numpy.asarray(views))), clean.argmax(axis=1), maps, movement)
+
+
+def a_distance(source: np.ndarray, target: np.ndarray) -> float | None:
+    """Returns the A-distance `2 (1 − 2ε)`, or None if a domain has too few features.
+
+    ε is the cross-validated error of a kernel SVM that tells the domains apart, given equally many features of each.
+    """
+    count = min(len(source), len(target))
+    if count < _LEAST_POINTS:
+        return None
+    features, is_target = np.concatenate([source[:count], target[:count]]), np.repeat([0, 1], count)
+    return max(0.0, 2 * (2 * float(cross_val_score(SVC(), features, is_target, cv=_LEAST_POINTS).mean()) - 1))

@@ -1,0 +1,1 @@
+"""Private. From a config to a run's checked `Settings`."""

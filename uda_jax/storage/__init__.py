@@ -1,0 +1,1 @@
+"""Private. Paths on a disk or in a bucket, and writes that lose nothing."""

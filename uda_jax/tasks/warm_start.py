@@ -1,0 +1,56 @@
+"""`train.start_from` names a finished run or an export, from whose model a run starts."""
+
+from typing import NamedTuple
+
+from uda_jax.errors import InputError
+from uda_jax.evaluation.finished_run import read_records
+from uda_jax.inference.exported_model import is_export, read_exported
+from uda_jax.inference.model_file import StoredModel, read_model
+from uda_jax.methods.network import backbone_variables
+from uda_jax.models.backbones import ModelSettings
+from uda_jax.models.layers import Variables
+from uda_jax.settings.sections import Settings
+from uda_jax.storage.files import located
+from uda_jax.tasks.fingerprints import weights_fingerprint
+from uda_jax.training.state import TRAINED
+
+
+class EarlierModel(NamedTuple):
+    model: StoredModel
+    backbone_fingerprint: str  # That of the backbone's weights which the earlier run started from.
+
+    @property
+    def trained_backbone(self) -> Variables:
+        """It is empty if the backbone was frozen."""
+        return backbone_variables(self.model.variables)
+
+    def renamed_for(self, settings: Settings) -> Variables:
+        """Its weights, with those of its classifier under the name of this run's classifier."""
+        renamed, own = {self.model.classifier: settings.methods[0][0]}, self.model.variables
+        return {
+            name: {renamed.get(part, part): arrays for part, arrays in own.get(name, {}).items()} for name in TRAINED
+        }
+
+
+def read_start(name: str) -> EarlierModel:
+    if is_export(folder := located("The workdir", name)) and not (folder / "config.json").exists():
+        model = read_exported(folder)
+        return EarlierModel(model, weights_fingerprint(model.frozen_backbone))
+    record, result = read_records(folder)
+    if not (record and result):
+        raise InputError(f"{folder} holds no finished run. Give the workdir of one, or the folder of an export.")
+    return EarlierModel(read_model(folder), record["fingerprints"]["backbone_weights"])
+
+
+def load_earlier_model(settings: Settings) -> EarlierModel | None:
+    if not (name := settings.train.start_from):
+        return None
+    try:
+        stored = (earlier := read_start(name)).model.section(ModelSettings, "model")
+        if stored.backbone != settings.model.backbone:
+            raise InputError(f"{name} trained a {stored.backbone}. Set model.backbone to that.")
+        if not stored.freeze_backbone and stored.lora_rank != settings.model.lora_rank:
+            raise InputError(f"{name} has model.lora_rank={stored.lora_rank}. Set it to that.")
+    except InputError as error:
+        raise InputError(f"train.start_from: {error}") from error
+    return earlier
