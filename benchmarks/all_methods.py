@@ -53,16 +53,10 @@ PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
 }
 NEED_MAPS = ("dcan", "dcan+scda", "tada")
 _OFFICE = "--config=scda_office31 --config.train.batch_size=32 --config.data.root={data}/office31"
-# Digits with a random warp, and a LeNet with shared batch norm. docs/results.md calls this the warped recipe.
-_WARPED = {"data.warp": 1, "data.shift": 0, "model.backbone": "lenet", "train.rate_decay": 30}
-_WARPED |= {"train.weight_decay": 0.003, "dann.layer": "features", "mstn.layer": "features", "dann.domain_weight": 1}
-_WARPED |= {"pfan.layer": "features", "pfan.domain_weight": 1, "pfan.alignment_weight": 1, "pfan.pretraining": 0.15}
-_WARPED |= {"pfan.rounds": 20, "pfan.fixed_labels": True, "pfan.round_mean": True, "pfan.ramped_discriminator": False}
-WARPED_DIGITS = "--config=pfan_digits" + "".join(f" --config.{key}={value}" for key, value in _WARPED.items())
 BENCHMARKS = {
     "frozen": f"{_OFFICE} --config.model.weights=timm/resnet50.a1_in1k --config.model.freeze_backbone=True"
     " --config.train.steps=3000",
-    "digits": f"{WARPED_DIGITS} --config.data.root={{data}} --config.train.steps=1500",
+    "digits": "--config=pfan_digits --config.data.root={data} --config.train.steps=1500",
     "fine-tuned": f"{_OFFICE} --config.model.backbone=resnet18 --config.data.image_size=96 --config.data.crop=center"
     " --config.train.steps=200 --config.train.batch_size=16 --config.train.learning_rate=0.03"
     " --config.train.rate_decay=20",

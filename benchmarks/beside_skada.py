@@ -31,7 +31,9 @@ model = skada.{method}.fit(X, y, sample_domain=domains)
 predicted = model.predict(target)
 """
 PROBE = "LogisticRegression(max_iter=1000)"
-METHODS = {it: f"{it}(base_estimator={PROBE})" for it in ("CORAL", "SubspaceAlignment", "LinearOTMapping", "OTMapping")}
+METHODS = {
+    name: f"{name}(base_estimator={PROBE})" for name in ("CORAL", "SubspaceAlignment", "LinearOTMapping", "OTMapping")
+}
 AROUND = """\
 import sys, time
 import numpy as np
@@ -63,12 +65,15 @@ def main() -> None:
     bench, files = Bench(arguments.workdir, arguments.data, arguments.backbone), []
     for task in OFFICE:
         source, target = bench.domains(task)
-        labels, truth = (np.searchsorted(np.unique(source.labels), it.labels) for it in (source, target))
+        labels, truth = (np.searchsorted(np.unique(source.labels), rows.labels) for rows in (source, target))
         files.append(arguments.workdir / f"{name_of(task).replace(':', '-')}.npz")
         np.savez(files[-1], source.features, labels, target.features, truth)
 
     rows = {"uda-jax, `auto`": (sys.executable, [OURS.format(seed=seed) for seed in arguments.seeds])}
-    rows |= {f"skada, `{it}`": (arguments.peer_python, [THEIRS.format(method=METHODS[it])]) for it in arguments.methods}
+    rows |= {
+        f"skada, `{method}`": (arguments.peer_python, [THEIRS.format(method=METHODS[method])])
+        for method in arguments.methods
+    }
     columns = [*(name_of(task).replace(":", "→") for task in OFFICE), "Mean", "Seconds, first task", "Lines"]
     print("| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
     for title, (python, programs) in rows.items():

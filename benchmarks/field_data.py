@@ -56,7 +56,7 @@ def unknown(bench: Bench, task: str, seed: int) -> Figures:
 
 
 def warns(run: Finished, kind: str) -> float:
-    return 100.0 * any(it["kind"] == kind for it in run.result["warnings"])
+    return 100.0 * any(warning["kind"] == kind for warning in run.result["warnings"])
 
 
 def accuracy(run: Finished) -> float:
@@ -75,7 +75,9 @@ def shifts(bench: Bench, task: str, seed: int) -> Figures:
     centred = Probe.fit(unit(source.features), one_hot(labels, len(classes))).centred(unit(target.features))
     uneven, run = ten_to_one(target, np.random.default_rng(seed)), plain(bench, task, "auto", seed)
     methods = "source_only", "auto"
-    before, after = (bench.run(f"uneven-{it}-{name_of(task)}", source, uneven, seed, method=it) for it in methods)
+    before, after = (
+        bench.run(f"uneven-{method}-{name_of(task)}", source, uneven, seed, method=method) for method in methods
+    )
     return {
         "`source_only`": accuracy(plain(bench, task, "source_only", seed)),
         "Centred probe": 100 * np.mean(classes[centred.argmax(axis=1)] == target.labels),

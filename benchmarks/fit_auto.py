@@ -78,9 +78,9 @@ def weights_of(cases: Sequence[Case]) -> list[float]:
 
 def logistic(fold: str, cases: Sequence[Case], evidence: Arrays, truth: Arrays, shares: Arrays = ()) -> Any:
     """A logistic regression in which a case's weight does not depend on its size. `shares` divide it among its rows."""
-    shares = shares or [np.full(len(it), 1 / len(it)) for it in truth]
-    weights = [400 * weight * it for weight, it in zip(weights_of(cases), shares, strict=True)]
-    rows, answers, counted = (np.concatenate(seen_by(fold, cases, it)) for it in (evidence, truth, weights))
+    shares = shares or [np.full(len(labels), 1 / len(labels)) for labels in truth]
+    weights = [400 * weight * share for weight, share in zip(weights_of(cases), shares, strict=True)]
+    rows, answers, counted = (np.concatenate(seen_by(fold, cases, values)) for values in (evidence, truth, weights))
     model = LogisticRegression(C=0.3, fit_intercept=False, solver="newton-cholesky")
     return model.fit(rows.astype(float), answers, counted).coef_[0]
 
@@ -92,9 +92,11 @@ def fit_dominance(cases: Sequence[Case], folds: Folds) -> None:
         scaled = Scaled.of(features_of(case))
         *votes, its = both_votes(prepare(*scaled[1:]), folds[case.datasets[0]])
         evidence.append(its[None])
-        gains.append(np.diff([np.mean(it.logits.argmax(axis=1) == case.labels) for it in votes]))
+        gains.append(np.diff([np.mean(vote.logits.argmax(axis=1) == case.labels) for vote in votes]))
     for fold, numbers in folds.items():
-        numbers["dominance"] = logistic(fold, cases, evidence, [it > 0 for it in gains], [10 * abs(it) for it in gains])
+        numbers["dominance"] = logistic(
+            fold, cases, evidence, [gain > 0 for gain in gains], [10 * abs(gain) for gain in gains]
+        )
 
 
 def fit_unknown(cases: Sequence[Case], folds: Folds) -> None:
@@ -107,18 +109,24 @@ def fit_unknown(cases: Sequence[Case], folds: Folds) -> None:
     truth = [case.labels == case.num_classes for case in cases]
     for fold, numbers in folds.items():
         numbers["unknown"] = logistic(fold, cases, evidence, truth)
-        second = [evidence_of_scores(it, numbers["unknown"]) for it in evidence]
+        second = [evidence_of_scores(rows, numbers["unknown"]) for rows in evidence]
         numbers["valley"] = logistic(fold, cases, second, truth)
-        whole = [it for it, case in enumerate(cases) if case.kind == "whole" and fold not in case.datasets]
-        hard = [it for it in whole if cases[it].texts is None and "office31" not in cases[it].datasets]
-        logits = [second[it] @ numbers["valley"] for it in hard]
+        whole = [position for position, case in enumerate(cases) if case.kind == "whole" and fold not in case.datasets]
+        hard = [
+            position
+            for position in whole
+            if cases[position].texts is None and "office31" not in cases[position].datasets
+        ]
+        logits = [second[position] @ numbers["valley"] for position in hard]
 
         def cost(change: float, hard: list[int] = hard, logits: list[np.ndarray] = logits) -> float:
-            return np.mean([np.mean(right[it] & (own + change > 0)) for it, own in zip(hard, logits, strict=True)])
+            return np.mean(
+                [np.mean(right[position] & (own + change > 0)) for position, own in zip(hard, logits, strict=True)]
+            )
 
         change = max(change for change in np.linspace(-3, 0.5, 71) if cost(change) <= _COST)
         numbers["valley"][-2:] += -change, change  # It does not apply where class names work.
-        shares = [np.mean(unknown_probabilities(evidence[it], numbers) ** 2) for it in whole]
+        shares = [np.mean(unknown_probabilities(evidence[position], numbers) ** 2) for position in whole]
         numbers["unknown_warning"] = np.quantile(shares, 1 - _FALSE_ALARMS)
 
 
@@ -128,52 +136,57 @@ def fit_confidence(cases: Sequence[Case], folds: Folds) -> None:
     for case in cases:
         solution = solve(features := features_of(case), rejects=False, numbers=folds[case.datasets[0]])
         both = solution.head.logits(case.target).argmax(axis=1), solution.unadapted
-        margins = np.concatenate([np.column_stack(solution.head.margins(case.target, it)) for it in both])
-        right = np.concatenate([it == case.labels for it in both])
+        margins = np.concatenate([np.column_stack(solution.head.margins(case.target, predicted)) for predicted in both])
+        right = np.concatenate([predicted == case.labels for predicted in both])
         outcomes.append(Outcome(margins, right, solution.evidence, reverse_loss(features, *both)))
-    shares = [it.right.reshape(2, -1).mean(axis=1) for it in outcomes]  # Of `auto`, and of the unadapted classifier.
+    shares = [
+        outcome.right.reshape(2, -1).mean(axis=1) for outcome in outcomes
+    ]  # Of `auto`, and of the unadapted classifier.
     # For the accuracy, a case is two rows, a right one and a wrong one, which count as much as their shares.
-    of_tasks = [np.tile(it.evidence, (2, 1)) for it in outcomes]
-    answers, counts = [np.array([True, False])] * len(cases), [np.array([it[0], 1 - it[0]]) for it in shares]
+    of_tasks = [np.tile(outcome.evidence, (2, 1)) for outcome in outcomes]
+    answers, counts = [np.array([True, False])] * len(cases), [np.array([share[0], 1 - share[0]]) for share in shares]
     # For the margins, the true accuracy is given, so that they explain only how the images of one task differ.
     levels = special.logit(np.clip(shares, 0.02, 0.98))[:, 0]
     of_images = [
         np.column_stack(
-            [it.margins - it.margins[: len(case.labels)].mean(axis=0), np.tile([level, 1], (len(it.right), 1))]
+            [
+                outcome.margins - outcome.margins[: len(case.labels)].mean(axis=0),
+                np.tile([level, 1], (len(outcome.right), 1)),
+            ]
         )
-        for case, it, level in zip(cases, outcomes, levels, strict=True)
+        for case, outcome, level in zip(cases, outcomes, levels, strict=True)
     ]
     for fold, numbers in folds.items():
         numbers["accuracy"] = logistic(fold, cases, of_tasks, answers, counts)
-        numbers["margins"] = logistic(fold, cases, of_images, [it.right for it in outcomes])[:2]
+        numbers["margins"] = logistic(fold, cases, of_images, [outcome.right for outcome in outcomes])[:2]
         seen = seen_by(fold, cases, [*zip(outcomes, shares, strict=True)])
-        harmless = [it.reverse_loss for it, (after, before) in seen if after > before - _HARMLESS]
+        harmless = [outcome.reverse_loss for outcome, (after, before) in seen if after > before - _HARMLESS]
         numbers["harm"] = np.quantile(harmless, 1 - _FALSE_ALARMS)
     errors = [
-        (np.full(len(case.labels), special.expit(it.evidence @ folds[case.datasets[0]]["accuracy"])), share[0])
-        for case, it, share in zip(cases, outcomes, shares, strict=True)
+        (np.full(len(case.labels), special.expit(outcome.evidence @ folds[case.datasets[0]]["accuracy"])), share[0])
+        for case, outcome, share in zip(cases, outcomes, shares, strict=True)
     ]
-    fit_doubt("doubt", cases, errors, folds)
+    fit_deviation("deviation", cases, errors, folds)
 
 
-def fit_doubt_if_rejecting(cases: Sequence[Case], folds: Folds) -> None:
+def fit_deviation_if_rejecting(cases: Sequence[Case], folds: Folds) -> None:
     errors = []
     for case in cases:
         probabilities = solve(features_of(case), rejects=True, numbers=folds[case.datasets[0]]).head(case.target)
         errors.append((probabilities.max(axis=1), np.mean(probabilities.argmax(axis=1) == case.labels)))
-    fit_doubt("doubt_if_rejecting", cases, errors, folds)
+    fit_deviation("deviation_if_rejecting", cases, errors, folds)
 
 
-def fit_doubt(name: str, cases: Sequence[Case], errors: Sequence[tuple[np.ndarray, float]], folds: Folds) -> None:
-    """The least doubt in each direction with which few accuracies of left-out datasets fall outside their range."""
+def fit_deviation(name: str, cases: Sequence[Case], errors: Sequence[tuple[np.ndarray, float]], folds: Folds) -> None:
+    """The least deviation in each direction with which few accuracies of left-out datasets fall outside their range."""
     grid, needed = np.linspace(0, 1.5, 151), []
     for confidence, accuracy in errors:
-        low, high = np.transpose([estimated_accuracy(confidence, doubt)["interval"] for doubt in grid])
+        low, high = np.transpose([estimated_accuracy(confidence, deviation)["interval"] for deviation in grid])
         needed.append(
             [grid[np.argmax(np.append(is_inside[:-1], True))] for is_inside in (low <= accuracy, high >= accuracy)]
         )
     for fold, numbers in folds.items():
-        values, weights = (np.array(seen_by(fold, cases, it)) for it in (needed, weights_of(cases)))
+        values, weights = (np.array(seen_by(fold, cases, values)) for values in (needed, weights_of(cases)))
         numbers[name] = np.quantile(values, _INSIDE, axis=0, weights=weights, method="inverted_cdf").diagonal()
 
 
@@ -209,7 +222,7 @@ def main() -> None:
         votes = fit_vote(closed, names)
         folds = {name: {key: values[row] for key, values in votes.items()} for row, name in enumerate(names)}
     for numbers in folds.values():  # `solve` reads these before they are fitted, but nothing here depends on them.
-        numbers |= {"margins": [0, 0], "accuracy": [0] * 7, "doubt": [0, 0], "doubt_if_rejecting": [0, 0]}
+        numbers |= {"margins": [0, 0], "accuracy": [0] * 7, "deviation": [0, 0], "deviation_if_rejecting": [0, 0]}
 
     closed = list(map(shortened, closed))
     # The whole tasks count twice here, so that the usual case does not pay for the rare one.
@@ -221,7 +234,7 @@ def main() -> None:
     with_unknown += [case for case in closed if case.kind in ("whole", "absent", "no shift")]
     fit_unknown(with_unknown, folds)
     fit_confidence([*closed, *(with_noise(case) for case in closed[::16])], folds)
-    fit_doubt_if_rejecting(with_unknown[::3], folds)
+    fit_deviation_if_rejecting(with_unknown[::3], folds)
 
     entries = "".join(f'    "{name}": {values},\n' for name, values in rounded(folds.pop(_ALL)).items())
     Path(fitted.__file__).write_text(_MODULE.format(entries=entries))

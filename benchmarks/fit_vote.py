@@ -54,7 +54,7 @@ def fit_vote(cases: Sequence[Case], left_out: Sequence[str]) -> dict[str, np.nda
     weights = np.array([[name not in case.datasets for name in left_out] for case in cases], np.float32)
     weights *= np.array([2 if case.kind == "whole" else 2 * _OF_A_COPY for case in cases])[:, None]
     for batch in order[: len(order) // _BATCH * _BATCH].reshape(-1, _BATCH):
-        numbers, state = update(numbers, state, [gradient(numbers, *examples[it]) for it in batch], weights[batch])
+        numbers, state = update(numbers, state, [gradient(numbers, *examples[case]) for case in batch], weights[batch])
     return jax.tree.map(np.asarray, numbers)
 
 

@@ -62,7 +62,9 @@ def score(folder: Path, domains: tuple[Rows, Rows], method: str, seed: int, name
         counts = (f"{label}={count}" for label, count in enumerate(np.bincount(domains[1][1])))
         config.data.class_prior = ",".join([*counts, "*=0"])
     config.method, config.seed, config.train.report = method.removesuffix(WITH_PRIOR), seed, False
-    accuracy = 100 * train_and_evaluate(config, folder / method.replace(":", "-"))["scores"][name]
+    scores = train_and_evaluate(config, folder / method.replace(":", "-"))["scores"]
+    assert scores
+    accuracy = 100 * (scores["accuracy"] if name == "accuracy" else scores["balanced_accuracy"])
     print(f"{folder.name}, {method}: {accuracy:.1f}", file=sys.stderr, flush=True)
     return accuracy
 

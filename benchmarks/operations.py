@@ -43,7 +43,7 @@ def main() -> None:
         with computing(settings):
             run = abstract_run(settings, devices, memory)
             _, step = next(programs(run))
-            whole, bare = (each.cost_analysis()["flops"] / 1e9 for each in (step, bare_backbone(run)))
+            whole, bare = ((each.cost_analysis() or {})["flops"] / 1e9 for each in (step, bare_backbone(run)))
         print(f"{name}: {whole:.1f} GFLOP on each device, {whole / bare - 1:.1%} more than the backbone's {bare:.1f}")
 
 

@@ -48,7 +48,9 @@ def main() -> None:
         for method in arguments.methods:
             printed = subprocess.check_output([arguments.peer_python, script, method, *files], text=True)
             figures = 100 * np.array(printed.split(), float)
-            print(f"| `{method}` |", " | ".join(f"{it:.1f}" for it in (*figures, figures.mean())), "|", flush=True)
+            print(
+                f"| `{method}` |", " | ".join(f"{figure:.1f}" for figure in (*figures, figures.mean())), "|", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -125,13 +125,17 @@ def print_table(runs: list[Run], methods: list[str], tasks: list[str]) -> None:
     )
     for title, among in rows.items():
         choices = {run.result["chosen"]["candidate"] for run in runs if [run.task] == among and run.result["chosen"]}
-        print(f"| {title} | " + " | ".join([*(cell(it, among) for it in methods), ", ".join(sorted(choices))]) + " |")
+        print(
+            f"| {title} | "
+            + " | ".join([*(cell(method, among) for method in methods), ", ".join(sorted(choices))])
+            + " |"
+        )
 
 
 def print_warnings(runs: list[Run]) -> None:
     counts: collections.Counter[tuple[str, bool]] = collections.Counter()
     for run in (run for run in runs if run.method != BASELINE):
-        if before := [it.accuracy for it in runs if (it.method, it.task) == (BASELINE, run.task)]:
+        if before := [other.accuracy for other in runs if (other.method, other.task) == (BASELINE, run.task)]:
             loss = statistics.mean(before) - run.accuracy
             kind = "over 10" if loss > 10 else f"{_HARMED:.0f} to 10" if loss > _HARMED else f"at most {_HARMED:.0f}"
             counts[kind, any(warning["kind"] == "harm" for warning in run.result["warnings"])] += 1

@@ -87,7 +87,9 @@ def open_cases(bench: Bench) -> Iterator[Case]:
         classes = random.permutation(sorted(set(source.labels)))
         if len(classes) > 3:
             third = len(classes) // 3
-            yield from (Case.of(name, "unknown", without_every_third_class(source, it), target) for it in range(3))
+            yield from (
+                Case.of(name, "unknown", without_every_third_class(source, third), target) for third in range(3)
+            )
             yield Case.of(name, "unknown", source.of_classes(classes[third:]), target)
             for order in (classes, classes[::-1], np.roll(classes, third))[: 3 if source.texts else 1]:
                 yield Case.of(name, "unknown", source.of_classes(order[:-third]), target.of_classes(order[third:]))

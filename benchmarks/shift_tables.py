@@ -21,7 +21,9 @@ def print_table(figures: dict[str, list[Figures]]) -> None:
         rows[f"**Mean of {title}**"] = [task for task in tasks if task in figures]
     print("| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
     for title, tasks in ((title, tasks) for title, tasks in rows.items() if tasks):
-        by_seed = [np.mean([[it[column] for it in figures[task]] for task in tasks], axis=0) for column in columns]
+        by_seed = [
+            np.mean([[figure[column] for figure in figures[task]] for task in tasks], axis=0) for column in columns
+        ]
         print(f"| {title} | " + " | ".join(mean_and_spread(list(column)) for column in by_seed) + " |")
 
 
@@ -43,6 +45,6 @@ def measure(description: str, tables: Tables) -> None:
     for task in tasks:
         bench.domains(task)  # The features are extracted with all cores.
     found = iter(
-        in_parallel(function, [(bench, it, seed) for it in tasks for seed in seeds], arguments.jobs, len(seeds))
+        in_parallel(function, [(bench, task, seed) for task in tasks for seed in seeds], arguments.jobs, len(seeds))
     )
     print_table({task: [next(found) for _ in seeds] for task in tasks})

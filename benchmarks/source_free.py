@@ -45,8 +45,13 @@ def accuracy(folder: Path, images: Rows) -> float:
 def once(bench: Bench, task: str, seed: int) -> Figures:
     source, target = bench.domains(task)
     start = trained(bench, task, source, seed)
-    runs = {it: adapted(start, f"free-{it}-{name_of(task)}", target, seed, method=it) for it in ("auto", "shot")}
-    figures = {"Before": accuracy(start, target)} | {f"`{it}`": accuracy(run, target) for it, run in runs.items()}
+    runs = {
+        method: adapted(start, f"free-{method}-{name_of(task)}", target, seed, method=method)
+        for method in ("auto", "shot")
+    }
+    figures = {"Before": accuracy(start, target)} | {
+        f"`{method}`": accuracy(run, target) for method, run in runs.items()
+    }
     estimate = json.loads((runs["auto"] / "result.json").read_text())["estimated_accuracy"]["value"]
     return figures | {"Error of `auto`'s estimate": abs(100 * estimate - figures["`auto`"])}
 
@@ -64,11 +69,11 @@ def without_statistics(bench: Bench, task: str, seed: int) -> Figures:
 
 def batches(bench: Bench, task: str, seed: int) -> Figures:
     """Three batches of one target, and then two of another. A quarter of each domain is kept apart for scoring."""
-    then = next(it for it in PAIRS + OFFICE if name_of(it) == THEN[name_of(task)])
+    then = next(name for name in PAIRS + OFFICE if name_of(name) == THEN[name_of(task)])
     random = np.random.default_rng(seed)
     domains = *bench.domains(task), bench.domains(then)[1]
-    quarters = [random.permutation(len(it.labels)) % 4 for it in domains]
-    scored = [it.where(its == 0) for it, its in zip(domains, quarters, strict=True)]
+    quarters = [random.permutation(len(domain.labels)) % 4 for domain in domains]
+    scored = [domain.where(its == 0) for domain, its in zip(domains, quarters, strict=True)]
     models = [trained(bench, task, domains[0].where(quarters[0] > 0), seed, "_of_batches")]
     for number, (domain, quarter) in enumerate([(1, 1), (1, 2), (1, 3), (2, 1), (2, 2)], start=1):
         batch = domains[domain].where(quarters[domain] == quarter)

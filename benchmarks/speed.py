@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from all_methods import WARPED_DIGITS
 
 HERE = Path(__file__).resolve().parent
 OURS = "uda-jax"
@@ -188,7 +187,10 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
         runtimes = {"PyTorch, tuned": "torch"} | ({} if gpu or precision == "bfloat16" else {"ONNX Runtime": "onnx"})
         found[f"{backbone}-{precision}"] = {
             OURS: ours("extraction", images=count, **{"model.backbone": backbone, "train.precision": precision}),
-            **{name: Steady([*script, json.dumps({"make": f"with_{it}", **size})]) for name, it in runtimes.items()},
+            **{
+                name: Steady([*script, json.dumps({"make": f"with_{runtime}", **size})])
+                for name, runtime in runtimes.items()
+            },
         }
     for backbone, on_cpu in (("resnet18", 16), ("resnet50", 8)):
         size = {"backbone": backbone, "batch": 32 if gpu else on_cpu, "steps": 60 if gpu else 1}
@@ -199,9 +201,6 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
         OURS: Whole([sys.executable, "-m", "uda_jax.main", "--help"]),
         "`import jax`": Whole([sys.executable, "-c", "import jax"]),
     }
-    for method in ("scda", "pfan"):
-        flags = f"{WARPED_DIGITS} --config.method={method}"
-        found[f"{method}-on-digits"] = from_files(flags, data, "torch_digits.py", plain=method)
     batch = 32 if gpu else 2
     flags = f"--config=scda_office31 --config.train.batch_size={batch}"
     flags += " --config.model.weights=timm/resnet50.a1_in1k"

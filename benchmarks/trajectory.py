@@ -84,7 +84,7 @@ def distances(run: Arrays, reference: Arrays, start: Arrays) -> dict[str, float]
 
     def apart(*endings: str) -> float:
         names = [name for name in start if name.endswith(endings)]
-        gap, moved = (sum(np.sum((it[name] - reference[name]) ** 2) for name in names) for it in (run, start))
+        gap, moved = (sum(np.sum((arrays[name] - reference[name]) ** 2) for name in names) for arrays in (run, start))
         return float(np.sqrt(gap / moved))
 
     gaps = np.abs(run["losses"] - reference["losses"])
@@ -135,7 +135,7 @@ def main() -> None:
     def is_within_rounding(row: dict[str, float]) -> bool:
         # The variances are left out, because PyTorch keeps the unbiased estimate and Flax keeps the biased one.
         return all(
-            row[it] <= _MOST_TIMES_ROUNDING * rounding[it] for it in ("Loss, any step", "Weights", "Batch means")
+            row[name] <= _MOST_TIMES_ROUNDING * rounding[name] for name in ("Loss, any step", "Weights", "Batch means")
         )
 
     if not is_within_rounding(our_row) or is_within_rounding(mistake):

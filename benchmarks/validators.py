@@ -62,7 +62,11 @@ def main() -> None:
         print(f"| `{validator}` | " + " | ".join(f"{cell:.2f}" for cell in cells) + " |")
 
     results = {run: json.loads((workdir_of(root, run) / "result.json").read_text()) for run in runs}
-    warned = [f"{run.method} {run.task}: {it['kind']}" for run, result in results.items() for it in result["warnings"]]
+    warned = [
+        f"{run.method} {run.task}: {warning['kind']}"
+        for run, result in results.items()
+        for warning in result["warnings"]
+    ]
     print(f"\nWarnings in {len(runs)} runs: {'; '.join(warned) or 'none'}.")
 
 

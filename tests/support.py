@@ -255,7 +255,9 @@ def assert_same_run_but_for_rounding(workdir, expected):
         # Rounding follows the largest values. Keys and counters get no such allowance.
         scale = np.abs(arrays[path]).max(initial=1) if array.dtype.kind == "f" else 1
         np.testing.assert_allclose(array, arrays[path], rtol=1e-3, atol=1e-4 * scale, err_msg=path)
-    first, second = ([(row["path"], row["label"]) for row in read_predictions(it)] for it in (workdir, expected))
+    first, second = (
+        [(row["path"], row["label"]) for row in read_predictions(folder)] for folder in (workdir, expected)
+    )
     assert first == second
 
 

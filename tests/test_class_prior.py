@@ -68,7 +68,7 @@ def test_the_best_predictions_have_the_priors_shares(loss, sign):
 
 
 @pytest.mark.parametrize(
-    "method", ["scda", *(pytest.param(it, marks=pytest.mark.full) for it in ("bnm", "mcc", "mcd"))]
+    "method", ["scda", *(pytest.param(method, marks=pytest.mark.full) for method in ("bnm", "mcc", "mcd"))]
 )
 def test_it_reaches_the_methods_terms(make_config, tmp_path, method):
     for name, prior in (("none", ""), ("skewed", f"{CLASSES[0]}=50,*=1")):

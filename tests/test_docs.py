@@ -23,7 +23,8 @@ def examples(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "number"), [(page, it) for page in ("python.md", "estimator.md") for it in range(len(examples(page)))]
+    ("page", "number"),
+    [(page, number) for page in ("python.md", "estimator.md") for number in range(len(examples(page)))],
 )
 def test_the_python_examples_run(page, number, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -140,7 +140,7 @@ def test_unknown_images_get_minus_one_among_numbers():
 @pytest.mark.parametrize("names", [pytest.param([0, 1, 2, 3, 4, -1], marks=full), [*"abxyz", "unknown"]])
 def test_scorers_find_each_class_in_its_column_with_unknown_classes(names):
     (source, labels), (target, truth) = blobs(range(5), 0), blobs(range(8), 1)
-    labels, truth = (np.array(names)[it.astype(int).clip(max=5)] for it in (labels, truth))
+    labels, truth = (np.array(names)[values.astype(int).clip(max=5)] for values in (labels, truth))
     model = small(unknown_classes=True).fit(source, labels, X_target=target)
     assert list(model.classes_) == sorted(names)
     assert get_scorer("neg_log_loss")(model, target, truth) > -0.5
@@ -174,7 +174,7 @@ def test_one_hot_labels_are_fitted_and_scored():
     named = pd.DataFrame(np.eye(3, dtype=bool)[labels], columns=["dog", "cat", "emu"])
     for y, classes in ((scipy.sparse.csr_array(np.eye(3)[labels]), [0, 1, 2]), (named, ["dog", "cat", "emu"])):
         model = small().fit(source, y, X_target=target)
-        assert list(model.predict(target)) == [classes[it] for it in labels]
+        assert list(model.predict(target)) == [classes[label] for label in labels]
         assert model.score(target, y) == 1
     with pytest.raises(InputError, match="do not mark one class in each row"):
         small().fit(source, np.ones((120, 3)))
@@ -216,7 +216,9 @@ def test_a_runs_warnings_are_python_warnings(verbose):
     source, labels, target = shifted()
     with pytest.warns(UserWarning, match="also in the source") as caught:
         model = small(verbose=verbose).fit(source, labels, X_target=np.concatenate([source[:60], target[60:]]))
-    assert [(str(it.message), it.filename) for it in caught] == [(message, __file__) for message in model.warnings_]
+    assert [(str(warning.message), warning.filename) for warning in caught] == [
+        (message, __file__) for message in model.warnings_
+    ]
 
 
 @pytest.fixture

@@ -6,30 +6,29 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.stored.make_runs import flags_of
+from tests.stored.make_runs import IN_VERSION_1, RUNS, flags_of
 from tests.support import REPOSITORY, checkpoint_steps, download, read_metrics, upload
 from uda_jax import InputError, load, train_and_evaluate
 from uda_jax.main import main
 
 full = pytest.mark.full
-IN_BOTH = ("scda", "adda", "pfan", "consensus", "etd")
-RUNS = [*(("version1", name) for name in IN_BOTH), *(("version2", name) for name in (*IN_BOTH, "unknown", "auto"))]
+STORED = [*(("version1", name) for name in IN_VERSION_1), *(("version2", name) for name in RUNS)]
 
 
 def runs(*quick, but=()):
-    cases = [pytest.param(*run, marks=[] if run in quick else full) for run in RUNS if run[1] not in but]
+    cases = [pytest.param(*run, marks=[] if run in quick else full) for run in STORED if run[1] not in but]
     return pytest.mark.parametrize(("release", "name"), cases)
 
 
 @pytest.fixture
 def expected(release, name, tmp_path, monkeypatch):
     """Unpacks the release's runs into the current folder, and returns what the release computed for one."""
-    shutil.unpack_archive(REPOSITORY / "tests" / "stored" / f"{release}.zip", tmp_path)
+    shutil.unpack_archive(REPOSITORY / "tests" / "stored" / f"{release}.tar.xz", tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return json.loads((tmp_path / "expected.json").read_text())[name]
 
 
-@runs(*RUNS)
+@runs(*STORED)
 def test_a_model_predicts_as_it_did(expected, name):
     np.testing.assert_allclose(load(name).predict("target").probabilities, expected["probabilities"], atol=1e-4)
 

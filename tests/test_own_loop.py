@@ -21,7 +21,9 @@ METHODS = sorted(
 NEED_IMAGES = ("dcan", "tada")
 
 
-@pytest.mark.parametrize("method", [pytest.param(it, marks=[pytest.mark.full] * (it in NEED_IMAGES)) for it in METHODS])
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[pytest.mark.full] * (name in NEED_IMAGES)) for name in METHODS]
+)
 def test_every_method_learns(method):
     config = SMALL | {"method": method, "train.learning_rate": 0.02, "mada.width": 8, "tada.width": 8}
     config |= {"att.threshold": 0.3, "att.rounds": 2, "mcd.encoder_steps": 2}
@@ -36,7 +38,7 @@ def test_every_method_learns(method):
 
 
 @pytest.mark.parametrize(
-    "method", ["scda", *(pytest.param(it, marks=pytest.mark.full) for it in ("shot", "att", "cat"))]
+    "method", ["scda", *(pytest.param(name, marks=pytest.mark.full) for name in ("shot", "att", "cat"))]
 )
 def test_rows_whose_label_is_no_class_teach_nothing(method):
     config = SMALL | {"method": method, "train.learning_rate": 0.02, "att.threshold": 0.3, "att.rounds": 2}

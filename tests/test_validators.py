@@ -30,9 +30,9 @@ def test_every_example_runs():
 
 def test_those_of_probabilities_follow_their_formulas(monkeypatch):
     monkeypatch.setattr(validators, "_BLOCK_ROWS", 16)
-    doubt = np.mean([stats.entropy(row) for row in P])
-    assert validators.entropy(LOGITS) == pytest.approx(-doubt)
-    assert validators.information_maximisation(LOGITS) == pytest.approx(stats.entropy(P.mean(axis=0)) - doubt)
+    mean_entropy = np.mean([stats.entropy(row) for row in P])
+    assert validators.entropy(LOGITS) == pytest.approx(-mean_entropy)
+    assert validators.information_maximisation(LOGITS) == pytest.approx(stats.entropy(P.mean(axis=0)) - mean_entropy)
     assert validators.nuclear_norm(LOGITS) == pytest.approx(np.sqrt(np.linalg.eigvalsh(P.T @ P)).sum() / math.sqrt(200))
     unit = [row / np.linalg.norm(row) for row in P]
     neighbours = [[math.exp(a @ b / 0.05) for b in unit if b is not a] for a in unit]

@@ -5,12 +5,13 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
@@ -20,7 +21,7 @@ from uda_jax.data.domain import UNKNOWN, Domain, Domains
 from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.data.feature_columns import column_names, features_in_frame
 from uda_jax.data.feature_files import FeatureFile, as_domain
-from uda_jax.data.given import are_images, list_given
+from uda_jax.data.given import Images, are_images, list_given
 from uda_jax.data.labelled import locate_labelled
 from uda_jax.data.listing import unreadable
 from uda_jax.data.pixels import prepare
@@ -40,7 +41,7 @@ from uda_jax.runtime.baseline import baseline_values
 from uda_jax.runtime.log import as_lines
 from uda_jax.runtime.workdir import Workdir
 from uda_jax.settings.defaults import resolve
-from uda_jax.settings.keys import by_dotted_key, custom_optimiser, flatten, to_settings
+from uda_jax.settings.keys import Config, Values, by_dotted_key, custom_optimiser, flatten, to_settings
 from uda_jax.settings.sections import Settings
 from uda_jax.storage.buckets import failures_as_os_errors
 from uda_jax.storage.files import children, output_folder, write_file
@@ -59,6 +60,8 @@ _DEFAULTS = {"train.report": False, "train.checkpoint_every": 0}  # `save` write
 _FROM_ARGUMENTS = ("data.source", "data.target", "data.target_test")
 _NO_LABEL = -1  # As in skada and in scikit-learn's semi-supervised estimators.
 _FOR_SKADA = {"sample_domain": True, "allow_source": True}
+
+_Inputs: TypeAlias = ArrayLike | Images
 
 
 class _Run(NamedTuple):
@@ -105,7 +108,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         *,
         steps: int = 3000,
         unknown_classes: bool = False,
-        config: Mapping[str, Any] | None = None,
+        config: Config | None = None,
         random_state: int | np.random.RandomState | None = 0,
         verbose: bool = False,
     ) -> None:
@@ -117,7 +120,9 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, X_target: Any = None, sample_domain: Any = None) -> "DomainAdaptationClassifier":
+    def fit(
+        self, X: _Inputs, y: ArrayLike, X_target: _Inputs | None = None, sample_domain: ArrayLike | None = None
+    ) -> "DomainAdaptationClassifier":
         """Trains on the source `X` with its labels `y`, and adapts to the target. Without a target, nothing adapts.
 
         Args:
@@ -145,7 +150,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
 
         config = self._full_config(has_target=target is not None)
         predicted_classes = _with_unknown(classes) if config["data.unknown_classes"] else classes
-        names = [str(it) for it in classes.tolist()]
+        names = [str(label) for label in classes.tolist()]
         data = functools.partial(_domains, source, [names[label] for label in labels], target, names, self._columns)
         check_backend()
         with failures_as_os_errors(), claims_released_afterwards(), bars_shown(self.verbose):
@@ -171,22 +176,29 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
             warnings.warn(message, stacklevel=2)
         return self
 
-    def predict(self, X: Any, sample_domain: Any = None, allow_source: bool = True) -> np.ndarray:
+    def predict(self, X: _Inputs, sample_domain: ArrayLike | None = None, allow_source: bool = True) -> np.ndarray:
         """Returns a label for each input. The last two arguments are for skada, and change nothing."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    def predict_proba(self, X: Any, sample_domain: Any = None, allow_source: bool = True) -> np.ndarray:
+    def predict_proba(
+        self, X: _Inputs, sample_domain: ArrayLike | None = None, allow_source: bool = True
+    ) -> np.ndarray:
         """Returns `[inputs, classes]`. The probabilities are calibrated for inputs like the target's."""
         probabilities = self._predictions(X).probabilities[:, self._order].astype(float)
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
-    def transform(self, X: Any, sample_domain: Any = None, allow_source: bool = True) -> np.ndarray:
+    def transform(self, X: _Inputs, sample_domain: ArrayLike | None = None, allow_source: bool = True) -> np.ndarray:
         """Returns the adapted features `[inputs, width]`, which are the input of the classification layer."""
         return self._predictions(X).features
 
     def score(
-        self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None, allow_source: bool = True
+        self,
+        X: _Inputs,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        sample_domain: ArrayLike | None = None,
+        allow_source: bool = True,
     ) -> float:
         """Returns the accuracy. The last two arguments are for skada, and change nothing."""
         return super().score(X, _as_labels(y), sample_weight)
@@ -205,17 +217,17 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
             if self._runs[""].products.model.config["train.report"]:
                 complete_with_report(str(path))
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype, tags.input_tags.three_d_array = ["float32"], True
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A compiled model cannot be pickled, so it is made again from its weights."""
         state = super().__getstate__()
         return state | {"_model": None} if "_model" in state else state
 
-    def _predictions(self, X: Any) -> Predictions:
+    def _predictions(self, X: _Inputs) -> Predictions:
         check_is_fitted(self, "result_")
         inputs = self._checked(X, "X")
         if self._model is None:
@@ -235,7 +247,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         check_array(inputs, input_name=name, estimator=self)
         return validate_data(self, inputs, reset=reset, dtype=np.float32, order="C")
 
-    def _full_config(self, *, has_target: bool) -> dict[str, Any]:
+    def _full_config(self, *, has_target: bool) -> Values:
         if not isinstance(self.config, Mapping | ConfigDict | None):
             raise InputError(f"config is {self.config!r}. Give a dictionary, such as {{'train.batch_size': 64}}.")
         own = by_dotted_key(self.config or {})
@@ -286,11 +298,11 @@ def _as_labels(y: Any) -> np.ndarray:
     return names if (numbers == _NO_LABEL).any() else np.array(names.tolist())
 
 
-def _split(inputs: Any, y: np.ndarray, target: Any, sample_domain: Any) -> tuple[Any, np.ndarray, Any]:
+def _split(inputs: Any, y: np.ndarray, target: Any, sample_domain: ArrayLike | None) -> tuple[Any, np.ndarray, Any]:
     """Returns the source, its labels, and the target or None."""
 
     def rows(marked: np.ndarray) -> Any:
-        return inputs[marked] if isinstance(inputs, np.ndarray) else [inputs[it] for it in np.flatnonzero(marked)]
+        return inputs[marked] if isinstance(inputs, np.ndarray) else [inputs[row] for row in np.flatnonzero(marked)]
 
     is_source = np.ones(len(y), bool)
     if sample_domain is not None:

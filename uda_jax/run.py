@@ -7,7 +7,8 @@ import os
 from uda_jax.data.cache import shared_folder
 from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.errors import InputError
-from uda_jax.evaluation.finished_run import Result, open_finished
+from uda_jax.evaluation.finished_run import open_finished
+from uda_jax.evaluation.result_types import Result
 from uda_jax.methods.registry import BASELINE
 from uda_jax.progress import elapsed_shown
 from uda_jax.results.calibration import calibrate, outputs_of
@@ -111,7 +112,7 @@ def _run_in(name: str, given: Values, optimiser: OwnOptimiser) -> tuple[Settings
             distributed.require_shared_folder("workdir", "--workdir", lambda: located("The workdir", name))
             distributed.require_shared_folder("cache", "UDA_JAX_CACHE", shared_folder)
             _run(settings, located("The workdir", name), workdir)
-        return settings, from_primary(lambda: workdir.result or {})
+        return settings, from_primary(lambda: open_finished(name).result)
 
 
 def _checked_inputs(settings: Settings, workdir: Workdir) -> Inputs:

@@ -66,7 +66,7 @@ def test_one_host_passes_without_a_workdir(launch):
 def test_a_wrong_loss_fails(check_only, monkeypatch, factor, results):
     cases, right = self_check.reference_cases(), losses.mutual_information
     monkeypatch.setattr(
-        self_check, "reference_cases", lambda: [it for it in cases if it["function"] == right.__name__][:1]
+        self_check, "reference_cases", lambda: [case for case in cases if case["function"] == right.__name__][:1]
     )
     monkeypatch.setattr(losses, "mutual_information", lambda logits: (factor or float("nan")) * right(logits))
     assert check_only("_losses_match") == (int(factor != 1), results)
@@ -91,7 +91,9 @@ def test_a_run_that_does_not_adapt_fails(check_only, monkeypatch):
 @pytest.mark.full
 def test_gradients_that_pmap_sums_in_place_of_averaging_fail(check_only, monkeypatch, use_eight_devices):
     use_eight_devices()
-    monkeypatch.setattr(sharding.Parallelism, "mean_gradients", lambda self, it: jax.lax.psum(it, self.axis_name or ()))
+    monkeypatch.setattr(
+        sharding.Parallelism, "mean_gradients", lambda self, gradients: jax.lax.psum(gradients, self.axis_name or ())
+    )
     assert check_only("_jit_and_pmap_agree", "_a_checkpoint_resumes") == (1, ["**FAILED", "passed"])
 
 
@@ -100,7 +102,7 @@ def test_a_checkpoint_that_loses_the_momentum_fails(check_only, monkeypatch):
     save = checkpoints.Checkpoints.save
 
     def forgetfully(self, step, state, *others):
-        save(self, step, state.replace(opt_state=jax.tree.map(lambda it: 0 * it, state.opt_state)), *others)
+        save(self, step, state.replace(opt_state=jax.tree.map(lambda array: 0 * array, state.opt_state)), *others)
 
     monkeypatch.setattr(checkpoints.Checkpoints, "save", forgetfully)
     assert check_only("_a_checkpoint_resumes") == (1, ["**FAILED"])

@@ -156,5 +156,7 @@ def test_predict_takes_the_keys_that_say_how_to_read_its_input(moved, tmp_path):
     rows = [f'"{file}",{number % 3},x' for number, file in enumerate(sorted(tmp_path.glob("photos/<script>/*")))]
     (tmp_path / "new.csv").write_text("\n".join(["photo,site,kind", *rows]), encoding="utf-8")
     keys = ["label_column=kind", "target_rows=site=1", "class_aliases=x=<script>"]
-    assert main(["predict", "run", "--input=new.csv", "--scores=a.json", *(f"--config.data.{it}" for it in keys)]) == 0
+    assert (
+        main(["predict", "run", "--input=new.csv", "--scores=a.json", *(f"--config.data.{key}" for key in keys)]) == 0
+    )
     assert json.loads((tmp_path / "a.json").read_text())["per_class"]["<script>"]["images"] == 4

@@ -70,7 +70,9 @@ def site(files, monkeypatch):
             self.end_headers()
             self.wfile.write(content[: site.limit])
 
-    facts = {posixpath.basename(name): (len(it), hashlib.sha256(it).hexdigest()) for name, it in files.items()}
+    facts = {
+        posixpath.basename(name): (len(content), hashlib.sha256(content).hexdigest()) for name, content in files.items()
+    }
     with serving(Handler) as url:
         monkeypatch.setattr("uda_jax.data.benchmarks.domainnet.SITE", url)
         monkeypatch.setattr("uda_jax.data.benchmarks.domainnet.FILES", facts)

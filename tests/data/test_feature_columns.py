@@ -109,10 +109,10 @@ def test_measurements_in_whole_numbers_stay_features(save, values):
         ({"patient": LABELS, "x_coord": ORDER, "y_coord": ORDER}, {"dataset": "features"}, True),
         ({"length": ORDER / 3, "width": ORDER / 7, "petals": LABELS}, {}, True),
         ({"patient": ORDER, "width": ORDER / 7, "age": ORDER / 7}, {"path_column": "patient"}, False),
-        ({f"pixel{it}": ORDER for it in range(64)}, {}, True),
-        ({"file": "a.jpg"} | {f"{axis}{it}": ORDER / 31 for axis in "xy" for it in range(4)}, {}, False),
-        ({"file": "a.jpg"} | {f"prob_{it}": ORDER / 31 for it in range(10)}, {}, False),
-        ({"photo": "a.jpg"} | {f"embedding_{it}": ORDER / 31 for it in range(4)}, {}, True),
+        ({f"pixel{column}": ORDER for column in range(64)}, {}, True),
+        ({"file": "a.jpg"} | {f"{axis}{column}": ORDER / 31 for axis in "xy" for column in range(4)}, {}, False),
+        ({"file": "a.jpg"} | {f"prob_{column}": ORDER / 31 for column in range(10)}, {}, False),
+        ({"photo": "a.jpg"} | {f"embedding_{column}": ORDER / 31 for column in range(4)}, {}, True),
     ],
 )
 def test_what_counts_as_a_table_of_features(save, columns, keys, expected):
@@ -129,7 +129,7 @@ def test_a_few_whole_numbers_are_refused_with_both_remedies(save, tmp_path):
 
 def test_embeddings_in_parquet_with_names_times_and_shards(save, assert_is_clean, tmp_path):
     def table(rows):
-        more = {"file_name": [f"{it}.jpg" for it in range(30)], "taken": pd.to_datetime(10**18 + ORDER), "width": 640}
+        more = {"file_name": [f"{row}.jpg" for row in range(30)], "taken": pd.to_datetime(10**18 + ORDER), "width": 640}
         return pd.DataFrame({"clip": [[0.5]] * 30, "embedding": list(rows), "label": LABELS} | more)
 
     both = save("both.parquet", pd.concat([table(TARGET).assign(site="b"), table(SOURCE).assign(site="a")]))
@@ -144,7 +144,7 @@ def test_embeddings_in_parquet_with_names_times_and_shards(save, assert_is_clean
 @pytest.mark.parametrize("separator", ["/", "\\"])
 def test_labels_that_number_the_folders_follow_the_folders(save, separator):
     names = np.array(["ant", "bee", "cow"])
-    files = {"filenames": [f"{name}{separator}{it}.jpg" for it, name in enumerate(names[LABELS])]}
+    files = {"filenames": [f"{name}{separator}{row}.jpg" for row, name in enumerate(names[LABELS])]}
     source = save("a.csv", frame(SOURCE, **files))
     without_ants = save("b.csv", frame(SOURCE, label=LABELS - 1, **files)[LABELS > 0])
     for target in (without_ants, save("c.csv", frame(SOURCE)), save("d.csv", frame(SOURCE, label=LABELS + 1))):

@@ -130,7 +130,8 @@ def test_features_do_not_mix_with_images_and_must_be_an_npz(save, folders, tmp_p
 
 def as_csv(path, header, separator=",", decimal=".", rows=SOURCE):
     cells = [
-        [*(repr(float(it)).replace(".", decimal) for it in row), str(n)] for row, n in zip(rows, LABELS, strict=True)
+        [*(repr(float(value)).replace(".", decimal) for value in row), str(n)]
+        for row, n in zip(rows, LABELS, strict=True)
     ]
     path.write_text("\r\n".join([*header, *map(separator.join, cells)]), encoding="utf-8-sig")
 

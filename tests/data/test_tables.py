@@ -29,8 +29,8 @@ def flat(folders, tmp_path):
 def table(flat, tmp_path):
     def write(header, line, name="set/labels.csv"):
         rows = [
-            line.format(id=it, label=label, site="ab"[int(it) % 2], number=CLASSES.index(label), hot=one_hot(label))
-            for it, label in flat
+            line.format(id=path, label=label, site="ab"[int(path) % 2], number=CLASSES.index(label), hot=one_hot(label))
+            for path, label in flat
         ]
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("\n".join([header] * bool(header) + rows) + "\n")
@@ -58,7 +58,7 @@ def as_people_save(text):
     if "," in text:
         width = text.partition("\n")[0].count(",")
         yield f"Export{',' * width}\n{',' * width}\n{text}{',' * width}\n".replace(",", ";").encode("cp1252")
-        yield "\n".join(",".join(f'"{it}"' for it in line.split(",")) for line in text.splitlines()).encode()
+        yield "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in text.splitlines()).encode()
 
 
 @pytest.mark.parametrize(
@@ -138,18 +138,18 @@ def test_parquet_shards_with_embedded_images_and_class_names(flat, assert_is_sou
     info = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}})}
 
     def write(name, images):
-        rows = [{"image": image(it), "label": names.index(label)} for image, its in images for it, label in its]
+        rows = [{"image": image(path), "label": names.index(label)} for image, its in images for path, label in its]
         (tmp_path / name).parent.mkdir(exist_ok=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows).replace_schema_metadata(info), tmp_path / name)
         return tmp_path / name
 
-    def embedded(it):
-        return {"bytes": (tmp_path / "set" / "train" / f"{it}.png").read_bytes(), "path": None}
+    def embedded(path):
+        return {"bytes": (tmp_path / "set" / "train" / f"{path}.png").read_bytes(), "path": None}
 
     for number in (0, 1):
         write(f"hub/train-0000{number}-of-00002.parquet", [(embedded, flat[number::2])])
     assert_is_source(tmp_path / "hub")
-    assert_is_source(write("set/paths.parquet", [(lambda it: {"bytes": None, "path": f"train/{it}.png"}, flat)]))
+    assert_is_source(write("set/paths.parquet", [(lambda path: {"bytes": None, "path": f"train/{path}.png"}, flat)]))
     assert len(load_domains(folders[0], tmp_path / "hub", target_rows="label=red").target.paths) == 7
     test = write("hub/test-00000-of-00001.parquet", [(embedded, flat)])
     with pytest.raises(InputError, match="Parquet files of several kinds"):
@@ -164,8 +164,10 @@ def test_one_table_gives_both_domains_only_with_their_rows(table, flat):
     with pytest.raises(InputError, match=r"3 site.*data.source_rows"):
         load_domains(path, path)
     domains = load_domains(path, path, source_rows="Site = A, year=2020", target_rows="site!=a,label=red,label=blue")
-    assert sorted(Path(it).stem for it in domains.source.paths) == [it for it, _ in flat[::2]]
-    assert sorted(Path(it).stem for it in domains.target.paths) == [it for it, name in flat[1::2] if name != "green"]
+    assert sorted(Path(path).stem for path in domains.source.paths) == [path for path, _ in flat[::2]]
+    assert sorted(Path(path).stem for path in domains.target.paths) == [
+        path for path, name in flat[1::2] if name != "green"
+    ]
     assert not overlap_warnings(domains)
     (warning,) = overlap_warnings(load_domains(path, path, source_rows="site=a"))
     assert warning["message"].startswith("11 of the 21 scored images")
@@ -235,7 +237,7 @@ def test_a_link_that_points_to_itself_is_named(folders, caplog):
 @pytest.mark.parametrize("tables", [["train/metadata.csv", "validation/metadata.csv"], ["metadata.csv"]])
 def test_the_splits_of_a_folder_with_metadata_never_train_together(flat, folders, tmp_path, tables):
     (tmp_path / "set" / "validation").mkdir()
-    files = {f"{'validation' if int(it) < 6 else 'train'}/{it}.png": label for it, label in flat}
+    files = {f"{'validation' if int(path) < 6 else 'train'}/{path}.png": label for path, label in flat}
     for file in files:
         (tmp_path / "set" / "train" / Path(file).name).rename(tmp_path / "set" / file)
     for name in tables:
@@ -252,9 +254,13 @@ def coco(flat, tmp_path):
     def write(**changes):
         tables = {
             "info": {},
-            "images": [{"id": f"i{it}", "file_name": f"train/{it}.png", "location": int(it) % 2} for it, _ in flat],
+            "images": [
+                {"id": f"i{path}", "file_name": f"train/{path}.png", "location": int(path) % 2} for path, _ in flat
+            ],
             # An image may have several boxes of its category.
-            "annotations": [{"image_id": f"i{it}", "category_id": 9 - CLASSES.index(name)} for it, name in flat * 2],
+            "annotations": [
+                {"image_id": f"i{path}", "category_id": 9 - CLASSES.index(name)} for path, name in flat * 2
+            ],
             "categories": [{"id": 9 - number, "name": name} for number, name in enumerate(CLASSES)],
         }
         tables |= {name: change(tables[name]) for name, change in changes.items()}
@@ -292,7 +298,7 @@ def test_any_other_json_is_refused_as_json(assert_is_source, tmp_path, name, tex
 
 def test_times_in_a_parquet_file_do_no_harm(flat, assert_is_source, tmp_path):
     moments = range(10**18, 10**18 + len(flat))
-    columns = {"path": [f"train/{it}.png" for it, _ in flat], "label": [label for _, label in flat]}
+    columns = {"path": [f"train/{path}.png" for path, _ in flat], "label": [label for _, label in flat]}
     columns["taken"] = pyarrow.array(moments, pyarrow.timestamp("ns", "UTC"))
     columns["far"] = pyarrow.array(moments, pyarrow.timestamp("us"))  # Neither Python nor pandas has such a year.
     columns["exposure"] = pyarrow.array(moments, pyarrow.duration("ns"))

@@ -30,7 +30,9 @@ def test_scores_agree_with_scikit_learn_and_scipy():
     assert result["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(*pair))
     assert result["interval"] == pytest.approx(stats.binomtest(right, len(pair[0])).proportion_ci(method="wilson"))
     precision, recall, _, images = metrics.precision_recall_fscore_support(*pair, zero_division=np.nan)
-    found = np.array([[it["precision"], it["recall"], it["images"]] for it in result["per_class"].values()], float)
+    found = np.array(
+        [[entry["precision"], entry["recall"], entry["images"]] for entry in result["per_class"].values()], float
+    )
     np.testing.assert_allclose(found, np.stack([precision, recall, images], axis=1))
     np.testing.assert_array_equal(confusion(predicted, labels, 4), metrics.confusion_matrix(*pair))
 

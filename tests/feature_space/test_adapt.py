@@ -18,7 +18,7 @@ LABELS = np.arange(300) % 5
 def domains():
     random = np.random.default_rng(0)
     means, shift = 0.5 * random.normal(size=(5, 64)), 0.6 * random.normal(size=64)
-    return [np.float32(means[LABELS] + it + random.normal(size=(300, 64))) for it in (0, shift)]
+    return [np.float32(means[LABELS] + offset + random.normal(size=(300, 64))) for offset in (0, shift)]
 
 
 def predicted(*arguments, **options):
@@ -149,8 +149,8 @@ def test_labels_pull_an_estimate_towards_the_truth():
         adapt(source, known, target[200:], labelled=target[:200], labels=labels[:200]),
     )
     errors = [
-        abs(it.estimated_accuracy["value"] - np.mean(it.probabilities.argmax(axis=1) == labels[200:]))
-        for it in (before, after)
+        abs(adapted.estimated_accuracy["value"] - np.mean(adapted.probabilities.argmax(axis=1) == labels[200:]))
+        for adapted in (before, after)
     ]
     assert errors[1] < errors[0] / 2
 

@@ -25,7 +25,7 @@ def random(*shape):
 
 def test_the_centred_probe_is_ridge_regression_on_centred_domains():
     source, labels, target, _ = domains()
-    centred = [unit(it - it.mean(axis=0)) for it in (source, target)]
+    centred = [unit(rows - rows.mean(axis=0)) for rows in (source, target)]
     expected = Ridge(1.0, fit_intercept=False).fit(centred[0], np.eye(6)[labels] - 1 / 6).predict(centred[1]) + 1 / 6
     np.testing.assert_allclose(Probe.fit(source, one_hot(labels, 6)).centred(target), expected, atol=1e-4)
 
@@ -80,7 +80,7 @@ def test_the_odds_can_be_shifted_to_any_mean():
     assert special.expit(random(40) + shift_to_mean(random(40), 0.7)).mean() == pytest.approx(0.7, abs=1e-4)
 
 
-def test_a_range_allows_for_chance_and_for_the_doubt_in_each_direction():
+def test_a_range_allows_for_chance_and_for_the_deviation_in_each_direction():
     assert estimated_accuracy(np.full(96, 0.5), np.zeros(2))["interval"] == pytest.approx(
         [0.5 - 10 / 96, 0.5 + 10 / 96]
     )
@@ -91,7 +91,7 @@ def test_a_range_allows_for_chance_and_for_the_doubt_in_each_direction():
 
 def test_skill_is_0_for_one_constant_answer_however_frequent_that_class_is():
     known = np.eye(3)[[0] * 8 + [1, 2]]
-    assert [float(skill(it, known)) for it in (np.eye(3)[[0] * 10], known)] == pytest.approx([0, 1], abs=1e-6)
+    assert [float(skill(labels, known)) for labels in (np.eye(3)[[0] * 10], known)] == pytest.approx([0, 1], abs=1e-6)
 
 
 def test_the_coverage_curve_begins_with_the_surest_image():

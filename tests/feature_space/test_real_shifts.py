@@ -67,7 +67,7 @@ def test_the_accuracy_and_the_estimate_are_what_they_were(tasks):
     assert are_as_expected(tasks), {name: figures(task).round(3).tolist() for name, task in tasks.items()}
 
 
-@pytest.mark.parametrize("name", ["accuracy", "margins", "doubt"])
+@pytest.mark.parametrize("name", ["accuracy", "margins", "deviation"])
 def test_halving_or_doubling_a_number_of_the_calibration_is_noticed(tasks, monkeypatch, name):
     numbers = np.array(fitted.NUMBERS[name])
     for position in np.flatnonzero(np.abs(numbers) > 0.2):
@@ -104,8 +104,10 @@ def test_each_decision_is_reached(tasks):
 def test_a_target_of_one_class_is_not_split(tasks):
     source, source_labels, target, labels = tasks["fruit"]
     adapted = [adapt(source, source_labels, target[labels == label]) for label in range(10)]
-    assert "dominant_class" in {it.decision.candidate for it in adapted}
-    assert np.mean([np.mean(it.probabilities.argmax(axis=1) == label) for label, it in enumerate(adapted)]) > 0.6
+    assert "dominant_class" in {outcome.decision.candidate for outcome in adapted}
+    assert (
+        np.mean([np.mean(outcome.probabilities.argmax(axis=1) == label) for label, outcome in enumerate(adapted)]) > 0.6
+    )
 
 
 def test_images_of_another_dataset_are_rejected_and_few_others(tasks):
@@ -119,5 +121,5 @@ def test_thirty_labels_mend_a_hard_task(tasks):
     source, source_labels, target, labels = tasks["corn"]
     given = np.random.default_rng(0).permutation(len(labels)) < 30
     options = {}, {"labelled": target[given], "labels": labels[given]}
-    before, after = (adapt(source, source_labels, target, **it).probabilities.argmax(axis=1) for it in options)
+    before, after = (adapt(source, source_labels, target, **option).probabilities.argmax(axis=1) for option in options)
     assert np.mean((after == labels)[~given]) > np.mean((before == labels)[~given]) + 0.03

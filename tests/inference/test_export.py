@@ -94,7 +94,7 @@ def test_an_export_names_no_path_and_all_that_trained_it(make_config, folders, t
     assert main(["export", "run", "--onnx"]) == 0
     for path, content in contents(tmp_path / "run" / "export").items():
         assert not [
-            it for it in (tmp_path, REPOSITORY, sys.prefix, "secret", "model.py") if str(it).encode() in content
+            text for text in (tmp_path, REPOSITORY, sys.prefix, "secret", "model.py") if str(text).encode() in content
         ], path
     card = (tmp_path / "run" / "export" / "MODEL_CARD.md").read_text()
     for part in ("Labelled images: 21 ", "Labelled target images: 4 ", "Target 2 alone", f"JAX {jax.__version__}."):
@@ -118,7 +118,7 @@ def assert_onnx_equals_jax(function, shape):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(it, marks=[] if it == "dinov2_small" else full) for it in BACKBONES if it != "none"]
+    "name", [pytest.param(name, marks=[] if name == "dinov2_small" else full) for name in BACKBONES if name != "none"]
 )
 def test_every_backbone_converts_to_onnx(name):
     options = {"depth": 2} if BACKBONES[name].is_transformer else {"depths": (1, 2, 1, 1)} if "resnet" in name else {}

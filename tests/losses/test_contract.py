@@ -328,7 +328,8 @@ def test_a_label_outside_the_classes_masks_its_row(case, ignored):
     marked = arrays | {"labels": np.where(real, arrays["labels"], ignored), "source_mask": np.ones_like(real)}
     if case is PROTOTYPES:  # Its mask is also the target's, which has no labels.
         found, expected = (
-            prototypes.initialise(it["source"], it["labels"], 5, mask=it["source_mask"]) for it in (marked, arrays)
+            prototypes.initialise(values["source"], values["labels"], 5, mask=values["source_mask"])
+            for values in (marked, arrays)
         )
         assert_close(found._asdict(), expected._asdict())
     else:

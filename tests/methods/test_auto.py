@@ -25,8 +25,8 @@ def fine_grained():
     random, axes = np.random.default_rng(0), np.eye(40)
     source_labels, labels, clusters = random.integers(2, size=(3, 200))
     source, target = (
-        8 * axes[0] + np.outer(2 * it - 1, 0.5 * axes[1]) + random.normal(0, 0.4, (200, 40))
-        for it in (source_labels, labels)
+        8 * axes[0] + np.outer(2 * classes - 1, 0.5 * axes[1]) + random.normal(0, 0.4, (200, 40))
+        for classes in (source_labels, labels)
     )
     target += np.outer(2 * clusters - 1, 3 * axes[2] + 0.2 * axes[1]) + 0.3 * axes[1] + 0.2 * axes[3:].sum(axis=0)
     return source, source_labels, target, labels
@@ -92,7 +92,7 @@ def test_weak_evidence_gets_the_warning_that_asks_for_labels(tmp_path):
 def test_if_the_clusters_are_not_the_classes_consensus_does_harm_and_is_warned_of(tmp_path):
     before, voted, ours = (run(tmp_path, fine_grained(), method) for method in ("source_only", "consensus", "auto"))
     assert voted["accuracy"]["selected"] + 0.05 < before["accuracy"]["selected"] < ours["accuracy"]["selected"] + 0.05
-    assert ["harm" in kinds(it) for it in (before, voted, ours)] == [False, True, False]
+    assert ["harm" in kinds(result) for result in (before, voted, ours)] == [False, True, False]
     assert voted["chosen"] is None
 
 
@@ -115,8 +115,8 @@ def test_the_harm_warning_tells_swapped_classes_from_right_ones(used_probes):
     source, source_labels, target, labels = domains(shift=2.0)
     features = Features(source, source_labels, target, target[:0], labels[:0], CLASSES)
     found = [
-        harm_warnings(features, it, labels, used_probes=used_probes)
-        for it in (labels, np.where(labels < 3, (labels + 1) % 3, labels))
+        harm_warnings(features, given, labels, used_probes=used_probes)
+        for given in (labels, np.where(labels < 3, (labels + 1) % 3, labels))
     ]
     assert [[warning["kind"] for warning in each] for each in found] == [[], ["harm"]]
 

@@ -44,7 +44,7 @@ def test_a_regulariser_adds_its_formula_to_the_cross_entropy(method, expected):
 @full
 def test_cdan_takes_the_randomised_map_only_for_many_classes_and_never_trains_it():
     full_map, randomised = (Bench("cdan", cdan__largest_map=size) for size in (15, 14))
-    assert [len(it.params["discriminator"]["dense1"]["kernel"]) for it in (full_map, randomised)] == [15, 1024]
+    assert [len(method.params["discriminator"]["dense1"]["kernel"]) for method in (full_map, randomised)] == [15, 1024]
     before = randomised.kept
     randomised.step()
     jax.tree.map(np.testing.assert_array_equal, randomised.kept, before)

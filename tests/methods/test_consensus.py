@@ -18,7 +18,9 @@ def domains(counts=(30,) * CLASSES, shift=5.0, width=12, seed=0):
     """Blobs. The shift moves the whole target towards class 0, and in a direction that no class has."""
     random = np.random.default_rng(seed)
     source_labels, labels = np.arange(120) % CLASSES, random.permutation(np.repeat(np.arange(CLASSES), counts))
-    source, target = (4 * np.eye(width)[it] + random.normal(0, 0.6, (len(it), width)) for it in (source_labels, labels))
+    source, target = (
+        4 * np.eye(width)[classes] + random.normal(0, 0.6, (len(classes), width)) for classes in (source_labels, labels)
+    )
     return source, source_labels, target + shift * (0.7 * np.eye(width)[0] + np.eye(width)[-1]), labels
 
 
@@ -50,7 +52,7 @@ def test_a_class_that_the_prior_rules_out_gets_no_image():
 
 def test_identical_images_give_finite_votes():
     source, source_labels, target, _ = domains()
-    assert all(np.isfinite(it).all() for it in voted(np.ones_like(source), source_labels, np.ones_like(target)))
+    assert all(np.isfinite(values).all() for values in voted(np.ones_like(source), source_labels, np.ones_like(target)))
 
 
 @pytest.mark.full
@@ -97,6 +99,6 @@ def test_without_trust_a_step_is_that_of_source_only():
     for bench in (ours, baseline):
         bench.step()
     for found, expected in zip(
-        *(jax.tree.leaves((it.params, it.state.batch_stats)) for it in (ours, baseline)), strict=True
+        *(jax.tree.leaves((bench.params, bench.state.batch_stats)) for bench in (ours, baseline)), strict=True
     ):
         np.testing.assert_allclose(found, expected, atol=1e-6)

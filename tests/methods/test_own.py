@@ -29,7 +29,9 @@ def run(tmp_path, folders, monkeypatch):
         overrides = [f"--config.{key}={value}" for key, value in settings.items()]
         command, flags = (flags[:1], flags[1:]) if flags[:1] == ("sweep",) else ((), flags)
         try:
-            return main([*command, f"--config={tmp_path}/my_config.py", f"--workdir={tmp_path}/run", *overrides, *flags])
+            return main(
+                [*command, f"--config={tmp_path}/my_config.py", f"--workdir={tmp_path}/run", *overrides, *flags]
+            )
         finally:
             sys.modules.pop("my_methods", None)
 

@@ -64,7 +64,9 @@ def test_fixmatch_imports_public_names_alone():
     tree = ast.parse((REPOSITORY / "uda_jax" / "methods" / "fixmatch.py").read_text())
     ours = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module.startswith("uda_jax")]
     assert ours
-    assert all({it.name for it in node.names} <= set(importlib.import_module(node.module).__all__) for node in ours)
+    assert all(
+        {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__) for node in ours
+    )
 
 
 class SourceFree(Classifier):

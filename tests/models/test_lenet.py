@@ -70,7 +70,7 @@ def test_the_digits_lenet_ignores_brightness_contrast_and_the_inks_sign(variable
 def test_each_domain_has_its_own_batch_statistics_and_the_targets_are_kept(variables):
     run = jax.jit(functools.partial(trained_on, variables))
     features, kept = run(IMAGES, IS_TARGET)
-    (source, of_source), (target, of_target) = (run(IMAGES[it::2], IS_TARGET[it::2]) for it in (0, 1))
+    (source, of_source), (target, of_target) = (run(IMAGES[number::2], IS_TARGET[number::2]) for number in (0, 1))
     assert_close((features[::2], features[1::2], kept), (source, target, of_target))
     assert np.abs(of_source["bn2"]["mean"] - of_target["bn2"]["mean"]).max() > 1e-3
     assert_close(of_source, run(IMAGES[::2], IS_TARGET[1::2])[1])  # Without target images, the source's are kept.

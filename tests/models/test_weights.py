@@ -50,14 +50,14 @@ def test_a_file_that_is_missing_or_no_safetensors_is_refused(tmp_path):
 def test_a_wrapper_a_new_head_and_a_folder_change_nothing(tmp_path, prefix):
     weights, head = small_cnn_weights(seed=0), np.zeros(3)
     safetensors.numpy.save_file(weights, tmp_path / "w.safetensors")
-    wrapped = {prefix + name: it for name, it in (weights | {"fc.1.weight": head, "head.fc.bias": head}).items()}
+    wrapped = {prefix + name: array for name, array in (weights | {"fc.1.weight": head, "head.fc.bias": head}).items()}
     (folder := tmp_path / "download").mkdir()
     safetensors.numpy.save_file(wrapped | {"criterion.weight": head}, folder / "best.safetensors")
     np.testing.assert_equal(load(folder), load(tmp_path / "w.safetensors"))
 
 
 def test_two_networks_in_one_file_and_pickles_are_refused(tmp_path):
-    both = {f"{role}.{name}": it for role in ("student", "teacher") for name, it in small_cnn_weights(0).items()}
+    both = {f"{role}.{name}": array for role in ("student", "teacher") for name, array in small_cnn_weights(0).items()}
     safetensors.numpy.save_file(both, tmp_path / "w.safetensors")
     with pytest.raises(InputError, match=r"several such networks, under student., teacher."):
         load(tmp_path)

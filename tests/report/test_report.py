@@ -40,7 +40,8 @@ def remove_the_source(workdir):
     (workdir / "result.json").write_text(json.dumps(result | {"source": "", "warnings": []}))
     records = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
     kept = (
-        {name: value for name, value in it.items() if name != "source_accuracy" and "/" not in name} for it in records
+        {name: value for name, value in record.items() if name != "source_accuracy" and "/" not in name}
+        for record in records
     )
     (workdir / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
     arrays = dict(np.load(workdir / "analysis.npz"))

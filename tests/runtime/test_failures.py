@@ -110,7 +110,7 @@ def test_an_error_that_no_task_retrieved_is_hidden_only_if_orbax_raised_it(caplo
 
 @pytest.mark.full
 def test_a_checkpoint_that_cannot_be_written_gives_one_error_and_no_traceback(make_config, tmp_path):
-    settings = {key: it for key, it in make_config(train__log_every=0).to_dict().items() if key != "fault"}
+    settings = {key: value for key, value in make_config(train__log_every=0).to_dict().items() if key != "fault"}
     program = f"""
 import resource, uda_jax
 uda_jax.train_and_evaluate(config := {settings}, "warms_the_cache")

@@ -51,13 +51,15 @@ def test_bfloat16_instructions_are_used_only_for_a_frozen_transformer(monkeypatc
     [
         ("cpu", [None], "float32"),
         ("tpu", [None], "bfloat16"),
-        *(("gpu", [it], "float32") for it in ("6.0", "7.0", "7.5")),  # P100, V100 and T4.
-        *(("gpu", [it], "bfloat16") for it in ("8.0", "9.0", "12.0", "gfx90a")),
+        *(("gpu", [capability], "float32") for capability in ("6.0", "7.0", "7.5")),  # P100, V100 and T4.
+        *(("gpu", [capability], "bfloat16") for capability in ("8.0", "9.0", "12.0", "gfx90a")),
         ("gpu", ["8.0", "7.5"], "float32"),
     ],
 )
 def test_precision_follows_the_hardware_unless_a_run_resumes(monkeypatch, backend, capabilities, precision):
-    devices = [types.SimpleNamespace(compute_capability=it) if it else object() for it in capabilities]
+    devices = [
+        types.SimpleNamespace(compute_capability=capability) if capability else object() for capability in capabilities
+    ]
     monkeypatch.setattr(jax, "devices", lambda: devices)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     monkeypatch.setattr("uda_jax.models.precision.cpu_has_bfloat16", lambda: False)

@@ -56,7 +56,9 @@ def resolved(name):
 
 
 def test_every_paper_config_has_a_recipe_here():
-    assert set(RECIPES) == {it.name for it in pkgutil.iter_modules(configs.__path__) if it.name[:4] in ("scda", "pfan")}
+    assert set(RECIPES) == {
+        module.name for module in pkgutil.iter_modules(configs.__path__) if module.name[:4] in ("scda", "pfan")
+    }
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -81,7 +83,9 @@ def test_a_run_from_before_a_config_was_corrected_goes_on_with_its_stored_config
     small = {"data.root": str(tmp_path / "office"), "model.backbone": "small_cnn", "data.image_size": 16}
     small |= {"train.steps": 6, "train.checkpoint_every": 2, "train.report": False, "method": "source_only"}
     small |= {"train.log_every": 1}
-    earlier, corrected = (shipped_config("pfan_office31", small | it) for it in ({"train.batch_size": 32}, {}))
+    earlier, corrected = (
+        shipped_config("pfan_office31", small | changes) for changes in ({"train.batch_size": 32}, {})
+    )
     with interrupt_at(3):
         train_and_evaluate(earlier, tmp_path / "run")
     with pytest.raises(InputError, match=r"train\.batch_size was 32 and is now 128.*without --config"):

@@ -1,6 +1,6 @@
-"""Stores a few small runs of a release in a zip file, with what that release predicted and how it went on training.
+"""Stores a few small runs of a release in an archive, with what that release predicted and how it went on training.
 
-    python -m tests.stored.make_runs COMMIT tests/stored/NAME.zip
+    python -m tests.stored.make_runs COMMIT tests/stored/NAME.tar.xz
 
 The images are random noise, and the networks have trained on them for six steps.
 """
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 FROZEN, UNKNOWN = {"model.freeze_backbone": True}, {"data.unknown_classes": True}
-COMMON = {"data.source": "source", "data.target": "target", "data.image_size": 16, "model.backbone": "small_cnn"}
+COMMON = {"data.source": "source", "data.target": "target", "data.image_size": 8, "model.backbone": "small_cnn"}
 COMMON |= {"model.freeze_backbone": False, "model.bottleneck": 8, "model.discriminator": 8, "train.report": False}
 COMMON |= {"train.steps": 6, "train.batch_size": 8, "train.log_every": 1, "train.validator": "entropy"}
 COMMON |= {"train.eval_every": 2, "train.checkpoint_every": 3}
@@ -27,6 +27,7 @@ RUNS = {
     "unknown": {"method": "mcc", **FROZEN, **UNKNOWN},
     "auto": {"method": "auto", "consensus.rounds": 1, **FROZEN, **UNKNOWN},
 }
+IN_VERSION_1 = ("scda", "adda", "pfan", "consensus")
 
 
 def flags_of(name):
@@ -35,15 +36,18 @@ def flags_of(name):
 
 
 def train_with_this_release():
-    import uda_jax
     from uda_jax.configs import base_config
+
+    import uda_jax
     from uda_jax.main import main
 
     expected = {}
-    for name in (name for name in RUNS if "unknown_classes" in base_config().data or not RUNS[name].keys() & UNKNOWN):
+    for name in RUNS if "etd" in base_config() else IN_VERSION_1:
         assert main([*flags_of(name), f"--workdir={name}"]) == 0
         assert main(["export", f"--workdir={name}"]) == 0
-        assert main([*flags_of(name), f"--workdir={shutil.copytree(name, 'longer')}", "--config.train.extra_steps=4"]) == 0
+        assert (
+            main([*flags_of(name), f"--workdir={shutil.copytree(name, 'longer')}", "--config.train.extra_steps=4"]) == 0
+        )
         expected[name] = {
             "probabilities": uda_jax.load(name).predict("target").probabilities.tolist(),
             "losses": [json.loads(line)["loss"] for line in Path("longer/metrics.jsonl").read_text().splitlines()],
@@ -65,7 +69,7 @@ def store(commit, archive):
         write_class_folders(Path(runs, "target"), per_class=7, seed=1)
         environment = os.environ | {"PYTHONPATH": code, "UDA_JAX_CACHE": f"{code}/cache"}
         subprocess.run([sys.executable, Path(__file__).resolve()], cwd=runs, env=environment, check=True)
-        shutil.make_archive(archive.removesuffix(".zip"), "zip", runs)
+        shutil.make_archive(archive.removesuffix(".tar.xz"), "xztar", runs)
 
 
 if __name__ == "__main__":

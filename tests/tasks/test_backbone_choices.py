@@ -91,6 +91,6 @@ def test_class_names_classify_photos_and_vote_only_if_they_fit_the_source(tmp_pa
 
     right, swapped = run("auto", "temple", "flower"), run("auto", "flower", "temple")
     assert (right["zero_shot_accuracy"], swapped["zero_shot_accuracy"]) == (1, 0)
-    assert [it["chosen"]["evidence"]["names_weight"] > 0 for it in (right, swapped)] == [True, False]
+    assert [run["chosen"]["evidence"]["names_weight"] > 0 for run in (right, swapped)] == [True, False]
     assert run("zero_shot", "temple", "flower")["accuracy"]["selected"] == 1
     assert_it_predicts_as_in_the_run(tmp_path / "run", tmp_path / "target")

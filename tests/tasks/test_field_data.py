@@ -102,7 +102,7 @@ def test_a_filled_in_list_mends_classes_that_changed_places_and_is_not_scored(tm
     rows = read_rows(filled)
     assert (list(rows[0]), {row["label"] for row in rows}) == (["path", "label", "reason"], {""})
     lines = (
-        f"{it['path']};{labels[int(it['path'][3:])] if n < 20 else ''};{it['reason']}" for n, it in enumerate(rows)
+        f"{row['path']};{labels[int(row['path'][3:])] if n < 20 else ''};{row['reason']}" for n, row in enumerate(rows)
     )
     filled.write_text(answers := "\n".join(["Path;Label;Reason", *lines]))
 
@@ -142,13 +142,15 @@ def test_labels_come_from_lists_and_folders_and_leave_every_copy_unscored(folder
 )
 def test_labels_that_cannot_be_used_are_refused(folders, tmp_path, labels, message):
     files = sorted((folders[1] / "red").iterdir())
-    (tmp_path / "a.csv").write_text("path,label\n" + "".join(f"{files[n % 2]},{it}\n" for n, it in enumerate(labels)))
+    (tmp_path / "a.csv").write_text(
+        "path,label\n" + "".join(f"{files[n % 2]},{label}\n" for n, label in enumerate(labels))
+    )
     with pytest.raises(InputError, match=message):
         load_domains(*folders, target_labelled=str(tmp_path / "a.csv"))
 
 
 def test_a_source_class_named_unknown_is_refused_only_with_the_key(tmp_path):
-    folders = [write_class_folders(tmp_path / it, per_class=2, seed=0, classes=["a", "Unknown"]) for it in "st"]
+    folders = [write_class_folders(tmp_path / role, per_class=2, seed=0, classes=["a", "Unknown"]) for role in "st"]
     assert load_domains(*folders).predicted_classes == ["Unknown", "a"]
     with pytest.raises(InputError, match="the source has a class named Unknown"):
         load_domains(*folders, unknown_classes=True)

@@ -58,7 +58,7 @@ def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_d
             assert kind == "all-reduce" or all(len(shape) < 4 for shape in shapes), (name, kind, shapes)
 
 
-@pytest.mark.parametrize("name", [name for name, it in BACKBONES.items() if it.is_transformer])
+@pytest.mark.parametrize("name", [name for name, architecture in BACKBONES.items() if architecture.is_transformer])
 def test_no_transformer_asks_for_an_algorithm_that_a_t4_lacks(name):
     backbone, images = BACKBONES[name].build(depth=1, dtype="bfloat16"), np.zeros((2, 32, 32, 3), np.float32)
     variables = jax.eval_shape(lambda: backbone.init(jax.random.key(0), images, train=False))
@@ -66,8 +66,12 @@ def test_no_transformer_asks_for_an_algorithm_that_a_t4_lacks(name):
     def for_cuda(function, *arguments):
         return jax.jit(jax.grad(function)).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
-    assert "algorithm" not in for_cuda(lambda it: backbone.apply(it, images, train=False).pooled.sum(), variables)
-    assert "algorithm" in for_cuda(lambda it: jax.nn.dot_product_attention(it, it, it).sum(), images.astype("bfloat16"))
+    assert "algorithm" not in for_cuda(
+        lambda variables: backbone.apply(variables, images, train=False).pooled.sum(), variables
+    )
+    assert "algorithm" in for_cuda(
+        lambda rows: jax.nn.dot_product_attention(rows, rows, rows).sum(), images.astype("bfloat16")
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.02)])
@@ -84,7 +88,7 @@ def test_pdd_on_domainnets_classes_is_a_few_blocks_on_an_accelerator(platform, r
     gradients = jax.jit(jax.grad(lambda *inputs: sum(losses.prediction_distribution_discrepancy(*inputs)), (0, 2)))
     traced = gradients.trace(logits, labels, logits)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    lengths = [int(it) for it in re.findall(r"stablehlo.while.*\n\s*cond {\n.*constant dense<(\d+)>", text)]
+    lengths = [int(length) for length in re.findall(r"stablehlo.while.*\n\s*cond {\n.*constant dense<(\d+)>", text)]
     assert len(lengths) == text.count("stablehlo.while")
     assert sum(lengths) <= most_iterations
     assert list(loop_lengths(traced.jaxpr.jaxpr)) == lengths

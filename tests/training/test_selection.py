@@ -86,8 +86,8 @@ def test_all_validators_run_on_request_with_a_holdout_that_training_never_sees(f
     task, (batches,) = made.call_args.args[1], calls.call_args.args
     assert sorted(task.held_out.labels) == [0, 1, 2]
     trained_on, held_out = (
-        {row.tobytes() for row in np.asarray(it)}
-        for it in (batches.replicated.resident[0][: len(task.source.rows)], task.held_out.rows[:])
+        {row.tobytes() for row in np.asarray(rows)}
+        for rows in (batches.replicated.resident[0][: len(task.source.rows)], task.held_out.rows[:])
     )
     assert (len(trained_on), len(held_out - trained_on)) == (18, 3)
 

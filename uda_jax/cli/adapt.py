@@ -55,7 +55,9 @@ def adaptation_config(origin: str, target: str, output: str, changes: Values) ->
     config["data.unknown_classes"] = len(model.predicted_classes) > len(model.classes)
     # A first stage on the synthetic source is needed only if the model's layers cannot be taken over as they are.
     name = compose((config | changes)["method"], frozen_backbone=False)[0]
-    is_plain = all(it in METHODS and classifier_class(it).has_plain_layers for it in (model.classifier, name))
+    is_plain = all(
+        method in METHODS and classifier_class(method).has_plain_layers for method in (model.classifier, name)
+    )
     if is_plain and not model.is_closed_form and hasattr(METHODS[name].Settings, "pretraining"):
         config[f"{section_of(name)}.pretraining"] = 0.0
     return config | changes

@@ -9,13 +9,14 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 
 from uda_jax.cli import timing
 from uda_jax.cli.start import start_on_all_hosts
@@ -24,6 +25,7 @@ from uda_jax.errors import InputError, TrainingError
 from uda_jax.inference.model_file import read_model
 from uda_jax.losses.reference import reference_cases, value_and_gradients
 from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.layers import Variables
 from uda_jax.run import train_and_evaluate
 from uda_jax.runtime import distributed
 from uda_jax.runtime.backend import check_backend
@@ -98,7 +100,7 @@ def _a_transformer_runs() -> _Finding:
     variables = jax.jit(functools.partial(build().init, train=False))(jax.random.key(0), images)
 
     def features_and_gradients(dtype: str) -> list[list[jax.Array]]:
-        def projected(variables: Any) -> tuple[jax.Array, jax.Array]:
+        def projected(variables: Variables) -> tuple[jax.Array, jax.Array]:
             encoding: Any = build(dtype=dtype).apply(variables, images, train=False)
             return (encoding.pooled * np.cos(np.arange(encoding.pooled.shape[1]))).sum(), encoding.pooled
 
@@ -117,7 +119,7 @@ def _a_transformer_runs() -> _Finding:
 
 def _a_run_adapts(folder: str) -> _Finding:
     result = train_and_evaluate(_quickstart({}), os.path.join(folder, "adapts"))
-    before, after = result["baseline_accuracy"]["last"], result["accuracy"]["last"]
+    before, after = (accuracy["last"] for accuracy in (result["baseline_accuracy"], result["accuracy"]) if accuracy)
     return _Finding(
         after - before >= _LEAST_GAIN,
         f"SCDA raises the quickstart from {before:.1%} to {after:.1%} (at least {100 * _LEAST_GAIN:.0f} points)",
@@ -176,9 +178,9 @@ def _same_weights(first: str, second: str, when: str) -> _Finding:
     return _Finding(found <= _WEIGHT_TOLERANCE, f"{when}, weights differ by {found:.1e} (limit {_WEIGHT_TOLERANCE:g})")
 
 
-def _difference(arrays: list[Any], expected: list[Any]) -> float:
+def _difference(arrays: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
     """The largest, as a share of the largest expected value. Infinite if anything is not finite."""
-    ours, theirs = (np.concatenate([np.asarray(it, float).ravel() for it in each]) for each in (arrays, expected))
+    ours, theirs = (np.concatenate([np.asarray(array, float).ravel() for array in each]) for each in (arrays, expected))
     found = float(np.abs(ours - theirs).max() / max(np.abs(theirs).max(), 1e-3))
     return found if math.isfinite(found) else math.inf
 
@@ -228,7 +230,7 @@ def _scratch_folder(workdirs: list[str]) -> Iterator[str]:
 def _table(findings: dict[str, _Finding]) -> str:
     found = surroundings()
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
-    hosts = f"{found['hosts']} host{'s' * (found['hosts'] > 1)}"
+    hosts = f"{found['hosts']} hosts" if found["hosts"] > 1 else "1 host"
     verdicts = {True: "passed", False: "**FAILED**", None: "measured"}
     rows = [(name, verdicts[holds], text.replace("|", "\\|")) for name, (holds, text) in findings.items()]
     lines = [f"| {' | '.join(row)} |" for row in [("Check", "Result", "Details"), ("---",) * 3, *rows]]

@@ -56,7 +56,7 @@ class AbstractRun(NamedTuple):
     loader: DataLoader
     parallelism: Parallelism
 
-    def steps(self, stage: Stage) -> tuple[Any, tuple[Any, ...]]:
+    def steps(self, stage: Stage) -> tuple[jax.stages.Wrapped, tuple[object, ...]]:
         """The program that runs the steps of `stage`, and its arguments."""
         (batches,) = self.loader.load(range(1))
         program = make_steps(stage, self.state, self.loader.max_steps, self.parallelism)
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
             show(f"\nEvery program fits a chip's {in_words(memory)}.")
 
 
-def abstract_run(settings: Settings, devices: Sequence[Any], memory: int) -> AbstractRun:
+def abstract_run(settings: Settings, devices: Sequence[jax.Device], memory: int) -> AbstractRun:
     model, data = settings.model, settings.data
     if not data.has_images:
         raise InputError("compile measures a backbone's work, and a run on features has none. Simply start the run.")
@@ -109,7 +109,7 @@ def abstract_run(settings: Settings, devices: Sequence[Any], memory: int) -> Abs
     return AbstractRun(state, DataLoader(placed, settings, parallelism), parallelism)
 
 
-def programs(run: AbstractRun) -> Iterator[tuple[str, Any]]:
+def programs(run: AbstractRun) -> Iterator[tuple[str, jax.stages.Compiled]]:
     """Compiles each program of the run, and yields it with a title."""
     state, data, parallelism = run.state, run.loader.data, run.parallelism
     chunk, variables = ROWS_PER_DEVICE * len(parallelism.devices), parallelism.unshard(state.variables)
@@ -117,12 +117,14 @@ def programs(run: AbstractRun) -> Iterator[tuple[str, Any]]:
     def rows(count: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, *data.target.shape[1:]), data.target.dtype, sharding=parallelism.by_rows)
 
-    def start_of_a_round(stage: Stage) -> Any:
+    def start_of_a_round(stage: Stage) -> jax.stages.Lowered:
         program, number = jit_begin_round(stage, state, data, parallelism), parallelism.replicate(np.array(0, np.int32))
         if not data.streamed:
             return program.lower(state, data, number)
         padded = (rows(-(-len(domain) // chunk) * chunk) for domain in (data.source, data.target))
-        source, target = (parallelism.shard_rows(jax.eval_shape(predict_with(state), variables, it)) for it in padded)
+        source, target = (
+            parallelism.shard_rows(jax.eval_shape(predict_with(state), variables, inputs)) for inputs in padded
+        )
         return program.lower(state, DomainOutputs(number, source, data.source_labels, target))
 
     for number, stage in enumerate(state.stages, start=1):
@@ -181,7 +183,7 @@ def _memory(compiled: Any) -> int:
     return held + use.temp_size_in_bytes + use.generated_code_size_in_bytes
 
 
-def absent_devices(name: str) -> tuple[Sequence[Any], int]:
+def absent_devices(name: str) -> tuple[Sequence[jax.Device], int]:
     """Returns devices that programs can be compiled for, and the memory of each."""
     known = {f"{kind}-{count}": (kind, count) for kind in _KINDS for count in _GRIDS}
     if (spelt := name.lower().replace("v5e-", "v5litepod-")) not in known:

@@ -6,7 +6,6 @@ import io
 import json
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from uda_jax.data.feature_files import FeatureFile, read_features
 from uda_jax.data.listing import Listing
 from uda_jax.data.new_images import decoded, list_new_images
 from uda_jax.errors import InputError, first_few
+from uda_jax.evaluation.result_types import Scores
 from uda_jax.evaluation.scores import gain, positions, scores
 from uda_jax.evaluation.summary import gain_in_words, scores_in_words
 from uda_jax.inference.model import Model, load
@@ -26,6 +26,7 @@ from uda_jax.inference.model_file import FILE
 from uda_jax.inference.predictions import Predictions, cells, header
 from uda_jax.methods.registry import BASELINE
 from uda_jax.progress import progress_bar
+from uda_jax.settings.keys import Values
 from uda_jax.storage.files import Location, located, output_file
 from uda_jax.storage.outputs import OutputFolder
 from uda_jax.storage.spreadsheets import as_csv, csv_lines
@@ -44,7 +45,8 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise InputError(f"predict uses the run's own settings. Leave out --config.{fixed[0]}.")
     start_alone(options)
     model = load(workdir := options.workdir[0], options.checkpoint)
-    model._data = dataclasses.replace(model._data, **{key.removeprefix("data."): it for key, it in overrides.items()})
+    changes: Values = {key.removeprefix("data."): value for key, value in overrides.items()}
+    model._data = dataclasses.replace(model._data, **changes)
     classes = model.classes
     if not 1 <= options.top_k <= len(classes):
         raise InputError(f"--top_k is {options.top_k}. Set it between 1 and {len(classes)}, the number of classes.")
@@ -86,8 +88,8 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         )
     if result := _scored(workdir, model, listing, predictions, options):
         _log.info("%s", scores_in_words(result))
-        if "gain" in result:
-            _log.info("%s", gain_in_words(result["gain"]))
+        if change := result.get("gain"):
+            _log.info("%s", gain_in_words(change))
         if "scores" in outputs:
             write("scores", json.dumps({"format_version": VERSIONS["scores"], **result}, indent=2).encode() + b"\n")
     if outputs:
@@ -130,7 +132,7 @@ def _labels_of(listing: Listing | FeatureFile, paths: Sequence[str]) -> Sequence
 
 def _scored(
     workdir: str, model: Model, listing: Listing | FeatureFile, predictions: Predictions, options: argparse.Namespace
-) -> dict[str, Any] | None:
+) -> Scores | None:
     """Scores the predictions against the input's labels. Returns None if no image has a label that the model knows.
 
     `--min_confidence` does not affect the scores. If the run has a baseline, it is scored on the same images to give

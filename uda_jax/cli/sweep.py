@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     pending = [run for run in own if run not in results]
     # The runs of one task are trained one after another, because the disk may have room for only a few domains.
     pending.sort(key=lambda run: (plan.sweep.seeds.index(run.seed), plan.sweep.tasks.index(run.task)))
-    part = f" This machine's share is {len(own)} runs, of which {len(pending)} are left." * (share.stride > 1)
+    part = f" This machine's share is {len(own)} runs, of which {len(pending)} are left." if share.stride > 1 else ""
     show(f"{_size_in_words(plan)}. Finished: {len(results)}.{part}")
     failures: dict[Run, Failure] = {}
     if pending and not arguments.table_only:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uda_jax.models.backbones import build_backbone, initial_variables
+from uda_jax.models.layers import Variables
 from uda_jax.settings.sections import Settings
 from uda_jax.training.data_loader import DataLoader, TrainingData
 from uda_jax.training.hooks import Hooks
@@ -47,7 +48,7 @@ def bare_backbone_steps(settings: Settings, parallelism: Parallelism, steps: int
     variables = parallelism.replicate(initial_variables(settings.model, side, seed=0))
     images = parallelism.shard_rows(np.random.default_rng(0).standard_normal((num_images, side, side, 3), np.float32))
 
-    def loss(params: Any, variables: dict[str, Any], images: jax.Array) -> jax.Array:
+    def loss(params: Variables, variables: Variables, images: jax.Array) -> jax.Array:
         encoding: Any = backbone.apply(variables | {"params": params}, images, train=True, mutable=["batch_stats"])[0]
         return jnp.sum(encoding.pooled**2)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from uda_jax.errors import InputError, first_few
 from uda_jax.storage.files import Location, on_disk
@@ -33,7 +34,7 @@ def faults_explained(key: str, path: Location, remedy: str) -> Iterator[None]:
         raise InputError(f"{key}: cannot use {path} ({cause}). {remedy}") from error
 
 
-def features_in_arrays(path: Location, label_column: str) -> tuple[Any, Any, Any]:
+def features_in_arrays(path: Location, label_column: str) -> tuple[np.ndarray, ArrayLike | None, ArrayLike | None]:
     """Returns the features, the labels or None, and the rows' names or None."""
     chosen = label_column.strip()
     with arrays_in(path) as file:
@@ -85,7 +86,7 @@ def labels_beside(path: Location, unused: list[str]) -> np.ndarray | None:
     if path.suffix.lower() != ".npy":
         return None
     word = rf"(?i)(?<![a-z])({'|'.join(FEATURES)}|images)(?![a-z])"
-    stems = [it for name in (*LABELS, "Y") for it in (re.sub(word, name, path.stem), f"{path.stem}_{name}")]
+    stems = [stem for name in (*LABELS, "Y") for stem in (re.sub(word, name, path.stem), f"{path.stem}_{name}")]
     candidates = (path.parent / f"{stem}{path.suffix}" for stem in stems if stem != path.stem)
     if (beside := next((candidate for candidate in candidates if candidate.is_file()), None)) is None:
         return None
@@ -94,7 +95,7 @@ def labels_beside(path: Location, unused: list[str]) -> np.ndarray | None:
         return np.load(local)
 
 
-def label_texts(labels: Any, count: int) -> list[str | None]:
+def label_texts(labels: ArrayLike | None, count: int) -> list[str | None]:
     """`labels` are `count` names, whole numbers or one-hot rows, or None if there are no labels."""
     if labels is None:
         return [None] * count
@@ -111,14 +112,14 @@ def from_one_hot(labels: np.ndarray) -> np.ndarray:
     return np.where(counts, labels.argmax(axis=1), -1)
 
 
-def as_texts(values: Any, count: int) -> list[str]:
+def as_texts(values: ArrayLike, count: int) -> list[str]:
     if (array := np.asarray(values)).shape not in ((count,), (count, 1), (1, count)):
         raise ValueError(f"there are {count} rows of features, but labels or paths of shape {list(array.shape)}")
     if array.dtype.kind == "f":
-        if not all(it.is_integer() or np.isnan(it) for it in array.ravel().tolist()):
+        if not all(value.is_integer() or np.isnan(value) for value in array.ravel().tolist()):
             raise ValueError("a label is neither a whole number nor text")
-        return ["" if np.isnan(it) else str(int(it)) for it in array.ravel().tolist()]
-    return [(it.decode() if isinstance(it, bytes) else str(it)).strip() for it in array.ravel().tolist()]
+        return ["" if np.isnan(value) else str(int(value)) for value in array.ravel().tolist()]
+    return [(value.decode() if isinstance(value, bytes) else str(value)).strip() for value in array.ravel().tolist()]
 
 
 def _matlab_arrays(path: Path) -> Mapping[str, Any]:
@@ -129,6 +130,6 @@ def _matlab_arrays(path: Path) -> Mapping[str, Any]:
         if not h5py.is_hdf5(path):
             return scipy.io.loadmat(path, squeeze_me=True)
         with h5py.File(path) as file:  # MATLAB's version 7.3 stores the axes in reverse.
-            return {name: np.squeeze(it[()].T) for name, it in file.items() if isinstance(it, h5py.Dataset)}
+            return {name: np.squeeze(array[()].T) for name, array in file.items() if isinstance(array, h5py.Dataset)}
     except (scipy.io.matlab.MatReadError, OSError, IndexError) as error:
         raise ValueError("it is damaged, or is no MATLAB file") from error

@@ -41,7 +41,7 @@ def changed_in_unit_range(inputs: jax.Array, change: Callable[[jax.Array], jax.A
     """Applies `change` to normalised images while their values are from 0 to 1, or to features as they are."""
     if inputs.ndim != 4:
         return change(inputs)
-    mean, std = (jnp.array(it, ndmin=4) for it in (IMAGENET_MEAN, IMAGENET_STD))
+    mean, std = (jnp.array(values, ndmin=4) for values in (IMAGENET_MEAN, IMAGENET_STD))
     return (change(inputs * std + mean) - mean) / std
 
 

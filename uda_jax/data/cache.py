@@ -16,7 +16,6 @@ import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -49,7 +48,7 @@ _log = logging.getLogger(__name__)
 _located = functools.cache(located)  # `located` makes a network request each time it is given a bucket.
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -75,7 +74,7 @@ def cache_folder() -> Path:
     return root
 
 
-def cache_entry(kind: str, *dependencies: Any) -> Path:
+def cache_entry(kind: str, *dependencies: object) -> Path:
     """The path of an entry on this host. The path exists only once the entry is complete."""
     return entry_named(f"{kind}/{digest(dependencies)}")
 

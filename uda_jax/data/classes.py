@@ -147,7 +147,7 @@ def aligned(
             "Rename that class, or unset data.unknown_classes."
         )
     other = UNKNOWN if has_unknown else None
-    if strangers := [it for it in aliases_in(aliases).values() if it and not matcher([*classes, UNKNOWN])(it)]:
+    if strangers := [name for name in aliases_in(aliases).values() if name and not matcher([*classes, UNKNOWN])(name)]:
         raise InputError(f"{_ALIASES}: the source has no class named {strangers[0]}. It has {first_few(classes)}.")
 
     def as_target(domain: Domain) -> Domain:

@@ -57,7 +57,11 @@ class Reading(NamedTuple):
     def known_names(self) -> set[str]:
         """The names by which a header is recognised. The name of a label alone could also be a title."""
         chosen = self.settings.path_column, *self.settings.label_column.split("+")
-        return {*PATH_NAMES, *ID_NAMES[:-1], *(column_name(it) for it in chosen if it and not it.strip().isdecimal())}
+        return {
+            *PATH_NAMES,
+            *ID_NAMES[:-1],
+            *(column_name(part) for part in chosen if part and not part.strip().isdecimal()),
+        }
 
 
 def path_column(table: Table, reading: Reading, embedded: Sequence[int] = ()) -> int:
@@ -117,7 +121,7 @@ def chosen_labels(table: Table, reading: Reading) -> list[str] | None:
 
 def label_columns(table: Table, reading: Reading) -> list[int]:
     if (chosen := reading.settings.label_column) and _applies(table, reading, chosen):
-        found = [table.column(it) for it in ([chosen] if table.column(chosen) is not None else chosen.split("+"))]
+        found = [table.column(part) for part in ([chosen] if table.column(chosen) is not None else chosen.split("+"))]
         if None not in found:
             return [column for column in found if column is not None]
         if reading.is_source:
@@ -144,7 +148,7 @@ def _is_binary(cells: Sequence[str]) -> bool:
 def _one_hot(table: Table, columns: Sequence[int]) -> list[str]:
     labels = [""] * len(table.numbers)
     for column in columns:
-        name, marks = as_label(table.names[column]), {it for it in set(table.columns[column]) if _is_set(it)}
+        name, marks = as_label(table.names[column]), {cell for cell in set(table.columns[column]) if _is_set(cell)}
         for row in (row for row, cell in enumerate(table.columns[column]) if cell in marks):
             if labels[row]:
                 problem = f"line {table.numbers[row]} is marked as both {labels[row]} and {name}"

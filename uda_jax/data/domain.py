@@ -68,7 +68,7 @@ class Domains:
     @property
     def predicted_classes(self) -> list[str]:
         """The labels that the model can give."""
-        return [*self.classes, *[UNKNOWN] * self.has_unknown]
+        return [*self.classes, UNKNOWN] if self.has_unknown else list(self.classes)
 
     @functools.cached_property
     def source(self) -> Domain:

@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from uda_jax.data.array_files import FEATURES, LABELS
 from uda_jax.data.classes import matcher
@@ -32,8 +33,11 @@ def holds_features(table: Table, reading: Reading) -> bool:
     A few whole numbers could be a patient and a place, so they count only if `data.dataset` says so.
     """
     names, others = _roles(table, _with_label_column(table, reading))
-    numeric = [it for it in others if all(map(is_numeric, table.columns[it][:20]))]
-    fractional, has_text = [it for it in numeric if not _are_whole(table.columns[it])], len(numeric) < len(others)
+    numeric = [column for column in others if all(map(is_numeric, table.columns[column][:20]))]
+    fractional, has_text = (
+        [column for column in numeric if not _are_whole(table.columns[column])],
+        len(numeric) < len(others),
+    )
     if reading.settings.path_column:
         return len(fractional) >= MANY and not has_text
     if len(fractional) >= MANY or 2 * len(_numbered(table, fractional)) > len(numeric):
@@ -46,21 +50,21 @@ def features_in_table(table: Table, reading: Reading) -> tuple[np.ndarray, Seque
     """Returns the features and their names. If `reading` has names already, it returns those columns."""
     _, others = _roles(table, _with_label_column(table, reading))
     if _numbered(table, others):  # The header then tells that a column of text is no feature with a mistake in it.
-        others = [it for it in others if any(map(is_numeric, table.columns[it]))]
-    counters = [it for it in others if _counts_rows(table.columns[it])]
-    chosen = [it for it in others if it not in counters]
-    names = [table.names[it] for it in chosen] if any(table.names) else []
+        others = [column for column in others if any(map(is_numeric, table.columns[column]))]
+    counters = [column for column in others if _counts_rows(table.columns[column])]
+    chosen = [column for column in others if column not in counters]
+    names = [table.names[column] for column in chosen] if any(table.names) else []
     if are_comparable(names, reading.columns) and names != list(reading.columns):
         chosen, names = positions_of(reading.columns, table.names, table.name), list(reading.columns)
-        if unused := [table.names[it] for it in others if it not in {*chosen, *counters}]:
+        if unused := [table.names[column] for column in others if column not in {*chosen, *counters}]:
             _log.warning("%s: leaving out the columns that the other data lacks: %s.", table.name, first_few(unused))
     elif counters and not reading.columns:
-        shown = first_few([table.names[it] or str(it + 1) for it in counters])
+        shown = first_few([table.names[column] or str(column + 1) for column in counters])
         _log.warning("%s: leaving out the column %s, which seems to number the rows.", table.name, shown)
     return np.transpose([_numbers(table, column) for column in chosen]), names
 
 
-def labels_and_names(table: Table, reading: Reading) -> tuple[Any, Any]:
+def labels_and_names(table: Table, reading: Reading) -> tuple[ArrayLike | None, ArrayLike | None]:
     """The label and the name of each row. Either is None if the table has no such column."""
     reading = _with_label_column(table, reading)
     labels: Any = chosen_labels(table, reading)
@@ -89,20 +93,20 @@ def features_in_frame(frame: Any, wanted: Sequence[str] = ()) -> Any:
     return frame.select(chosen) if hasattr(type(frame), "select") else frame[chosen]
 
 
-def column_names(frame: Any) -> list[str]:
+def column_names(frame: object) -> list[str]:
     """The names of a data frame's columns. Any other input has none."""
     return list(map(str, _labels_of(frame)))
 
 
 def are_comparable(first: Sequence[str], second: Sequence[str]) -> bool:
     """pandas names the columns of a bare array 0, 1 and so on. Beside real names, those are only positions."""
-    is_numbered = [list(it) == [str(number) for number in range(len(it))] for it in (first, second)]
+    is_numbered = [list(names) == [str(number) for number in range(len(names))] for names in (first, second)]
     return bool(first and second) and (not any(is_numbered) or set(first) == set(second))
 
 
 def positions_of(wanted: Sequence[str], names: Sequence[str], owner: str) -> list[int]:
     """Where each of `wanted` is among the `names` of the columns of `owner`."""
-    found, place = list(map(matcher(names), wanted)), {name: it for it, name in enumerate(names)}
+    found, place = list(map(matcher(names), wanted)), {name: position for position, name in enumerate(names)}
     if missing := [name for name, own in zip(wanted, found, strict=True) if own is None]:
         raise InputError(
             f"{owner} lacks the columns {first_few(missing)}. It has {first_few(names)}. Features are matched by "
@@ -123,14 +127,18 @@ def _with_label_column(table: Table, reading: Reading) -> Reading:
 
 def _roles(table: Table, reading: Reading) -> tuple[int | None, list[int]]:
     """The column that names the rows, and the columns that have no role such as that or the labels'."""
-    used = {*label_columns(table, reading), *(it[0] for it in table.conditions(*reading.rows))}
+    used = {*label_columns(table, reading), *(condition[0] for condition in table.conditions(*reading.rows))}
     chosen = reading.settings.path_column
-    of_images = next((it for it, cells in enumerate(table.columns) if cells and is_image_name(cells[0])), None)
+    of_images = next((column for column, cells in enumerate(table.columns) if cells and is_image_name(cells[0])), None)
     candidates = [table.column(chosen)] if chosen else [table.find(PATH_NAMES), of_images, table.find(ID_NAMES)]
-    named = [it for it in candidates if it is not None]
-    used |= {it for it, name in enumerate(table.names) if _INDEX.fullmatch(column_name(name))}
+    named = [column for column in candidates if column is not None]
+    used |= {column for column, name in enumerate(table.names) if _INDEX.fullmatch(column_name(name))}
     used |= {0} if any(table.names) and not table.names[0] else set()
-    others = [it for it, cells in enumerate(table.columns) if it not in used and it not in named and any(cells)]
+    others = [
+        column
+        for column, cells in enumerate(table.columns)
+        if column not in used and column not in named and any(cells)
+    ]
     return next(iter(named), None), others
 
 
@@ -140,7 +148,7 @@ def _numbered(table: Table, columns: Sequence[int]) -> list[int]:
     for column in columns:
         if found := _NUMBERED.fullmatch(column_name(table.names[column])):
             by_stem[found[1]].append(column)
-    return max((it for it in by_stem.values() if len(it) > 2), key=len, default=[])
+    return max((columns for columns in by_stem.values() if len(columns) > 2), key=len, default=[])
 
 
 def _are_whole(cells: Sequence[str]) -> bool:
@@ -168,12 +176,12 @@ def _numbers(table: Table, column: int) -> np.ndarray:
         raise table.error(problem, remedy) from None
 
 
-def _labels_of(frame: Any) -> list[Any]:
+def _labels_of(frame: Any) -> list[object]:
     """In pandas and Polars, `columns` holds the labels. In Arrow, it holds the values."""
     return list(frame.column_names if hasattr(type(frame), "column_names") else getattr(frame, "columns", ()))
 
 
-def _stacked(column: Any) -> np.ndarray:
+def _stacked(column: Iterable[ArrayLike]) -> np.ndarray:
     try:
         return np.stack([np.asarray(row) for row in column])
     except ValueError:

@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from uda_jax.data.array_files import ARRAYS, LABELS, as_texts, faults_explained, features_in_arrays, label_texts
 from uda_jax.data.classes import (
@@ -121,13 +122,13 @@ def read_features(
     """
     file = _read(reading, name)
     if any(map(matcher(reading.classes), (own := _folders(file, reading.settings)).values())):
-        return file._replace(labels=[None if it == NO_LABEL else it for it in with_names(file.labels, own)])
+        return file._replace(labels=[None if label == NO_LABEL else label for label in with_names(file.labels, own)])
     is_numbered = numbering and all(label == NO_LABEL or is_number(label) for label in file.labels if label)
     labels = _renumbered(file, reading._replace(classes=numbering) if numbering and is_numbered else reading)
     return file._replace(labels=with_names(labels, numbering or {}))
 
 
-def checked_rows(features: Any) -> np.ndarray:
+def checked_rows(features: object) -> np.ndarray:
     """Returns the features as float32. Raises `ValueError` unless they are a finite `[images, width]` array."""
     array = np.asarray(features)
     if array.ndim != 2 or not array.size or array.dtype.kind not in "fiub":
@@ -163,7 +164,9 @@ def _read(reading: Reading, name: str | os.PathLike[str]) -> FeatureFile:
         return FeatureFile(str(path), rows, paths, label_texts(labels, len(rows)), columns)
 
 
-def _in_table(path: Location, shards: Sequence[Location], reading: Reading) -> tuple[Any, Any, Any, Sequence[str]]:
+def _in_table(
+    path: Location, shards: Sequence[Location], reading: Reading
+) -> tuple[np.ndarray, ArrayLike | None, ArrayLike | None, Sequence[str]]:
     """Returns the features, the labels, and the names of the rows and of the columns."""
     if shards or path.suffix.lower() == PARQUET:
         from uda_jax.data.parquet import Parquet
@@ -183,7 +186,7 @@ def _shards_in(name: str) -> list[Location]:
     if not (name and (folder := Path(name).expanduser().absolute()).is_dir()):
         return []
     with os.scandir(folder) as entries:
-        if any(not is_litter(it.name) and (it.is_dir() or is_image_name(it.name)) for it in entries):
+        if any(not is_litter(entry.name) and (entry.is_dir() or is_image_name(entry.name)) for entry in entries):
             return []
     return sorted(folder.glob(f"[!.]*{PARQUET}"))
 
@@ -199,9 +202,9 @@ def _renumbered(file: FeatureFile, reading: Reading) -> Sequence[str | None]:
     """Files from different tools number the same classes from 0, from 1, or as -1 and 1."""
     labels, settings = file.labels, reading.settings
     own, theirs = set(filter(None, labels)), set(reading.classes)
-    own, theirs = (it if it == {NO_LABEL, "1"} else it - {NO_LABEL} for it in (own, theirs))
-    numberings = [[str(it + start) for it in range(len(theirs))] for start in (0, 1)] + [[NO_LABEL, "1"]]
-    found = [next((it for it in numberings if set(it) == each), None) for each in (own, theirs)]
+    own, theirs = (labels if labels == {NO_LABEL, "1"} else labels - {NO_LABEL} for labels in (own, theirs))
+    numberings = [[str(number + start) for number in range(len(theirs))] for start in (0, 1)] + [[NO_LABEL, "1"]]
+    found = [next((numbering for numbering in numberings if set(numbering) == each), None) for each in (own, theirs)]
     if found[0] and found[1] and own != theirs and len(own) == len(theirs) and not settings.class_aliases:
         _log.warning(
             "%s numbers its classes %s, which are taken to be the source's %s. Set data.class_aliases if they are not.",

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,8 @@ from uda_jax.data.new_images import list_new_images
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
 from uda_jax.storage.files import located
+
+Images: TypeAlias = NewImage | Iterable[NewImage]  # A path may also be that of a folder, an archive or a list.
 
 
 def are_images(inputs: Any) -> bool:

@@ -5,7 +5,7 @@ import logging
 import re
 import zipfile
 import zlib
-from typing import Any
+from typing import IO
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def list_image_array(path: Location, reading: Reading) -> Listing:
             raise ValueError("it has no array of images")
         name = _chosen(path, names, reading)
         images, split = file[name], split_in(name) if len(names) > 1 else None
-        others = [it for it in file if it not in names and (not split or split_in(it) == split)]
+        others = [other for other in file if other not in names and (not split or split_in(other) == split)]
         wanted = (reading.settings.label_column.strip().lower(), *LABELS)
         found = [other for word in wanted for other in others if word in (other.lower(), *_words(other))]
         labels = label_texts(file[found[0]] if found else labels_beside(path, others), len(images))
@@ -59,9 +59,13 @@ def _chosen(path: Location, names: list[str], reading: Reading) -> str:
     key, conditions = reading.rows
     if len(names) == 1 and not conditions:
         return names[0]
-    table = Table(str(path), ["array", "split"], [names, [split_in(it) or "" for it in names]], range(len(names)))
+    table = Table(str(path), ["array", "split"], [names, [split_in(array) or "" for array in names]], range(len(names)))
     usual = "test" if reading.key == "data.target_test" else "train"
-    chosen = table.where(key, conditions).columns[0] if conditions else [it for it in names if split_in(it) == usual]
+    chosen = (
+        table.where(key, conditions).columns[0]
+        if conditions
+        else [array for array in names if split_in(array) == usual]
+    )
     if len(chosen) != 1:
         raise InputError(
             f"{reading.key}: {path} has the images {first_few(names)}. Save one of them in a file of its own, or "
@@ -71,7 +75,7 @@ def _chosen(path: Location, names: list[str], reading: Reading) -> str:
     return chosen[0]
 
 
-def _header(file: Any) -> tuple[int, str]:
+def _header(file: IO[bytes]) -> tuple[int, str]:
     """The number of axes of an array, and the kind of its type."""
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0

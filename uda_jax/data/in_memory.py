@@ -23,7 +23,7 @@ NewImage: TypeAlias = str | os.PathLike[str] | Image.Image | np.ndarray
 class ImagesInMemory(ListedFiles):
     """A store in which an image that is no file is named by its position."""
 
-    def __init__(self, name: str, images: Sequence[Any], settings: DataSettings) -> None:
+    def __init__(self, name: str, images: Sequence[NewImage] | np.ndarray, settings: DataSettings) -> None:
         super().__init__(located(name, "."))
         self.location, self._images, self._settings = name, images, settings
 

@@ -39,7 +39,10 @@ def in_eight_bits(values: np.ndarray, shown: Range) -> np.ndarray:
 def require_usual_range(name: str, extremes: list[tuple[float, float, np.dtype]]) -> None:
     """Raises an error if the usual range would clip some images, or turn them all dark. See `extremes_of`."""
     for dtype in {dtype for _, _, dtype in extremes}:
-        low, high = min(it[0] for it in extremes if it[2] == dtype), max(it[1] for it in extremes if it[2] == dtype)
+        low, high = (
+            min(low for low, _, kind in extremes if kind == dtype),
+            max(high for _, high, kind in extremes if kind == dtype),
+        )
         if not _fits(low, high, dtype) or 0 < high < _DARK * _white(dtype):
             top = 2 ** math.ceil(math.log2(high + 1)) - 1 if dtype.kind != "f" and low >= 0 else high
             raise InputError(

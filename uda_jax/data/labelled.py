@@ -47,7 +47,9 @@ def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
         hashes = set(labelled.hashes)
 
         def unscored(domain: Domain) -> Domain:
-            labels = [None if text in hashes else it for text, it in zip(domain.hashes, domain.labels, strict=True)]
+            labels = [
+                None if text in hashes else label for text, label in zip(domain.hashes, domain.labels, strict=True)
+            ]
             return dataclasses.replace(domain, labels=labels)
 
         target, test = unscored(domains.target), domains.test and unscored(domains.test)
@@ -88,9 +90,9 @@ def _followed(table: Table, lines: Sequence[lists.Line], target: Domain) -> list
     """A row's number changes if its file is written in another order, so a line with a checksum follows the content."""
     if (column := table.find(["checksum"])) is None:
         return list(lines)
-    checksums = {it: cell.lower() for it, cell in zip(table.numbers, table.columns[column], strict=True)}
+    checksums = {number: cell.lower() for number, cell in zip(table.numbers, table.columns[column], strict=True)}
     content_at = {
-        path.replace("\\", "/"): row_checksum(it) for path, it in zip(target.paths, target.hashes, strict=True)
+        path.replace("\\", "/"): row_checksum(digest) for path, digest in zip(target.paths, target.hashes, strict=True)
     }
     path_of, followed = {checksum: path for path, checksum in content_at.items()}, []
     for line in lines:
@@ -113,7 +115,7 @@ def _listed(path: Location, lines: Sequence[lists.Line], reading: Reading, domai
     """A line may name an image as `to_label.csv` does, even one that is no file, such as a row of features."""
     target, settings = domains.target, reading.settings
     row_of = {name.replace("\\", "/"): row for row, name in enumerate(target.paths)}
-    own, others = [it for it in lines if it.path in row_of], [it for it in lines if it.path not in row_of]
+    own, others = [line for line in lines if line.path in row_of], [line for line in lines if line.path not in row_of]
     found = target.selection(np.array([row_of[line.path] for line in own], int))
     parts = [dataclasses.replace(found, labels=[line.label for line in own], unreadable=())]
     if others and not settings.has_images:
@@ -134,9 +136,9 @@ def _prepared(listing: Listing, settings: DataSettings) -> list[Domain]:
 
 
 def _labelled(name: str, parts: Sequence[Domain], domains: Domains, settings: DataSettings) -> list[Domain]:
-    parts = [dataclasses.replace(it, labels=spelt_as((), it.labels, settings.class_aliases)) for it in parts]
+    parts = [dataclasses.replace(part, labels=spelt_as((), part.labels, settings.class_aliases)) for part in parts]
     absent = {None, NO_LABEL} - set(domains.classes)
-    kept = [part.selection(np.flatnonzero([it not in absent for it in part.labels])) for part in parts]
+    kept = [part.selection(np.flatnonzero([label not in absent for label in part.labels])) for part in parts]
     if not any(part.paths for part in kept):
         raise _no_labels(name)
     return kept
@@ -151,7 +153,7 @@ def _no_labels(name: str) -> InputError:
 def _once_each(labelled: Domain) -> Domain:
     first: dict[str, int] = {}
     for row, text in enumerate(labelled.hashes):
-        labels = [str(labelled.labels[it]) for it in (first.setdefault(text, row), row)]
+        labels = [str(labelled.labels[index]) for index in (first.setdefault(text, row), row)]
         if not matcher(labels[:1])(labels[1]):
             name = os.path.basename(labelled.paths[row])
             raise InputError(f"{_KEY}: the image {name} is labelled both {' and '.join(labels)}. Keep one label.")
@@ -162,7 +164,7 @@ def _respelt(labelled: Domain, domains: Domains, settings: DataSettings) -> Doma
     """Any other name may be a typing error, so it is refused. Only `unknown` marks an image of no class."""
     match = matcher([*domains.classes, UNKNOWN])
     labels = [match(str(label)) for label in labelled.labels]
-    if strangers := in_order(str(it) for it, found in zip(labelled.labels, labels, strict=True) if not found):
+    if strangers := in_order(str(label) for label, found in zip(labelled.labels, labels, strict=True) if not found):
         raise InputError(
             f"{_KEY}: the source has no class named {first_few(strangers)}. Its classes are "
             f"{first_few(domains.classes)}. Correct the label, or write {UNKNOWN} for an image of none of them."

@@ -58,7 +58,9 @@ def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> 
                     "them, or pass --skip_unreadable to uda-jax predict."
                 )
             yield from (
-                (listing.path(n), it) for n, it in zip(indices, results, strict=True) if not isinstance(it, str)
+                (listing.path(index), result)
+                for index, result in zip(indices, results, strict=True)
+                if not isinstance(result, str)
             )
     if problems:
         _log.warning("Skipping %d unreadable images:\n  %s", len(problems), first_few(problems, "\n  ", limit=20))

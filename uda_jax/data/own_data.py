@@ -130,7 +130,7 @@ def listing_of(reading: Reading, name: str) -> tuple[Listing, bool]:
     store = folder_at(path) if path.is_dir() else Archive(path)
     with elapsed_shown(f"Listing {path.name}"):
         names = store.names()
-    shards = [path / it for it in names if it.lower().endswith(lists.PARQUET)] if path.is_dir() else []
+    shards = [path / name for name in names if name.lower().endswith(lists.PARQUET)] if path.is_dir() else []
     if shards and not any(map(is_image_name, names)):
         return lists.list_table(path, reading, shards), True
     images = folders.list_images(key, store, str(path), names)

@@ -8,7 +8,6 @@ import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow
@@ -52,7 +51,9 @@ class Parquet:
             self.embedded = [number for number, column in enumerate(start.columns) if _is_embedded(column)]
             self.embeddings = [name for name in schema.names if _is_embedding(name, start[name])]
             names = [
-                name for it, name in enumerate(schema.names) if it not in self.embedded and name not in self.embeddings
+                name
+                for number, name in enumerate(schema.names)
+                if number not in self.embedded and name not in self.embeddings
             ]
             whole = [start] if first_rows else [file.read(names) for file in self._files]
             size = len(start) if first_rows else sum(file.metadata.num_rows for file in self._files)
@@ -61,7 +62,7 @@ class Parquet:
             raise self._unreadable(error) from error
         cells |= dict.fromkeys(self.embeddings, [""] * size)
         rows = list(map(str, range(size)))
-        self.table = Table(name, schema.names, [cells.get(it, rows) for it in schema.names], range(1, size + 1))
+        self.table = Table(name, schema.names, [cells.get(name, rows) for name in schema.names], range(1, size + 1))
 
     def without_times(self) -> Table:
         """The table, with empty cells for dates and times, which are no features."""
@@ -103,9 +104,12 @@ class Parquet:
                 output.writestr(str(row), content)
                 total += len(content)
 
-    def _cells(self, name: str, column: Any) -> list[str]:
+    def _cells(self, name: str, column: pyarrow.Array) -> list[str]:
         if name in self._class_names:
-            return [self._class_names[name][it] if it is not None and it >= 0 else "" for it in column.to_pylist()]
+            return [
+                self._class_names[name][label] if label is not None and label >= 0 else ""
+                for label in column.to_pylist()
+            ]
         if pyarrow.types.is_struct(column.type) and column.type.get_field_index("path") >= 0:
             column = pyarrow.compute.struct_field(column, "path")
         # Python's own types cannot hold every time, such as one in nanoseconds.
@@ -120,19 +124,23 @@ class Parquet:
         features = (
             json.loads((self._schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         )
-        return {name: it["names"] for name, it in features.items() if isinstance(it, dict) and "names" in it}
+        return {
+            name: feature["names"]
+            for name, feature in features.items()
+            if isinstance(feature, dict) and "names" in feature
+        }
 
     def _unreadable(self, error: Exception) -> InputError:
         return InputError(f"Cannot read {self._name} as Parquet ({str(error)[:200]}). Download or write it again.")
 
 
-def _is_embedded(column: Any) -> bool:
+def _is_embedded(column: pyarrow.Array) -> bool:
     if pyarrow.types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
         return any(pyarrow.compute.struct_field(column, "bytes").to_pylist())
     return pyarrow.types.is_binary(column.type) or pyarrow.types.is_large_binary(column.type)
 
 
-def _is_embedding(name: str, column: Any) -> bool:
+def _is_embedding(name: str, column: pyarrow.Array) -> bool:
     """A short list, such as a box, counts only under a name such as `embedding`."""
     if not isinstance(column.type, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
         return False

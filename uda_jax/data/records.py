@@ -6,12 +6,13 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from uda_jax.data.cache import damaged
 from uda_jax.data.decode import decode
+from uda_jax.data.settings import Decoding
 
 _Mapped = TypeVar("_Mapped")
 
@@ -21,7 +22,7 @@ class ImageRecords:
     """One split that a builder has prepared in the cache. Indexing it gives pixels."""
 
     entry: Path
-    decoding: tuple[Any, ...]  # As in `DataSettings`.
+    decoding: Decoding
 
     def __getitem__(self, positions: np.ndarray) -> np.ndarray:
         return np.stack(list(self.map(lambda file: decode(file, *self.decoding), positions.tolist())))

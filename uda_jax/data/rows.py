@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -116,7 +116,7 @@ class Shard(NamedTuple):
     hashes: list[str]
 
 
-def shards_of(hashes: Iterable[str], kind: str, *dependencies: Any) -> list[Shard]:
+def shards_of(hashes: Iterable[str], kind: str, *dependencies: object) -> list[Shard]:
     """Groups images into shards by the first bits of their hashes.
 
     Adding, removing or changing one image then affects only its own shard, and the other shards stay valid.

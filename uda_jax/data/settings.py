@@ -1,7 +1,6 @@
 """The settings that choose the data and say how to prepare it."""
 
 import dataclasses
-from typing import Any
 
 from uda_jax.data.bands import parse_bands
 from uda_jax.data.intensities import parse_range
@@ -9,6 +8,9 @@ from uda_jax.fields import bounded, one_of
 
 FEATURES = "features"  # The value of `data.dataset` for a run on files of features.
 DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
+
+
+Decoding = tuple[int, str, tuple[float, float] | None, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class DataSettings:
     bands: str = ""
 
     @property
-    def decoding(self) -> tuple[Any, ...]:
+    def decoding(self) -> Decoding:
         """The arguments of `decode` after the file's content. They are also part of a cache entry's name."""
         return self.stored_side, self.resize, parse_range(self.intensity_range), parse_bands(self.bands)
 

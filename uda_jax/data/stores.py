@@ -188,7 +188,9 @@ class Archive:
     def within(self, folder: str) -> "Archive":
         part, prefix = copy.copy(self), f"{folder}/"
         part.location = f"{self.location}/{folder}"
-        part._members = {name[len(prefix) :]: it for name, it in self._members.items() if name.startswith(prefix)}
+        part._members = {
+            name[len(prefix) :]: member for name, member in self._members.items() if name.startswith(prefix)
+        }
         return part
 
     def names(self) -> list[str]:
@@ -223,7 +225,9 @@ def folder_on_disk(folder: Location, wanted: Callable[[str], bool] = lambda name
         return folder
     objects = objects_below(folder).items()
     # An object can have any name, so skip names that would be written outside the copy's folder.
-    return _copied(folder, {name: it for name, it in objects if wanted(name) and not {"", ".."} & {*name.split("/")}})
+    return _copied(
+        folder, {name: details for name, details in objects if wanted(name) and not {"", ".."} & {*name.split("/")}}
+    )
 
 
 def _copied(folder: epath.Path, objects: dict[str, tuple[int, str]]) -> Path:

@@ -10,7 +10,6 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import ftfy
 
@@ -65,12 +64,14 @@ class Table:
     def conditions(self, key: str, text: str) -> list[tuple[int, bool, str]]:
         """For each condition in `text`: its column, whether it asks for equality, and its value."""
         found = list(_CONDITION.finditer(text))
-        if "".join(it[0] for it in found) != text:
+        if "".join(match[0] for match in found) != text:
             raise InputError(f"{key} is {text!r}. Write column=value, and separate several conditions with commas.")
-        for it in found:
-            if self.column(it[1]) is None:
-                raise self.error(f"there is no column {it[1]!r}", f"Correct {key}.")
-        return [(self.column(it[1]) or 0, it[2] != "!=", folded(as_label(it[3].strip("\"'")))) for it in found]
+        for match in found:
+            if self.column(match[1]) is None:
+                raise self.error(f"there is no column {match[1]!r}", f"Correct {key}.")
+        return [
+            (self.column(match[1]) or 0, match[2] != "!=", folded(as_label(match[3].strip("\"'")))) for match in found
+        ]
 
     def where(self, key: str, text: str) -> "Table":
         """The rows that meet the conditions. Several values for one column are alternatives."""
@@ -79,7 +80,10 @@ class Table:
         for column in dict.fromkeys(column for column, _, _ in conditions):
             cells = self.columns[column]
             value_of = {cell: folded(as_label(cell)) for cell in set(cells)}
-            wanted, unwanted = ({it[2] for it in conditions if it[:2] == (column, equal)} for equal in (True, False))
+            wanted, unwanted = (
+                {value for place, equals, value in conditions if (place, equals) == (column, is_wanted)}
+                for is_wanted in (True, False)
+            )
             if absent := wanted - set(value_of.values()):
                 values = first_few(sorted(value_of), limit=20)
                 raise InputError(f"{key}: no row of {self.name} has {min(absent)!r}. That column holds {values}.")
@@ -141,7 +145,11 @@ def parse_text(
     # A title can look like a header by chance, so the line with the most known names is taken.
     if headers:
         return _delimited(path, lines, *min(headers)[1:], has_header=True)
-    sample = {n: it for n, it in enumerate(lines[:_SAMPLE]) if it.strip(f"{SEPARATORS} \n") and not _is_comment(it)}
+    sample = {
+        number: line
+        for number, line in enumerate(lines[:_SAMPLE])
+        if line.strip(f"{SEPARATORS} \n") and not _is_comment(line)
+    }
     if not sample or (path_first and any(_LINE.fullmatch(line.strip()) for line in sample.values())):
         return _list(path, lines)
 
@@ -149,7 +157,7 @@ def parse_text(
         return collections.Counter(len(line.split(separator)) for line in sample.values()).most_common(1)[0][0]
 
     # A comma comes last, because with another separator it is a decimal mark.
-    if (separator := next((it for it in SEPARATORS[::-1] if usual_width(it) > 1), None)) is None:
+    if (separator := next((candidate for candidate in SEPARATORS[::-1] if usual_width(candidate) > 1), None)) is None:
         lines, separator = [line if _is_comment(line) else "\t".join(line.split()) for line in lines], "\t"
     rows = {n: [cell.strip('" \n') for cell in lines[n].rstrip(f"{separator} \n").split(separator)] for n in sample}
     width = collections.Counter(map(len, rows.values())).most_common(1)[0][0]
@@ -158,8 +166,8 @@ def parse_text(
     # pandas numbers the columns that have no names. Any other header holds no number, and no value of its columns.
     top = [cell for cell in rows[first] if cell]
     counting, has_fractions = (
-        [str(it) for it in range(len(top))],
-        any("." in it or "," in it for row in below for it in row),
+        [str(number) for number in range(len(top))],
+        any("." in cell or "," in cell for row in below for cell in row),
     )
     numbered = top == counting or (has_fractions and sorted(top) == sorted(counting))
     is_data = any(
@@ -169,7 +177,7 @@ def parse_text(
     return _delimited(path, lines, first, separator, has_header=(numbered and width > 2) or not is_data)
 
 
-def as_cell(value: Any) -> str:
+def as_cell(value: object) -> str:
     return "" if value is None or value != value else str(value)
 
 
@@ -196,7 +204,9 @@ def _json_lines(path: str, text: str) -> Table:
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{path}, line {number}: this is no JSON object. Put one object on each line.") from error
     names = list(dict.fromkeys(key for record in records.values() for key in record))
-    return Table(path, names, [[as_cell(it.get(key)) for it in records.values()] for key in names], list(records))
+    return Table(
+        path, names, [[as_cell(record.get(key)) for record in records.values()] for key in names], list(records)
+    )
 
 
 def _coco(path: str, text: str) -> Table:
@@ -204,11 +214,14 @@ def _coco(path: str, text: str) -> Table:
     try:
         content = json.loads(text)
         images = [{**image} for image in content["images"]]
-        names = {str(it["id"]): as_cell(it["name"]) for it in content.get("categories", ())}
+        names = {str(category["id"]): as_cell(category["name"]) for category in content.get("categories", ())}
         labels = collections.defaultdict(set)
         for annotation in content.get("annotations", ()):
             labels[str(annotation["image_id"])].add(names[str(annotation["category_id"])])
-        files, found = [as_cell(it["file_name"]) for it in images], [sorted(labels[str(it["id"])]) for it in images]
+        files, found = (
+            [as_cell(image["file_name"]) for image in images],
+            [sorted(labels[str(image["id"])]) for image in images],
+        )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:100]
         raise InputError(
@@ -218,9 +231,15 @@ def _coco(path: str, text: str) -> Table:
     if several := next((row for row in zip(files, found, strict=True) if len(row[1]) > 1), None):
         raise InputError(f"{path}: {several[0]} has the categories {first_few(several[1])}. Give each image only one.")
     others = [
-        key for key in dict.fromkeys(key for it in images for key in it) if key not in ("file_name", "path", "label")
+        key
+        for key in dict.fromkeys(key for image in images for key in image)
+        if key not in ("file_name", "path", "label")
     ]
-    columns = [files, ["".join(it) for it in found], *([as_cell(it.get(key)) for it in images] for key in others)]
+    columns = [
+        files,
+        ["".join(categories) for categories in found],
+        *([as_cell(image.get(key)) for image in images] for key in others),
+    ]
     return Table(path, ["file_name", "label", *others], columns, range(1, len(images) + 1))
 
 
@@ -243,7 +262,7 @@ def _delimited(path: str, lines: list[str], start: int, separator: str, *, has_h
     columns = list(itertools.zip_longest(*rows, fillvalue=""))
     while columns and not any(columns[-1]):
         columns.pop()
-    names = [cells[0] * has_header for cells in columns]
+    names = [cells[0] if has_header else "" for cells in columns]
     return Table(path, names, [cells[has_header:] for cells in columns], numbers[has_header:])
 
 
@@ -255,7 +274,7 @@ def _list(path: str, lines: list[str]) -> Table:
             continue
         if match := _LINE.fullmatch(line):
             paths.append(_unquoted(match[1]))
-            rests.append((next((it for it in match[2] or "" if it in SEPARATORS), ""), match[3] or ""))
+            rests.append((next((mark for mark in match[2] or "" if mark in SEPARATORS), ""), match[3] or ""))
             numbers.append(number)
         elif paths or re.search(r"\.[A-Za-z]\w{1,3}\b", line):  # Any other line is part of a title.
             ignored.append(number)

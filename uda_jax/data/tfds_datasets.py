@@ -11,12 +11,12 @@ import json
 import logging
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
-from tensorflow_datasets.proto import tf_example_pb2
+from tensorflow_datasets.proto import tf_example_pb2, tf_feature_pb2
 
 from uda_jax.data.cache import built, cache_entry, damaged, require_space
 from uda_jax.data.listing import Listing
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 def prepared(
-    make_builder: Callable[..., tfds.core.DatasetBuilder], *dependencies: Any, **download_options: Any
+    make_builder: Callable[..., tfds.core.DatasetBuilder], *dependencies: object, **download_options: Any
 ) -> tfds.core.DatasetBuilder:
     """Prepares `make_builder(data_dir=...)` in the cache, unless that is done already, and returns the builder."""
     build = functools.partial(prepare_in, make_builder, **download_options)
@@ -46,7 +46,7 @@ def records(builder: tfds.core.DatasetBuilder, split: str) -> Sequence[bytes]:
     return builder.as_data_source(split=split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES)
 
 
-def stored_values(record: bytes) -> Any:
+def stored_values(record: bytes) -> Mapping[str, tf_feature_pb2.Feature]:
     """Maps each feature's name to its `bytes_list` or `int64_list`. An image is not decoded, so it is still a file."""
     return tf_example_pb2.Example.FromString(record).features.feature
 
@@ -110,7 +110,7 @@ def _feature_names(key: str, builder: tfds.core.DatasetBuilder) -> tuple[str, st
     """Returns the name of the image feature, and the name of the label feature or None."""
     features, keys = builder.info.features, builder.info.supervised_keys or ()
 
-    def named(kinds: Any, *names: Any) -> list[str]:
+    def named(kinds: type, *names: str) -> list[str]:
         found = [name for name, feature in features.items() if isinstance(feature, kinds)]
         return [name for name in names if name in found][:1] or found
 
@@ -142,7 +142,7 @@ def _copy_images(key: str, builder: tfds.core.DatasetBuilder, split: str, folder
     (folder / "labels.json").write_text(json.dumps(labels))
 
 
-def _label(value: Any, feature: tfds.features.FeatureConnector) -> str | None:
+def _label(value: tf_feature_pb2.Feature, feature: tfds.features.FeatureConnector) -> str | None:
     if value.bytes_list.value:
         return value.bytes_list.value[0].decode(errors="replace") or None
     number = next(iter(value.int64_list.value), -1)

@@ -4,7 +4,7 @@ import abc
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tensorflow_datasets as tfds
@@ -68,7 +68,7 @@ class PhotoBuilder(BenchmarkBuilder, tfds.core.ShardBasedBuilder, skip_registrat
             citation=self.CITATION,
         )
 
-    def _shard_iterators_per_split(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Any]:
+    def _shard_iterators_per_split(self, dl_manager: tfds.download.DownloadManager) -> dict[str, object]:
         listings = self._given_listings
         if not listings:
             found = self._list_splits(self.builder_config.name)
@@ -89,17 +89,17 @@ class PhotoBuilder(BenchmarkBuilder, tfds.core.ShardBasedBuilder, skip_registrat
         self.BENCHMARK.warn_if_counts_differ(listing, self.builder_config.name, split)
         return listing.labelled([label and match(label) for label in listing.labels]).selection(content_order(hashes))
 
-    def _shards(self, listing: Listing) -> list[Any]:
+    def _shards(self, listing: Listing) -> list[Callable[[], Iterator[object]]]:
         """For each shard, a function that generates its examples. tfds calls them one after another."""
         starts = range(0, len(listing.files), self.IMAGES_PER_SHARD)
         examples = self._examples(listing)
 
-        def shard(start: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        def shard(start: int) -> Iterator[tuple[int, dict[str, object]]]:
             yield from itertools.islice(examples, None if start == starts[-1] else self.IMAGES_PER_SHARD)
 
         return [functools.partial(shard, start) for start in starts]
 
-    def _examples(self, listing: Listing) -> Iterator[tuple[int, dict[str, Any]]]:
+    def _examples(self, listing: Listing) -> Iterator[tuple[int, dict[str, object]]]:
         with progress_bar(f"Storing {listing.name}", len(listing.files), "image", delay=2) as bar:
             for index, (file, label) in enumerate(zip(listing.files, listing.labels, strict=True)):
                 image = listing.read(index) if self._given_listings else _rgb_file(listing, index)

@@ -52,7 +52,7 @@ class Analysis:
         uncertain = np.argsort(confidence, kind="stable")[:_UNCERTAIN]
         num_probes = np.clip(_PROBE_BYTES * len(scored.pixels) // scored.pixels.nbytes, _LEAST_PROBES, _MOST_PROBES)
         side, has_images = min(_THUMBNAIL_SIDE, scored.pixels.shape[1]), len(scored.pixels.row_shape) == 3
-        thumbnails = [Image.fromarray(it).resize((side, side)) for it in scored.pixels[uncertain] if has_images]
+        thumbnails = [Image.fromarray(pixels).resize((side, side)) for pixels in scored.pixels[uncertain] if has_images]
         return cls(
             predicted=probabilities.argmax(axis=1).astype(np.int32),
             confidence=confidence,

@@ -5,18 +5,17 @@ import functools
 import json
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from flax import traverse_util
 
 from uda_jax import migrations
 from uda_jax.errors import InputError
 from uda_jax.evaluation.analysis import Analysis
+from uda_jax.evaluation.result_types import Result
 from uda_jax.methods.registry import BASELINE
 from uda_jax.storage.files import Location, located
 from uda_jax.storage.versions import checked_version, reading
-
-Result = dict[str, Any]  # The content of `result.json`, which docs/formats.md describes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +30,11 @@ class FinishedRun:
     def has_source(self) -> bool:
         """Whether the run trained on source data. Some methods adapt an earlier model on the target alone."""
         return bool(self.result["source"])
+
+    @property
+    def per_class(self) -> dict[str, dict[str, float | None]]:
+        """Each class's scores. There are none if the target has no labels."""
+        return self.result["scores"]["per_class"] if self.result["scores"] else {}
 
     @functools.cached_property
     def analysis(self) -> Analysis:
@@ -82,7 +86,7 @@ def read_records(folder: Location) -> tuple[dict[str, Any] | None, Result | None
         config = traverse_util.flatten_dict(record["config"], sep=".")
         return record | {"config": config, "fingerprints": migrations.fingerprints(record["fingerprints"])}
 
-    return read("config.json", with_dotted_keys), read("result.json", migrations.result)
+    return read("config.json", with_dotted_keys), cast(Result | None, read("result.json", migrations.result))
 
 
 def open_finished(workdir: str | os.PathLike[str]) -> FinishedRun:

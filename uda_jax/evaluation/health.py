@@ -100,7 +100,9 @@ def warnings_of(
             f"The predictions are uneven: in effect, they use only {selected[EVENNESS] * num_classes:.1f} of the "
             f"{num_classes} classes. Either some classes are much more frequent than others in the target, or the "
             "model wrongly favours them."
-        ) + bool(balancing) * (
+        )
+    if "imbalance" in found and balancing:
+        found["imbalance"] += (
             f" A loss term of {' and '.join(balancing)} assumes that all classes are equally frequent, and may push "
             "images into classes that are rare or absent. Set data.class_prior, or compare with a run in which the "
             "weight of that term is 0."

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import stats
 from sklearn.metrics import confusion_matrix
+
+from uda_jax.evaluation.result_types import Gain, Scores
 
 _Z = 1.959964  # The normal quantile for a 95% confidence interval.
 
@@ -30,7 +31,7 @@ def confusion(predicted: np.ndarray, labels: np.ndarray, num_classes: int) -> np
 
 def scores(
     predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str], has_unknown: bool = False
-) -> dict[str, Any] | None:
+) -> Scores | None:
     """Returns the `scores` entry of `result.json`, or None if no image has a label.
 
     A class's precision is None if the class was never predicted, and its recall is None if it has no images. With
@@ -42,33 +43,29 @@ def scores(
     right, true, given = (
         np.bincount(each, minlength=len(classes)).tolist() for each in (labels[predicted == labels], labels, predicted)
     )
-    per_class = {
-        name: {
-            "images": count,
-            "precision": hits / guesses if guesses else None,
-            "recall": hits / count if count else None,
-        }
-        for name, hits, count, guesses in zip(classes, right, true, given, strict=True)
-    }
-    return {
-        "images": len(labels),
-        "accuracy": sum(right) / len(labels),
-        "interval": list(map(float, stats.binomtest(sum(right), len(labels)).proportion_ci(method="wilson"))),
-        "balanced_accuracy": float(np.mean([each["recall"] for each in per_class.values() if each["images"]])),
-        **(_open_set_scores([each["recall"] for each in per_class.values()]) if has_unknown else {}),
-        "per_class": per_class,
-    }
-
-
-def _open_set_scores(recalls: Sequence[Any]) -> dict[str, float | None]:
-    """The H-score of Fu et al. (ECCV 2020), and its two parts. Each is None if the images that it needs are lacking."""
+    precisions, recalls = (
+        [hits / count if count else None for hits, count in zip(right, counts, strict=True)] for counts in (given, true)
+    )
+    found = Scores(
+        images=len(labels),
+        accuracy=sum(right) / len(labels),
+        interval=list(map(float, stats.binomtest(sum(right), len(labels)).proportion_ci(method="wilson"))),
+        balanced_accuracy=float(np.mean([recall for recall in recalls if recall is not None])),
+        per_class={
+            name: {"images": count, "precision": precision, "recall": recall}
+            for name, count, precision, recall in zip(classes, true, precisions, recalls, strict=True)
+        },
+    )
+    if not has_unknown:
+        return found
+    # The H-score of Fu et al. (ECCV 2020), and its two parts. Each is None if the images that it needs are lacking.
     shared, unknown = [recall for recall in recalls[:-1] if recall is not None], recalls[-1]
     known = float(np.mean(shared)) if shared else None
     harmonic = None if known is None or unknown is None else 2 * known * unknown / (known + unknown or 1)
-    return {"h_score": harmonic, "known_accuracy": known, "unknown_recall": unknown}
+    return found | {"h_score": harmonic, "known_accuracy": known, "unknown_recall": unknown}
 
 
-def gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any] | None:
+def gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> Gain | None:
     """Returns the change in accuracy on the same images, with the paired interval of Agresti and Min (2005).
 
     `mended` counts the predictions that were wrong before and are right after, and `broken` counts the opposite. The

@@ -1,9 +1,11 @@
 """Describes a run's result in sentences, for the terminal, the report and the model card."""
 
+from typing import TypeGuard
+
 from uda_jax.data.domain import UNKNOWN
-from uda_jax.evaluation.finished_run import Result
+from uda_jax.evaluation.result_types import Gain, Result, Scores
 from uda_jax.evaluation.validation import AUTO, LAST
-from uda_jax.feature_space.estimate import says_nothing
+from uda_jax.feature_space.estimate import Estimate, says_nothing
 
 
 def task_in_words(result: Result) -> str:
@@ -39,10 +41,10 @@ def zero_shot_in_words(result: Result) -> list[str]:
 def estimate_in_words(result: Result) -> list[str]:
     """Returns what can be said without target labels."""
 
-    def in_words(estimate: Result) -> str:
+    def in_words(estimate: Estimate) -> str:
         return "{:.0%} (likely range {:.0%} to {:.0%})".format(estimate["value"], *estimate["interval"])
 
-    def is_informative(estimate: Result | None) -> bool:
+    def is_informative(estimate: Estimate | None) -> TypeGuard[Estimate]:
         return bool(estimate and not says_nothing(estimate))
 
     lines, estimate = [], result["estimated_accuracy"]
@@ -67,7 +69,7 @@ def estimate_in_words(result: Result) -> list[str]:
     return lines
 
 
-def scores_in_words(scores: Result) -> str:
+def scores_in_words(scores: Scores) -> str:
     low, high = scores["interval"]
     open_set = ""
     if scores.get("h_score") is not None:
@@ -81,7 +83,7 @@ def scores_in_words(scores: Result) -> str:
     )
 
 
-def gain_in_words(gain: Result) -> str:
+def gain_in_words(gain: Gain) -> str:
     low, high = gain["interval"]
     verdict = (
         "Adaptation helped" if low > 0 else "Adaptation did harm" if high < 0 else "Adaptation had no clear effect"
@@ -91,17 +93,17 @@ def gain_in_words(gain: Result) -> str:
 
 def lines_of(result: Result) -> list[str]:
     """Returns the lines that summarise a result: which checkpoint was selected, and how accurate it is."""
-    accuracy, baseline = result["accuracy"], result.get("baseline_accuracy")
+    accuracy, scores = result["accuracy"], result["scores"]
     lines = [*choice_in_words(result), selection_in_words(result), *estimate_in_words(result)]
-    if accuracy is None:
+    if accuracy is None or scores is None:
         return [*lines, "The target has no labels, so the accuracy cannot be measured."]
-    if baseline:
+    if (baseline := result.get("baseline_accuracy")) and (gain := result.get("gain")):
         lines.append(f"Target accuracy before adaptation (source_only): {baseline['selected']:.1%}")
         lines.append(f"Target accuracy after adaptation ({result['method']}): {accuracy['selected']:.1%}")
-        lines.append(gain_in_words(result["gain"]))
+        lines.append(gain_in_words(gain))
     else:
         lines.append(f"Target accuracy ({result['method']}): {accuracy['selected']:.1%}")
-    lines += [*zero_shot_in_words(result), scores_in_words(result["scores"])]
+    lines += [*zero_shot_in_words(result), scores_in_words(scores)]
     if not result["steps"]:
         return lines
     lines.append(

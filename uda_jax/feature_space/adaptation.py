@@ -1,6 +1,6 @@
 """From the features of two domains to a calibrated classifier for the target, in one call."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ _RULED_OUT = -100.0  # The score of a class that the prior excludes.
 class Solution(NamedTuple):
     head: Head
     decision: Decision
-    doubt: np.ndarray  # For `estimated_accuracy`.
+    deviation: np.ndarray  # For `estimated_accuracy`.
     unadapted: np.ndarray  # The target's classes by a linear classifier that knows only the source.
     unknown: np.ndarray  # For each target image, the probability that it is of no class, even if none is rejected.
     evidence: np.ndarray  # From `evidence_of_task`.
@@ -48,7 +48,9 @@ class Scaled(NamedTuple):
         names = None if features.class_texts is None else names_of(source, known, target, features.class_texts)
         return cls(scaler, narrowed(scaler(source)), known, narrowed(scaler(target)), names)
 
-    def voted(self, numbers: Numbers, prior: Array | None, rows: Any = slice(None)) -> tuple[Prepared, Voted]:
+    def voted(
+        self, numbers: Numbers, prior: Array | None, rows: np.ndarray | slice = slice(None)
+    ) -> tuple[Prepared, Voted]:
         names = self.names and self.names._replace(logits=self.names.logits[rows])
         prepared = prepare(self.source, self.known, self.target[rows], names)
         return prepared, best_vote(prepared, numbers) if prior is None else vote(prepared, numbers, prior)
@@ -103,17 +105,17 @@ def solve(
     )
     accuracy = expected_accuracy(evidence, np.array(numbers["accuracy"]), prepared)
     head = head._replace(offset=shift_to_mean(head.log_odds(rows, guess.argmax(axis=1)), accuracy))
-    doubt = np.array(numbers["doubt_if_rejecting" if rejected.any() else "doubt"])
+    deviation = np.array(numbers["deviation_if_rejecting" if rejected.any() else "deviation"])
     if len(taught):
         guessed = left_out.argmax(axis=1)
         expected = (
             head.slopes @ [head.margins(rows[: len(taught)], guessed)[0], margin(left_out, guessed) / 2] + head.offset
         )
-        change, doubt = after_labels(expected, guessed == taught, doubt)
+        change, deviation = after_labels(expected, guessed == taught, deviation)
         head = head._replace(offset=head.offset + change)
     decision = decision_of(prepared, voted, guess.argmax(axis=1), scaled.names)
     head = jax.tree.map(lambda array: np.asarray(array, np.float32, order="C"), head)
-    return Solution(head, decision, doubt, unadapted[count:], unknown[count:], evidence)
+    return Solution(head, decision, deviation, unadapted[count:], unknown[count:], evidence)
 
 
 def _unknown(
@@ -155,7 +157,7 @@ def _head(
         classifier.bias[0, np.flatnonzero(features.prior == 0)] = _RULED_OUT
     rejector = None if unknown is None else _rejector(classifier(rows), left_out[kept], unknown)
     parts = classifier, Linear(probe.weights, probe.frequencies), fit_clusters(rows[kept], guess)
-    classifier, of_probe, clusters = (it._replace(weights=widened(it.weights, width)) for it in parts)
+    classifier, of_probe, clusters = (part._replace(weights=widened(part.weights, width)) for part in parts)
     return Head(scaler, centre, classifier, of_probe, clusters, None, 0.0, rejector)
 
 

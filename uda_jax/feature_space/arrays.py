@@ -5,6 +5,7 @@ training, inside an exported model, and under `jax.grad` when its numbers are fi
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -17,7 +18,7 @@ State = TypeVar("State")
 _ROWS_AT_ONCE = 256
 
 
-def namespace(*arrays: Array) -> Any:
+def namespace(*arrays: Array) -> ModuleType:
     return jnp if any(isinstance(array, jax.Array) for array in jax.tree.leaves(arrays)) else np
 
 

@@ -26,7 +26,7 @@ def reverse_loss(features: Features, predicted: np.ndarray, unadapted: np.ndarra
     stride, scaler = -(-len(features.source) // MOST_IMAGES), fit_scaler(features.source, features.target)
     source, target = (narrowed(scaler(rows)) for rows in (features.source[::stride], features.target))
     known, classes = features.known[::stride], features.num_classes
-    back = Probe.fit(target, np.concat([one_hot(it, classes) for it in (predicted, unadapted)], axis=1))
+    back = Probe.fit(target, np.concat([one_hot(labels, classes) for labels in (predicted, unadapted)], axis=1))
     # Without the classes' frequencies, which are the target's, only the directions that were learned count.
     after, before = np.split(unit(source - source.mean(axis=0)) @ back.weights, 2, axis=1)
     return float(skill(before, known) - skill(after, known))

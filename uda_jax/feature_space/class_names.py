@@ -16,7 +16,9 @@ class Names(NamedTuple):
 def names_of(source: Array, known: Array, target: Array, texts: Array) -> Names:
     """`texts` are `[classes, width]`. Their products with a backbone's features of length 1 are logits."""
     # A whole domain can lean towards one text. Removing all of the mean would also remove a class that is frequent.
-    of_source, of_target = (it - mean_row(it) / 2 for it in (unit(source) @ texts.T, unit(target) @ texts.T))
+    of_source, of_target = (
+        logits - mean_row(logits) / 2 for logits in (unit(source) @ texts.T, unit(target) @ texts.T)
+    )
     return Names(of_target, ((skill(of_source, known) - _USELESS) / (_USEFUL - _USELESS)).clip(0, 1))
 
 

@@ -43,7 +43,7 @@ class ClassStatistics(NamedTuple):
         variances, rotation = np.linalg.eigh(inside.T @ inside)
         axes = (basis @ rotation * variances.clip(min=0) ** 0.5).T
         rest = np.linalg.norm(deviations - inside @ basis.T, axis=0)
-        return cls(*(np.asarray(it[None], np.float32, order="C") for it in (counts, means, axes, rest)))
+        return cls(*(np.asarray(array[None], np.float32, order="C") for array in (counts, means, axes, rest)))
 
     def with_target(self, features: np.ndarray, labels: np.ndarray) -> "ClassStatistics":
         """Adds a target, and forgets the oldest one if there are too many."""
@@ -63,7 +63,7 @@ class ClassStatistics(NamedTuple):
         return self._replace(means=means)
 
     def drawn(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns features that stand in for the images, in a random order, and their labels."""
+        """Returns synthetic features, in a random order, and their labels."""
         random, features, labels = np.random.default_rng(seed), [], []
         counts = np.ceil(self.counts * min(MOST_IMAGES / self.counts.sum(), 1)).astype(int)
         for own_counts, means, axes, rest in zip(counts, *self[1:], strict=True):

@@ -1,7 +1,6 @@
 """The accuracy that can be expected without target labels, and how far off that estimate may be."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from scipy import optimize, special
@@ -12,6 +11,11 @@ from uda_jax.feature_space.vote import Prepared, Voted
 _LEAST_SKILL = 0.4  # A run is `uncertain` if its range begins less far than this on the way from a guess to 100%.
 _LEAST_SPREAD = 0.1  # Of the target, relative to that of the source's class means.
 _WIDEST = 0.5  # A wider range says nothing.
+
+
+class Estimate(TypedDict):
+    value: float
+    interval: list[float]
 
 
 def evidence_of_task(prepared: Prepared, voted: Voted) -> np.ndarray:
@@ -38,23 +42,24 @@ def expected_accuracy(evidence: np.ndarray, weights: np.ndarray, prepared: Prepa
     return float(guess + counted * max(special.expit(evidence @ weights) - guess, 0))
 
 
-def estimated_accuracy(confidence: np.ndarray, doubt: np.ndarray) -> dict[str, Any]:
+def estimated_accuracy(confidence: np.ndarray, deviation: np.ndarray) -> Estimate:
     """The mean confidence `p`, and a range for the accuracy.
 
-    The range allows for chance, and for an error of `doubt · √(p (1 − p))`. `doubt` has a number for each direction.
+    The range allows for chance, and for an error of `deviation · √(p (1 − p))`. `deviation` is the standard deviation
+    of the estimate's logit, with one number for each direction.
     """
     confidence = confidence.astype(float)
     value, by_chance = confidence.mean(), 2 * np.sqrt(np.sum(confidence * (1 - confidence)) + 1) / len(confidence)
-    interval = value + np.array([-1, 1]) * np.hypot(doubt * np.sqrt(max(value * (1 - value), 0.01)), by_chance)
+    interval = value + np.array([-1, 1]) * np.hypot(deviation * np.sqrt(max(value * (1 - value), 0.01)), by_chance)
     return {"value": float(value), "interval": interval.clip(0, 1).tolist()}
 
 
-def is_uncertain(estimate: Mapping[str, Any], num_classes: int) -> bool:
+def is_uncertain(estimate: Estimate, num_classes: int) -> bool:
     skill = (num_classes * estimate["interval"][0] - 1) / (num_classes - 1)
     return skill < _LEAST_SKILL or says_nothing(estimate)
 
 
-def says_nothing(estimate: Mapping[str, Any]) -> bool:
+def says_nothing(estimate: Estimate) -> bool:
     return bool(np.ptp(estimate["interval"]) > _WIDEST)
 
 
@@ -64,16 +69,15 @@ def shift_to_mean(log_odds: np.ndarray, mean: float) -> float:
     return optimize.brentq(lambda change: special.expit(log_odds + change).mean() - mean, -1e3, 1e3)
 
 
-def after_labels(log_odds: np.ndarray, right: np.ndarray, doubt: np.ndarray) -> tuple[float, np.ndarray]:
-    """Returns the common error of all logits, and the remaining doubt, given which predictions were right."""
-    # At an accuracy of one half, the range reaches 2 · doubt in the logit. That counts as two standard deviations.
-    errors, deviation = np.linspace(-12, 12, 961), doubt.mean()
+def after_labels(log_odds: np.ndarray, right: np.ndarray, deviation: np.ndarray) -> tuple[float, np.ndarray]:
+    """Returns the common error of all logits, and the remaining deviation, given which predictions were right."""
+    errors, scale = np.linspace(-12, 12, 961), deviation.mean()
     likelihoods = special.log_expit(np.where(right, 1, -1) * (log_odds + errors[:, None])).sum(axis=1)
     # The prior is Student's t with 8 degrees of freedom. Its heavy tails let enough labels overrule the estimate.
-    weights = special.softmax(likelihoods - 4.5 * np.log1p((errors / deviation) ** 2 / 8))
+    weights = special.softmax(likelihoods - 4.5 * np.log1p((errors / scale) ** 2 / 8))
     mean = float(weights @ errors)
-    # The labels test a classifier that only resembles the model, so some doubt remains however many there are.
-    return mean, np.minimum(doubt, np.hypot(np.sqrt(weights @ (errors - mean) ** 2), deviation / 2))
+    # The labels test a classifier that only resembles the model, so some error remains however many there are.
+    return mean, np.minimum(deviation, np.hypot(np.sqrt(weights @ (errors - mean) ** 2), scale / 2))
 
 
 def coverage_curve(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -91,7 +91,9 @@ class Head(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Head":
         kinds = {"scaler": Scaler, "classifier": Linear, "probe": Linear, "clusters": Linear, "rejector": Rejector}
-        parts: dict[str, Array] = {name: kinds[name](**it) if name in kinds else it for name, it in arrays.items()}
+        parts: dict[str, Array] = {
+            name: kinds[name](**array) if name in kinds else array for name, array in arrays.items()
+        }
         return cls(**parts)
 
 

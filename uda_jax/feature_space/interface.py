@@ -1,6 +1,6 @@
 """The public function, which checks its arguments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,7 +9,7 @@ from uda_jax.errors import InputError
 from uda_jax.feature_space.adaptation import solve
 from uda_jax.feature_space.arrays import in_blocks
 from uda_jax.feature_space.decision import Decision
-from uda_jax.feature_space.estimate import estimated_accuracy, is_uncertain
+from uda_jax.feature_space.estimate import Estimate, estimated_accuracy, is_uncertain
 from uda_jax.feature_space.features import MOST_IMAGES, Features
 from uda_jax.feature_space.head import Head
 
@@ -28,7 +28,7 @@ class Adaptation(NamedTuple):
     probabilities: np.ndarray
     classifier: Head
     decision: Decision
-    estimated_accuracy: dict[str, Any]
+    estimated_accuracy: Estimate
     is_uncertain: bool
 
 
@@ -86,7 +86,7 @@ def adapt(
     shares = None if shares is None else shares / shares.sum()
     solution = solve(Features(source, source_labels, sample, rows, given, classes, texts, shares), unknown_classes)
     (probabilities,) = in_blocks(lambda block: (solution.head(block),), target)
-    estimate = estimated_accuracy(probabilities.max(axis=1), solution.doubt)
+    estimate = estimated_accuracy(probabilities.max(axis=1), solution.deviation)
     return Adaptation(probabilities, solution.head, solution.decision, estimate, is_uncertain(estimate, classes))
 
 

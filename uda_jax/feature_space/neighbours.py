@@ -84,7 +84,7 @@ def mutual_neighbours(source: Array, target: Array, count: int) -> Graph:
         # A rank is the number of neighbours that are strictly nearer, so that copies of an image get the same rank.
         # Here the ranks start at 0.
         link = cosines[block][:, :, None] + _ROUNDING
-        own, theirs = ((it > link).sum(axis=2) for it in (cosines[block][:, None], cosines[index[block]]))
+        own, theirs = ((values > link).sum(axis=2) for values in (cosines[block][:, None], cosines[index[block]]))
         return (by_rank[xp.maximum(own, theirs)] / by_rank.sum(),)
 
     (weights,), ends = in_blocks(weighted, sources + xp.arange(len(target))), places[index[sources:]]

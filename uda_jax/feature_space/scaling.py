@@ -37,7 +37,7 @@ class Scaler(NamedTuple):
 
 def fit_scaler(source: Array, target: Array) -> Scaler:
     xp = namespace(source, target)
-    rows = xp.concat([it[:: -(-len(it) // _SAMPLE)] for it in (source, target)])
+    rows = xp.concat([domain[:: -(-len(domain) // _SAMPLE)] for domain in (source, target)])
     median = _median(rows, xp.ones(rows.shape, bool))
     distances = abs(rows - median)
     # Sparse features equal their median in most rows, so only the other rows tell what is typical.

@@ -20,12 +20,12 @@ def choose(features: np.ndarray, confidence: np.ndarray) -> list[tuple[int, str]
     rows = unit(features - features.mean(axis=0))
     # The random sample is set aside first, so that the other choices do not bias it.
     randoms, candidates = np.split(np.arange(len(rows))[:_CANDIDATES], [size // _RANDOM_EVERY])
-    similarities, doubts = (rows[candidates] @ rows.T).clip(min=0) ** 2, (1 - confidence).astype(np.float32)
+    similarities, uncertainties = (rows[candidates] @ rows.T).clip(min=0) ** 2, (1 - confidence).astype(np.float32)
     covered, free = np.zeros(len(rows), np.float32), np.ones(len(candidates), bool)
     chosen, remaining = [], iter(randoms)
     for number in range(1, size + 1):
         if number % _RANDOM_EVERY:
-            best = np.where(free, np.maximum(similarities, covered) @ doubts, -1).argmax()
+            best = np.where(free, np.maximum(similarities, covered) @ uncertainties, -1).argmax()
             covered, free[best] = np.maximum(covered, similarities[best]), False
             chosen.append((int(candidates[best]), USEFUL))
         else:

@@ -57,7 +57,7 @@ def evidence_of(
     core, averaged = chosen(cosines, max(3, size // classes // 4)), unit(smoothed(targets))
     core /= core.sum(axis=0, keepdims=True).clip(min=1)
     reach = of_its_class(smoothed(smoothed(near_core := smoothed(core))))
-    best_of_class = np.array([_top(reach[predicted == it]) if it in predicted else 1 for it in range(classes)])
+    best_of_class = np.array([_top(reach[predicted == label]) if label in predicted else 1 for label in range(classes)])
     evidence |= {
         "plain probe": of_its_class(smoothed(prepared.plain_scores)),
         "centred probe": _relative(of_its_class(smoothed(targets @ prepared.probe.weights))),
@@ -77,7 +77,7 @@ def evidence_of(
         "their margin": weight * (margin(by_names, predicted) / _top(by_names.max(axis=1))).clip(-1, 1),
     }
     of_the_task = [1, 1 / classes, typical, weight]
-    return np.column_stack([*(it.clip(-1, 2) for it in evidence.values()), np.tile(of_the_task, (size, 1))])
+    return np.column_stack([*(values.clip(-1, 2) for values in evidence.values()), np.tile(of_the_task, (size, 1))])
 
 
 def evidence_of_scores(evidence: np.ndarray, weights: np.ndarray) -> np.ndarray:

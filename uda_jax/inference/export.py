@@ -5,8 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -23,6 +22,7 @@ from uda_jax.inference.exported_model import FILE
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_card import model_card
 from uda_jax.inference.model_file import HEAD, StoredModel, flattened, read_model
+from uda_jax.models.layers import Variables
 from uda_jax.storage.files import Location
 from uda_jax.storage.outputs import OutputFolder
 from uda_jax.storage.versions import VERSIONS
@@ -70,7 +70,9 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
     description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
     description["jax_version"] = jax.__version__
-    description["settings"] = {key: it for key, it in stored.config.items() if key.startswith(f"{stored.classifier}.")}
+    description["settings"] = {
+        key: value for key, value in stored.config.items() if key.startswith(f"{stored.classifier}.")
+    }
 
     def one_image(pixels: jax.Array) -> dict[str, jax.Array]:
         return {name: rows[0] for name, rows in forward(weights, pixels[None]).items()}
@@ -127,9 +129,7 @@ def _as_onnx(forward: Forward) -> bytes:
     return content
 
 
-def _used_weights(
-    forward: Callable[..., Any], weights: dict[str, Any], shape: tuple[int, ...]
-) -> dict[str, np.ndarray]:
+def _used_weights(forward: Forward, weights: Variables, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Returns the weights that prediction reads, without training-only ones such as discriminators and prototypes."""
     flat = dict(sorted(flattened(weights).items()))
     pixels = jax.ShapeDtypeStruct((1, *shape), np.uint8)

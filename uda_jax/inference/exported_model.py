@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import numpy as np
 import safetensors
 from flax import traverse_util
 
@@ -31,14 +32,14 @@ def read_exported(folder: Location) -> StoredModel:
         return _model(description, {name: file.get_tensor(name) for name in names})
 
 
-def _model(description: dict[str, Any], arrays: dict[str, Any]) -> StoredModel:
+def _model(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> StoredModel:
     """The description does not give the layers' widths, so they are taken from the arrays."""
     with_layers = {path.split("/")[1] for path in arrays if not path.startswith((HEAD, MEMORY))} - {"backbone"}
     (classifier,) = with_layers or [description["method"]]
     steps, frozen = description["preprocessing"], description.get("head_input") == "backbone"
 
     def narrowest(*parts: str, axis: slice = slice(1, 2)) -> int:
-        kernels = (it for path, it in arrays.items() if all(part in path for part in parts) and it.ndim == 2)
+        kernels = (array for path, array in arrays.items() if all(part in path for part in parts) and array.ndim == 2)
         return min((size for kernel in kernels for size in kernel.shape[axis]), default=0)
 
     config = description["settings"] | {

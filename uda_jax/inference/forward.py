@@ -33,7 +33,7 @@ class Forward:
     def __init__(self, stored: StoredModel, precision: str | None = None, *, runs_here: bool = False) -> None:
         for kind, name, is_known in (
             ("classifier is your own method", stored.classifier, stored.classifier in METHODS),
-            *(("backbone is your own", it, it in BACKBONES) for it in stored.config["model.backbone"].split("+")),
+            *(("backbone is your own", name, name in BACKBONES) for name in stored.config["model.backbone"].split("+")),
         ):
             if not is_known:
                 raise InputError(
@@ -45,7 +45,7 @@ class Forward:
         model = stored.section(ModelSettings, "model")
         self._on_cores = runs_here and jax.default_backend() == "cpu" and architecture_of(model.backbone).is_transformer
         self._backbone = build_backbone(model, dtype=self._precision, on_one_cpu=self._on_cores)
-        classifier = (
+        classifier: tuple[str, object] = (
             stored.classifier,
             stored.section(METHODS[stored.classifier].Settings, section_of(stored.classifier)),
         )

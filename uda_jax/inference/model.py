@@ -47,7 +47,9 @@ class Model:
         reads_its_input = stored.config["model.freeze_backbone"]
         self._width = stored.head.centre.shape[1] if reads_its_input and isinstance(stored.head, Head) else None
         if isinstance(stored.head, Head) and stored.is_closed_form and not self._data.has_images:
-            self._forward: Callable[[np.ndarray], Any] = functools.partial(_without_compiling, stored.head)
+            self._forward: Callable[[np.ndarray], dict[str, np.ndarray]] = functools.partial(
+                _without_compiling, stored.head
+            )
         else:
             self._forward = forward.on_batches(forward)
 
@@ -78,7 +80,7 @@ class Model:
         several: Any = [images] if alone else images
         return self._predict_pixels(decoded_as_given(several, self._data))
 
-    def _predict_features(self, features: Any, paths: Sequence[str] = ()) -> Predictions:
+    def _predict_features(self, features: object, paths: Sequence[str] = ()) -> Predictions:
         if isinstance(features, str | os.PathLike):
             with failures_as_os_errors():
                 file = read_features(Reading("images", self._data, columns=self._columns), features)

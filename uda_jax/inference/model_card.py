@@ -16,7 +16,7 @@ from uda_jax.models.weights import is_from_hub
 
 def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:
     data = stored.section(DataSettings, "data")
-    targets = {f"Target {number}": it for number, it in enumerate(run.result.get("targets", {}).values(), 1)}
+    targets = {f"Target {number}": target for number, target in enumerate(run.result.get("targets", {}).values(), 1)}
     result = run.result | {"targets": targets}
     results = lines_of(result)
     if stored.step != result["selection"]["step"]:

@@ -6,31 +6,34 @@ been deleted.
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import traverse_util
+from flax.typing import VariableDict
 
 from uda_jax import migrations
 from uda_jax.data.domain import UNKNOWN
 from uda_jax.errors import InputError, unknown
 from uda_jax.feature_space.class_statistics import ClassStatistics
 from uda_jax.models.layers import Variables
+from uda_jax.settings.keys import Values
 from uda_jax.storage.files import Location, on_disk
 from uda_jax.storage.versions import VERSIONS, checked_version, reading
 
 FILE = "model.safetensors"
 CHECKPOINTS = ("selected", "last")
 HEAD, MEMORY = "head", "memory"  # These are stored like two more Flax collections.
+_Section = TypeVar("_Section")
 _DESCRIBED = ("config", "classes", "num_targets", "columns")
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    config: dict[str, Any]  # The run's config as a flat dictionary, with keys such as "train.steps".
+    config: Values
     classifier: str  # The method that owns the layers above the backbone. In the file, its key is "host".
     classes: Sequence[str]
     num_targets: int
@@ -56,18 +59,18 @@ class StoredModel:
     @property
     def predicted_classes(self) -> list[str]:
         """The names of the probabilities' columns."""
-        return [*self.classes, *[UNKNOWN] * bool(self.head and self.head.rejector)]
+        return [*self.classes, UNKNOWN] if self.head and self.head.rejector else list(self.classes)
 
-    def section(self, kind: type, name: str) -> Any:
+    def section(self, kind: type[_Section], name: str) -> _Section:
         """Returns the config's section `name` as the dataclass `kind`.
 
         A setting that did not exist when the run was trained gets its default value.
         """
-        keys = {field.name: f"{name}.{field.name}" for field in dataclasses.fields(kind)}
+        keys = {field.name: f"{name}.{field.name}" for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
         return kind(**{field: self.config[key] for field, key in keys.items() if key in self.config})
 
 
-def flattened(tree: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def flattened(tree: VariableDict) -> dict[str, np.ndarray]:
     return {path: np.asarray(array, order="C") for path, array in traverse_util.flatten_dict(tree, sep="/").items()}
 
 

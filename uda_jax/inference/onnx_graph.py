@@ -4,13 +4,14 @@ It knows the operations that image classifiers use. Whatever does not depend on 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 import onnx
 from jax.extend import core
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 _OPSET, _IR_VERSION = 18, 8
@@ -33,7 +34,10 @@ class _Tensor(NamedTuple):
     name: str
 
 
-def to_onnx(function: Callable[[Any], dict[str, Any]], name: str, row: jax.ShapeDtypeStruct) -> bytes:
+_Value = _Tensor | np.ndarray | np.generic
+
+
+def to_onnx(function: Callable[[jax.Array], dict[str, jax.Array]], name: str, row: jax.ShapeDtypeStruct) -> bytes:
     """Converts `function`, which takes a batch of such rows, and must treat each row on its own.
 
     The input is called `name`, and the outputs have the names under which the function returns them. The function
@@ -47,12 +51,16 @@ def to_onnx(function: Callable[[Any], dict[str, Any]], name: str, row: jax.Shape
     graph = _Graph(_Tensor(name))
     graph.input = graph.node("Cast", graph.input, to=_type(np.float32))
     results = dict(zip(sorted(shapes), graph.run(program, [graph.input]), strict=True))
-    graph.nodes += [helper.make_node("Identity", [graph.name_of(it)], [output]) for output, it in results.items()]
+    graph.nodes += [
+        helper.make_node("Identity", [graph.name_of(tensor)], [output]) for output, tensor in results.items()
+    ]
 
-    def described(name: str, dtype: Any, row_shape: Sequence[int]) -> Any:
+    def described(name: str, dtype: DTypeLike, row_shape: Sequence[int]) -> onnx.ValueInfoProto:
         return helper.make_tensor_value_info(name, _type(dtype), ["batch", *row_shape])
 
-    outputs = [described(it, shapes[it].dtype, shapes[it].shape[1:]) for it in sorted(shapes, reverse=True)]
+    outputs = [
+        described(output, shapes[output].dtype, shapes[output].shape[1:]) for output in sorted(shapes, reverse=True)
+    ]
     whole = helper.make_graph(graph.nodes, "uda_jax", [described(name, row.dtype, row.shape)], outputs, graph.constants)
     model = helper.make_model(whole, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
     model.producer_name = "uda-jax"
@@ -65,16 +73,16 @@ class _Graph:
 
     def __init__(self, input: _Tensor) -> None:
         self.input = input
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
 
-    def run(self, program: Any, arguments: Sequence[Any]) -> list[Any]:
+    def run(self, program: Any, arguments: Sequence[_Value]) -> list[_Value]:
         jaxpr = getattr(program, "jaxpr", program)
         values = dict(
             zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(program, "consts", ()), *arguments], strict=True)
         )
 
-        def value_of(variable: Any) -> Any:
+        def value_of(variable: Any) -> _Value:
             dtype = variable.aval.dtype
             return np.asarray(variable.val, dtype) if isinstance(variable, core.Literal) else values[variable]
 
@@ -83,12 +91,12 @@ class _Graph:
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(value_of, jaxpr.outvars))
 
-    def _results(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
+    def _results(self, equation: core.JaxprEqn, inputs: list[_Value]) -> Sequence[_Value]:
         primitive, options = equation.primitive, equation.params
         if primitive.name in _CALLS:
             return self.run(options[_CALLS[primitive.name]], inputs)
-        shapes = [size for it in equation.outvars for size in it.aval.shape]
-        if not any(isinstance(it, _Tensor) for it in inputs) and not any(map(_grows, shapes)):
+        shapes = [size for variable in equation.outvars for size in _shape_of(variable)]
+        if not any(isinstance(value, _Tensor) for value in inputs) and not any(map(_grows, shapes)):
             result = primitive.bind(*map(jax.numpy.asarray, inputs), **options)
         elif primitive.name in _ELEMENTWISE:
             result = self.node(_ELEMENTWISE[primitive.name], *inputs)
@@ -101,19 +109,19 @@ class _Graph:
             raise NotImplementedError(f"it uses the operation {primitive.name}")
         return result if primitive.multiple_results else [result]
 
-    def node(self, operator: str, *inputs: Any, **attributes: Any) -> _Tensor:
+    def node(self, operator: str, *inputs: _Value, **attributes: Any) -> _Tensor:
         names = list(map(self.name_of, inputs))
         output = f"{operator}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, names, [output], **attributes))
         return _Tensor(output)
 
-    def name_of(self, value: Any) -> str:
+    def name_of(self, value: _Value) -> str:
         if isinstance(value, _Tensor):
             return value.name
         self.constants.append(numpy_helper.from_array(np.asarray(value), f"constant_{len(self.constants)}"))
         return self.constants[-1].name
 
-    def shape(self, sizes: Sequence[int]) -> Any:
+    def shape(self, sizes: Sequence[int]) -> _Value:
         """The sizes as a vector, in which those that grow follow the real batch."""
         fixed = _integers([0 if _grows(size) else size for size in sizes])
         if not any(map(_grows, sizes)):
@@ -121,105 +129,128 @@ class _Graph:
         per_row = _integers([size // _BATCH if _grows(size) else 0 for size in sizes])
         return self.node("Add", self.node("Mul", self.node("Shape", self.input, end=1), per_row), fixed)
 
-    def reshaped(self, value: Any, sizes: Sequence[int]) -> Any:
+    def reshaped(self, value: _Value, sizes: Sequence[int]) -> _Value:
         if not isinstance(value, _Tensor):
             return np.reshape(value, sizes)
         return self.node("Reshape", value, _integers([-1 if _grows(size) else size for size in sizes]))
 
-    def transposed(self, value: Any, order: Any) -> Any:
+    def transposed(self, value: _Value, order: Iterable[int]) -> _Value:
         order = [int(axis) for axis in order]
         if order == sorted(order):
             return value
         return self.node("Transpose", value, perm=order) if isinstance(value, _Tensor) else np.transpose(value, order)
 
-    def _ne(self, equation: Any, first: Any, second: Any) -> _Tensor:
+    def _ne(self, equation: core.JaxprEqn, first: _Value, second: _Value) -> _Tensor:
         return self.node("Not", self.node("Equal", first, second))
 
-    def _rsqrt(self, equation: Any, value: Any, **_: Any) -> _Tensor:
+    def _rsqrt(self, equation: core.JaxprEqn, value: _Value, **_: object) -> _Tensor:
         return self.node("Reciprocal", self.node("Sqrt", value))
 
-    def _square(self, equation: Any, value: Any) -> _Tensor:
+    def _square(self, equation: core.JaxprEqn, value: _Value) -> _Tensor:
         return self.node("Mul", value, value)
 
-    def _integer_pow(self, equation: Any, value: Any, y: int) -> _Tensor:
+    def _integer_pow(self, equation: core.JaxprEqn, value: _Value, y: int) -> _Tensor:
         return self.node("Pow", value, np.float32(y))
 
-    def _erfc(self, equation: Any, value: Any) -> _Tensor:
+    def _erfc(self, equation: core.JaxprEqn, value: _Value) -> _Tensor:
         return self.node("Sub", np.float32(1), self.node("Erf", value))
 
-    def _log1p(self, equation: Any, value: Any, **_: Any) -> _Tensor:
+    def _log1p(self, equation: core.JaxprEqn, value: _Value, **_: object) -> _Tensor:
         return self.node("Log", self.node("Add", value, np.float32(1)))
 
-    def _expm1(self, equation: Any, value: Any, **_: Any) -> _Tensor:
+    def _expm1(self, equation: core.JaxprEqn, value: _Value, **_: object) -> _Tensor:
         return self.node("Sub", self.node("Exp", value), np.float32(1))
 
-    def _clamp(self, equation: Any, low: Any, value: Any, high: Any) -> _Tensor:
+    def _clamp(self, equation: core.JaxprEqn, low: _Value, value: _Value, high: _Value) -> _Tensor:
         return self.node("Min", self.node("Max", value, low), high)
 
-    def _select_n(self, equation: Any, condition: Any, if_false: Any, if_true: Any) -> _Tensor:
+    def _select_n(self, equation: core.JaxprEqn, condition: _Value, if_false: _Value, if_true: _Value) -> _Tensor:
         return self.node("Where", condition, if_true, if_false)
 
-    def _convert_element_type(self, equation: Any, value: Any, new_dtype: Any, **_: Any) -> _Tensor:
+    def _convert_element_type(
+        self, equation: core.JaxprEqn, value: _Value, new_dtype: DTypeLike, **_: object
+    ) -> _Tensor:
         return self.node("Cast", value, to=_type(new_dtype))
 
-    def _argmax(self, equation: Any, value: Any, axes: Sequence[int], index_dtype: Any) -> _Tensor:
+    def _argmax(self, equation: core.JaxprEqn, value: _Value, axes: Sequence[int], index_dtype: DTypeLike) -> _Tensor:
         return self.node("Cast", self.node("ArgMax", value, axis=axes[0], keepdims=0), to=_type(index_dtype))
 
-    def _reshape(self, equation: Any, value: Any, **_: Any) -> Any:
-        return self.reshaped(value, equation.outvars[0].aval.shape)
+    def _reshape(self, equation: core.JaxprEqn, value: _Value, **_: object) -> _Value:
+        return self.reshaped(value, _shape_of(equation.outvars[0]))
 
     _squeeze = _reshape
 
-    def _transpose(self, equation: Any, value: Any, permutation: Sequence[int]) -> Any:
+    def _transpose(self, equation: core.JaxprEqn, value: _Value, permutation: Sequence[int]) -> _Value:
         return self.transposed(value, permutation)
 
     def _broadcast_in_dim(
-        self, equation: Any, value: Any, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
-    ) -> Any:
-        own = dict(zip(broadcast_dimensions, equation.invars[0].aval.shape, strict=True))
+        self,
+        equation: core.JaxprEqn,
+        value: _Value,
+        shape: Sequence[int],
+        broadcast_dimensions: Sequence[int],
+        **_: object,
+    ) -> _Value:
+        own = dict(zip(broadcast_dimensions, _shape_of(equation.invars[0]), strict=True))
         value = self.reshaped(value, aligned := [own.get(axis, 1) for axis in range(len(shape))])
         return value if aligned == list(shape) else self.node("Expand", value, self.shape(shape))
 
-    def _concatenate(self, equation: Any, *values: Any, dimension: int) -> _Tensor:
+    def _concatenate(self, equation: core.JaxprEqn, *values: _Value, dimension: int) -> _Tensor:
         return self.node("Concat", *values, axis=dimension)
 
-    def _stack(self, equation: Any, *values: Any, axis: int) -> _Tensor:
-        return self.node("Concat", *(self.node("Unsqueeze", it, _integers([axis])) for it in values), axis=axis)
+    def _stack(self, equation: core.JaxprEqn, *values: _Value, axis: int) -> _Tensor:
+        return self.node("Concat", *(self.node("Unsqueeze", value, _integers([axis])) for value in values), axis=axis)
 
-    def _unstack(self, equation: Any, value: Any, axis: int) -> list[_Tensor]:
+    def _unstack(self, equation: core.JaxprEqn, value: _Value, axis: int) -> list[_Tensor]:
         return [self.node("Gather", value, np.int64(index), axis=axis) for index in range(len(equation.outvars))]
 
-    def _tile(self, equation: Any, value: Any, reps: Sequence[int]) -> _Tensor:
+    def _tile(self, equation: core.JaxprEqn, value: _Value, reps: Sequence[int]) -> _Tensor:
         return self.node("Tile", value, self.shape(reps))
 
-    def _slice(self, equation: Any, value: Any, start_indices: Any, limit_indices: Any, strides: Any) -> _Tensor:
+    def _slice(
+        self,
+        equation: core.JaxprEqn,
+        value: _Value,
+        start_indices: Sequence[int],
+        limit_indices: Sequence[int],
+        strides: Sequence[int] | None,
+    ) -> _Tensor:
         ends = [2**62 if _grows(limit) else limit for limit in limit_indices]
         bounds = start_indices, ends, range(len(ends)), strides or [1] * len(ends)
         return self.node("Slice", value, *map(_integers, bounds))
 
-    def _split(self, equation: Any, value: Any, sizes: Sequence[int], axis: int) -> list[_Tensor]:
+    def _split(self, equation: core.JaxprEqn, value: _Value, sizes: Sequence[int], axis: int) -> list[_Tensor]:
         ends = np.cumsum(sizes)
         bounds = zip(ends - sizes, ends, strict=True)
         return [self.node("Slice", value, *map(_integers, ([start], [end], [axis]))) for start, end in bounds]
 
-    def _pad(self, equation: Any, value: Any, filling: Any, padding_config: Any) -> _Tensor:
+    def _pad(
+        self, equation: core.JaxprEqn, value: _Value, filling: _Value, padding_config: Sequence[tuple[int, int, int]]
+    ) -> _Tensor:
         before, after, between = zip(*padding_config, strict=True)
         if any(between):
             raise NotImplementedError("it pads between the entries of an array")
         return self.node("Pad", value, _integers([*before, *after]), filling)
 
-    def _dot_general(self, equation: Any, left: Any, right: Any, dimension_numbers: Any, **_: Any) -> Any:
+    def _dot_general(
+        self,
+        equation: core.JaxprEqn,
+        left: _Value,
+        right: _Value,
+        dimension_numbers: jax.lax.DotDimensionNumbers,
+        **_: object,
+    ) -> _Value:
         """Each operand becomes a stack of matrices, because runtimes are much faster at MatMul than at Einsum."""
         operands = []
         for side, (value, summed, shared) in enumerate(zip((left, right), *dimension_numbers, strict=True)):
-            sizes = equation.invars[side].aval.shape
+            sizes = _shape_of(equation.invars[side])
             free = [axis for axis in range(len(sizes)) if axis not in (*summed, *shared)]
             groups = [[axis] for axis in shared] + ([summed, free] if side else [free, summed])
             value = self.transposed(value, [axis for group in groups for axis in group])
             operands.append(self.reshaped(value, [math.prod(sizes[axis] for axis in group) for group in groups]))
         return self._reshape(equation, self.node("MatMul", *operands))
 
-    def _conv_general_dilated(self, equation: Any, images: Any, kernel: Any, **options: Any) -> Any:
+    def _conv_general_dilated(self, equation: core.JaxprEqn, images: _Value, kernel: _Value, **options: Any) -> _Value:
         if set(options["lhs_dilation"]) != {1}:
             raise NotImplementedError("it uses a transposed convolution")
         of_images, of_kernel, of_result = options["dimension_numbers"]
@@ -233,14 +264,14 @@ class _Graph:
         )
         return self.transposed(result, np.argsort(of_result))
 
-    def _reduce_window_max(self, equation: Any, maps: Any, **options: Any) -> Any:
+    def _reduce_window_max(self, equation: core.JaxprEqn, maps: _Value, **options: Any) -> _Value:
         return self._pooled("MaxPool", maps, options)
 
-    def _reduce_window_sum(self, equation: Any, maps: Any, **options: Any) -> _Tensor:
+    def _reduce_window_sum(self, equation: core.JaxprEqn, maps: _Value, **options: Any) -> _Tensor:
         means = self._pooled("AveragePool", maps, options, count_include_pad=1)
         return self.node("Mul", means, np.float32(math.prod(options["window_dimensions"])))
 
-    def _pooled(self, operator: str, maps: Any, options: dict[str, Any], **attributes: Any) -> Any:
+    def _pooled(self, operator: str, maps: _Value, options: dict[str, Any], **attributes: Any) -> _Value:
         window = options["window_dimensions"]
         if len(window) != 4 or {window[0], window[3], *options["base_dilation"], *options["window_dilation"]} != {1}:
             raise NotImplementedError("it pools over other axes than the height and the width")
@@ -251,7 +282,7 @@ class _Graph:
         return self.transposed(pooled, (0, 2, 3, 1))
 
 
-def _needed(jaxpr: Any) -> list[Any]:
+def _needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     """The equations on which an output depends."""
     needed, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
@@ -261,11 +292,15 @@ def _needed(jaxpr: Any) -> list[Any]:
     return equations[::-1]
 
 
+def _shape_of(variable: core.Var | core.Literal) -> tuple[int, ...]:
+    return cast(jax.core.ShapedArray, variable.aval).shape
+
+
 def _grows(size: int) -> bool:
     return size > 0 and size % _BATCH == 0
 
 
-def _integers(values: Any) -> np.ndarray:
+def _integers(values: Iterable[int]) -> np.ndarray:
     return np.array(list(values), np.int64)
 
 
@@ -273,5 +308,5 @@ def _pads(padding: Sequence[tuple[int, int]]) -> list[int]:
     return [int(pair[end]) for end in (0, 1) for pair in padding]
 
 
-def _type(dtype: Any) -> int:
+def _type(dtype: DTypeLike) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

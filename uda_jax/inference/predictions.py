@@ -46,5 +46,5 @@ def cells(
     """Yields the table's row for each image. A label is left blank if the probability beside it is below `floor`."""
     for path, row in zip(paths, probabilities, strict=True):
         best = [row.argmax()] if top_k == 1 else np.argsort(-row, kind="stable")[:top_k]
-        shown = [(classes[it], f"{row[it]:.6f}") for it in best]
+        shown = [(classes[index], f"{row[index]:.6f}") for index in best]
         yield [path, *(cell for name, text in shown for cell in (name if float(text) >= floor else "", text))]

@@ -1,7 +1,7 @@
 """Helpers that the losses share: shape checks, row masks, and reductions over devices."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,10 @@ LOG_ZERO = -1e4
 _LEAST_SQUARED_NORM = 1e-18
 
 
-def check_above_zero(name: str, value: Any) -> None:
+_Tree = TypeVar("_Tree")
+
+
+def check_above_zero(name: str, value: object) -> None:
     """Raises an error if a Python number is not above 0. Arrays are not checked, because they may be traced."""
     if isinstance(value, int | float) and not value > 0:
         raise ValueError(f"{name} must be above 0, but is {value}.")
@@ -141,7 +144,7 @@ def global_rows(rows: jax.Array, axis_name: Hashable | None) -> jax.Array:
     return rows if axis_name is None else jax.lax.all_gather(rows, axis_name, tiled=True)
 
 
-def global_sum(values: Any, axis_name: Hashable | None) -> Any:
+def global_sum(values: _Tree, axis_name: Hashable | None) -> _Tree:
     return values if axis_name is None else jax.lax.psum(values, axis_name)
 
 

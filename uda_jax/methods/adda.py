@@ -13,6 +13,7 @@ from uda_jax.fields import bounded
 from uda_jax.methods.adversarial import Discriminator, held_constant
 from uda_jax.methods.base import STATE, Classifier, DomainOutputs, Phase, Record, Stage, Term
 from uda_jax.methods.recipe import Optimiser, Recipe, in_backbone
+from uda_jax.models.layers import Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Adda(Classifier):
         as_source = held_constant(self.discriminator)(target)
         return {"domain": Term(domain), "confusion": Term(jnp.mean(jax.nn.softplus(-as_source)))}
 
-    def _copy_encoder(self, backbone: dict[str, Any] | None) -> None:
+    def _copy_encoder(self, backbone: Variables | None) -> None:
         bottleneck = {name: held["bottleneck"] for name, held in self.variables.items() if "bottleneck" in held}
         copy = jax.tree.map(jnp.copy, {"backbone": backbone, "bottleneck": bottleneck})
         self.put_variable(STATE, "source_encoder", copy)

@@ -16,7 +16,7 @@ import optax
 from jax.typing import ArrayLike
 
 from uda_jax.methods.recipe import Optimiser, Recipe
-from uda_jax.models.layers import Backbone, Bottleneck, Encoding, linear
+from uda_jax.models.layers import Backbone, Bottleneck, Encoding, Variables, linear
 
 # The Flax collection for values that a method carries from step to step without training them, such as prototypes.
 STATE = "state"
@@ -120,10 +120,10 @@ class Record(NamedTuple):
     head: Callable[[jax.Array], jax.Array]
     target_head: Callable[[jax.Array], jax.Array]
     progress: jax.Array
-    backbone: dict[str, Any]  # Private. The backbone's variables, which are empty if it is frozen.
-    encode_source: Callable[[dict[str, Any]], Encoding]  # Private. Runs the source batch through other such variables.
+    backbone: Variables  # Private. The backbone's variables, which are empty if it is frozen.
+    encode_source: Callable[[Variables], Encoding]  # Private. Runs the source batch through other such variables.
     views: Mapping[str, Outputs] = {}
-    variables: Callable[[], dict[str, Any]] = dict
+    variables: Callable[[], Variables] = dict
     predict: Any = None
     temperature: float = 1.0  # Private. The heads have divided their logits by it.
 
@@ -149,7 +149,7 @@ class DomainOutputs(NamedTuple):
     source: Any
     source_labels: jax.Array
     target: Outputs
-    backbone: dict[str, Any] | None = None  # Private, as in `Record`.
+    backbone: Variables | None = None  # Private, as in `Record`.
 
 
 class RoundSummary(NamedTuple):

@@ -5,7 +5,6 @@ voting.py and `feature_space/neighbours.py` have the formulas of the vote.
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +31,9 @@ from uda_jax.methods.base import (
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Encoding
 
-# The weight of the pseudo-labels, `trust`, is 0 up to a separation of _MIXED, and 1 from _APART on. It starts above a
-# separation of 1 because classes that are absent from the target can give a separation of 2 without any domain shift.
+TARGET_WEIGHT = "trust"  # The name of the pseudo-labels' loss weight in the log and in checkpoints.
+# That weight is 0 up to a separation of _MIXED, and 1 from _APART on. It starts above a separation of 1 because classes
+# that are absent from the target can give a separation of 2 without any domain shift.
 _MIXED, _APART = 2.0, 4.0
 # A class dominates the target if its share has gone this far from its share of the source towards 1.
 _DOMINANT = 0.4
@@ -63,14 +63,14 @@ class Consensus(Classifier):
         super().setup()
         self.labels = self.variable(STATE, "pseudo_labels", jnp.zeros, self.sizes.num_targets, int)
         self.confidence = self.variable(STATE, "confidence", jnp.zeros, self.sizes.num_targets)
-        self.trust = self.variable(STATE, "trust", jnp.zeros, ())
+        self.target_weight = self.variable(STATE, TARGET_WEIGHT, jnp.zeros, ())
         if self.uses_names:
             self.variable(STATE, "names_weight", jnp.zeros, ())
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
-        # While trust is 0, target images are also left out of batch norm's statistics, so that these layers train
-        # exactly as in `source_only`.
-        counted = jnp.logical_or(self.trust.value > 0, ~jnp.asarray(encoding.is_target))
+        # While their weight is 0, target images are also left out of batch norm's statistics, so that these layers
+        # train exactly as in `source_only`.
+        counted = jnp.logical_or(self.target_weight.value > 0, ~jnp.asarray(encoding.is_target))
         features = self.bottleneck(encoding.pooled, train=train, counted=counted)
         # The vote uses the backbone's output, because the bottleneck has been fitted to the source and to the wrong
         # labels of the previous round.
@@ -80,7 +80,7 @@ class Consensus(Classifier):
         """Gives each target image the label `argmax_k q_jk` and the confidence `max_k q_jk`. `labelled` gives `q`."""
         kept = dict(self.variables[STATE])
 
-        def relabelled() -> dict[str, Any]:
+        def relabelled() -> dict[str, jax.Array]:
             guess, state = self.labelled(self._features(outputs))
             state |= {"pseudo_labels": guess.argmax(axis=1), "confidence": guess.max(axis=1)}
             return {name: state[name] for name in kept}
@@ -100,14 +100,14 @@ class Consensus(Classifier):
         domains = source[:start], labels[:start], outputs.target.extras, source[given], labels[given]
         return Features(*domains, sizes.num_classes, texts, self.class_prior)
 
-    def labelled(self, features: Features) -> tuple[jax.Array, dict[str, Any]]:
-        """Returns the voted probabilities of the target's images, and the new `trust` and `names_weight`.
+    def labelled(self, features: Features) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns the voted probabilities of the target's images, and their new loss weight and `names_weight`.
 
         With the `separation` of the domains from `mutual_neighbours`:
 
-            trust ← clip(log(separation / _MIXED) / log(_APART / _MIXED), the previous trust, 1)
+            target_weight ← clip(log(separation / _MIXED) / log(_APART / _MIXED), target_weight, 1)
 
-        Trust starts at 0. With `gated=False`, or with labels from the user, it is set to 1. The vote runs without
+        It starts at 0. With `gated=False`, or with labels from the user, it is set to 1. The vote runs without
         those labels, so that they show where it errs.
         """
         settings, classes, known, count = self.settings, features.num_classes, features.known, len(features.labels)
@@ -127,24 +127,24 @@ class Consensus(Classifier):
         if count:
             guess = corrected(guess, unit(rows), jax.nn.one_hot(features.labels, classes)).probabilities[count:]
         is_gated = settings.gated and not count
-        trust = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if is_gated else 1.0
-        # Trust never decreases, because successful adaptation itself mixes the domains and lowers the separation.
-        return guess, {"trust": jnp.clip(trust, self.trust.value, 1), "names_weight": names_weight}
+        weight = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if is_gated else 1.0
+        # It never decreases, because successful adaptation itself mixes the domains and lowers the separation.
+        return guess, {TARGET_WEIGHT: jnp.clip(weight, self.target_weight.value, 1), "names_weight": names_weight}
 
     @property
     def uses_names(self) -> bool:
         return self.sizes.class_texts is not None and self.settings.class_names
 
     def describe_round(self) -> RoundSummary:
-        figures = {"trust": self.trust.value, "confidence": self.confidence.value.mean()}
+        figures = {TARGET_WEIGHT: self.target_weight.value, "confidence": self.confidence.value.mean()}
         names: dict[str, jax.Array] = (
             {"names_weight": self.get_variable(STATE, "names_weight")} if self.uses_names else {}
         )
         return RoundSummary(figures | names, self.labels.value)
 
     def loss(self, record: Record) -> dict[str, Term]:
-        """Adds the target's term, `weight · trust · mean(confidence · cross-entropy)`, to the source's loss."""
+        """Adds `weight · target_weight · mean(confidence · cross-entropy)` on the target to the source's loss."""
         index = record.target_index
         each = optax.softmax_cross_entropy_with_integer_labels(record.target.logits, self.labels.value[index])
-        on_target = Term(jnp.mean(self.confidence.value[index] * each), self.settings.weight * self.trust.value)
+        on_target = Term(jnp.mean(self.confidence.value[index] * each), self.settings.weight * self.target_weight.value)
         return super().loss(record) | {"pseudo_labels": on_target}

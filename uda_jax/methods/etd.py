@@ -42,7 +42,7 @@ class Etd(Classifier):
     def stages(cls, settings: EtdSettings, recipe: Recipe) -> tuple[Stage, ...]:
         potentials = recipe.optimiser_for("potentials", lambda path: path.startswith("etd/potentials"))
         attention = recipe.optimiser_for(
-            "attention", lambda it: it.startswith("etd/attention"), settings.attention_rate
+            "attention", lambda path: path.startswith("etd/attention"), settings.attention_rate
         )
         network = recipe.optimisers(lambda path: not (potentials.selects(path) or attention.selects(path)))
         measure = (Phase(cls.potentials_loss, (potentials,), regularised=False),) * settings.potential_steps

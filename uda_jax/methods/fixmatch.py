@@ -6,7 +6,6 @@ names alone, so you can copy it as the start of a method of your own.
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,6 +14,7 @@ import optax
 
 from uda_jax import InputError
 from uda_jax.methods import Record, Regulariser, Term, View
+from uda_jax.models.layers import Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class FixMatch(Regulariser):
             "confident_share": Term(jnp.mean(confident), weight=0.0),  # This is only logged.
         }
 
-    def _updated_teacher(self, record: Record) -> dict[str, Any]:
+    def _updated_teacher(self, record: Record) -> Variables:
         student = record.variables()
         teacher = self.variable("state", "teacher", lambda: student)
         updates = self.variable("state", "updates", lambda: jnp.zeros((), jnp.int32))

@@ -9,16 +9,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
+from flax.typing import VariableDict
 
 from uda_jax.methods.base import STATE, Batch, Classifier, Outputs, Record, Sizes
 from uda_jax.methods.registry import METHODS
 from uda_jax.models.backbones import variables_under
-from uda_jax.models.layers import Backbone, Encoding
+from uda_jax.models.layers import Backbone, Encoding, Variables
 
 
 class Network(nn.Module):
     backbone: Backbone | None  # None if the backbone is frozen. The inputs are then its features.
-    methods: tuple[tuple[str, Any], ...]  # The name and the settings of each method. The classifier comes first.
+    methods: tuple[tuple[str, object], ...]  # The name and the settings of each method. The classifier comes first.
     sizes: Sizes
     gather: Callable[[Any], Any] = lambda rows: rows  # Collects the rows of all devices into the whole batch.
 
@@ -51,13 +52,13 @@ def forward_pass(network: Network, batch: Batch, progress: jax.Array, used: Mapp
     outputs = dict(zip(used, _run(network, [inputs[name] for name in used], [*used.values()], train=True), strict=True))
     no_rows = jax.tree.map(lambda rows: rows[:0], next(iter(outputs.values())))
 
-    def predict(method: str, variables: dict[str, Any], name: str = "target") -> Outputs:
+    def predict(method: str, variables: Variables, name: str = "target") -> Outputs:
         name = name if name in ("source", "target") else f"{method}/{name}"
         variables = {STATE: network.variables.get(STATE, {}), **variables}
         results: Any = network.apply(variables, [inputs[name]], [used.get(name, name)], train=False, method=_run)
         return results[0]
 
-    def encode_source(variables: dict[str, Any]) -> Encoding:
+    def encode_source(variables: Variables) -> Encoding:
         if network.backbone is None:
             return network.gather(Encoding(inputs["source"], None))
         return network.gather(network.backbone.apply(variables, batch.source, train=False))
@@ -82,7 +83,7 @@ def forward_pass(network: Network, batch: Batch, progress: jax.Array, used: Mapp
     return {method: record_for(method) for method, _ in network.methods}
 
 
-def backbone_variables(variables: Mapping[str, Any]) -> dict[str, Any]:
+def backbone_variables(variables: VariableDict) -> Variables:
     return variables_under("backbone", variables)
 
 
@@ -105,8 +106,8 @@ def _encode(network: Network, inputs: jax.Array, is_target: jax.Array, *, train:
     return classifier_of(network).encode(network.backbone, inputs, is_target, train=train)
 
 
-def _variables_for_predicting(network: Network, inputs: jax.Array) -> dict[str, Any]:
+def _variables_for_predicting(network: Network, inputs: jax.Array) -> Variables:
     """Layers that only a loss uses are left out. They may not exist yet when the network is being initialised."""
     needed = traverse_util.flatten_dict(jax.eval_shape(network.init, jax.random.key(0), inputs))
     present = traverse_util.flatten_dict(dict(network.variables))
-    return jax.lax.stop_gradient(traverse_util.unflatten_dict({it: present[it] for it in needed if it[0] != STATE}))
+    return jax.lax.stop_gradient(traverse_util.unflatten_dict({key: present[key] for key in needed if key[0] != STATE}))

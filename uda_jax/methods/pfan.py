@@ -1,7 +1,6 @@
 """PFAN: Chen et al., "Progressive Feature Alignment for Unsupervised Domain Adaptation", CVPR 2019."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -153,6 +152,6 @@ class Pfan(Classifier):
         labels = jnp.zeros(self.sizes.num_targets, int)
         self._keep(round=jnp.int32(0), pseudo_labels=labels, selected=labels > 0, source=empty, target=empty)
 
-    def _keep(self, **values: Any) -> None:
+    def _keep(self, **values: object) -> None:
         for name, value in values.items():
             self.put_variable(STATE, name, value)

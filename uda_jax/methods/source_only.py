@@ -3,9 +3,7 @@
 It is the baseline. Regularisers also run on it when `method` names no other classifier.
 """
 
-from typing import Any
-
-from uda_jax.methods.base import Classifier, Phase, Stage
+from uda_jax.methods.base import Classifier, NoSettings, Phase, Stage
 from uda_jax.methods.recipe import Recipe
 
 
@@ -13,6 +11,6 @@ class SourceOnly(Classifier):
     has_plain_layers = True
 
     @classmethod
-    def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
+    def stages(cls, settings: NoSettings, recipe: Recipe) -> tuple[Stage, ...]:
         # Target images stay out of the batch: through batch norm's statistics they would already adapt the network.
         return (Stage((Phase(cls.loss, recipe.optimisers(), uses_target=False),)),)

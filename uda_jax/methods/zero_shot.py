@@ -3,13 +3,11 @@
 Nothing is trained. It is the baseline for a backbone with a text tower, because it needs no image of either domain.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from uda_jax.losses.rows import directions
-from uda_jax.methods.base import STATE, Classifier, Outputs, Phase, Stage
+from uda_jax.methods.base import STATE, Classifier, NoSettings, Outputs, Phase, Stage
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Encoding
 
@@ -20,7 +18,7 @@ class ZeroShot(Classifier):
     recipe = Recipe(steps=1)
 
     @classmethod
-    def stages(cls, settings: Any, recipe: Recipe) -> tuple[Stage, ...]:
+    def stages(cls, settings: NoSettings, recipe: Recipe) -> tuple[Stage, ...]:
         return (Stage((Phase(cls.loss, optimisers=(), uses_target=False),)),)
 
     def predict(self, encoding: Encoding, *, train: bool) -> Outputs:

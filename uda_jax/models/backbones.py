@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from flax.typing import VariableDict
 
 from uda_jax.errors import InputError, first_few, unknown
 from uda_jax.fields import bounded
 from uda_jax.models import resnet, siglip, vit
 from uda_jax.models.alexnet import AlexNet
 from uda_jax.models.joined import Joined
-from uda_jax.models.layers import Backbone, NoBackbone
+from uda_jax.models.layers import Backbone, NoBackbone, Variables
 from uda_jax.models.lenet import DigitsLeNet, LeNet
 from uda_jax.models.resnet import ResNet
 from uda_jax.models.small_cnn import SmallCnn
@@ -34,6 +35,8 @@ _GENTLE_RECIPE = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
 _LORA_RECIPE = {"backbone_optimiser": "adam", "backbone_rate": 0.03}
 _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}
 
+_Result = TypeVar("_Result")
+
 
 class Architecture(NamedTuple):
     """Describes a backbone: how to build it, and which weights and image sizes it takes."""
@@ -42,10 +45,10 @@ class Architecture(NamedTuple):
     weights: str  # The default of `model.weights`. Empty if the hub has no official copy.
     sides: range = range(8, 2049)  # The values of `data.image_size` that it takes.
     renames: Mapping[str, Any] = {}  # Substitutions that turn an array's name in a weights file into ours.
-    recipe: Mapping[str, Any] = {}  # Defaults for `train.` keys. They take priority over the method's defaults.
+    recipe: Mapping[str, object] = {}  # Defaults for `train.` keys. They take priority over the method's defaults.
     own_code: str = ""  # For a user's backbone, a fingerprint of its code.
     own_imports: str = ""  # The same for the user's files that this code imports.
-    own_variables: Mapping[str, Any] | None = None  # For a user's backbone, the variables given to `register`.
+    own_variables: VariableDict | None = None  # For a user's backbone, the variables given to `register`.
     is_transformer: bool = False
     sees_whole_images: bool = False  # Whether it was pretrained without cropping.
     text_tower: Callable[..., siglip.SiglipTexts] | None = None
@@ -155,7 +158,7 @@ def build_backbone(settings: ModelSettings, **options: Any) -> Backbone:
     return architecture_of(settings.backbone).build(**options, **low_rank)
 
 
-def backbone_recipe(backbone: str, lora_rank: int) -> Mapping[str, Any]:
+def backbone_recipe(backbone: str, lora_rank: int) -> Mapping[str, object]:
     return _LORA_RECIPE if lora_rank else architecture_of(backbone).recipe
 
 
@@ -206,10 +209,10 @@ def trainable(settings: ModelSettings) -> Callable[[Sequence[str]], bool]:
     """Returns a function that says whether training may change the backbone's parameter with the given path."""
     blocks = build_backbone(settings).blocks()[: settings.frozen_blocks + 1]
     frozen = {name for block in blocks for name in block} if settings.frozen_blocks else set()
-    return lambda path: path[0] not in frozen and (not settings.lora_rank or any(it.endswith(LORA) for it in path))
+    return lambda path: path[0] not in frozen and (not settings.lora_rank or any(part.endswith(LORA) for part in path))
 
 
-def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> dict[str, Any]:
+def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> Variables:
     """Returns the backbone's `params` and `batch_stats` as NumPy arrays, either pretrained or drawn from `seed`.
 
     The low-rank layers of `model.lora_rank` are not among them. They are initialised with the method's layers.
@@ -225,17 +228,19 @@ def initial_variables(settings: ModelSettings, image_size: int, seed: int) -> di
         return jax.device_get(jit_for_one_call(_initialiser(settings, image_size))(jax.random.key(seed)))
     architecture = BACKBONES[settings.backbone]
     if settings.weights == REGISTERED_WEIGHTS and architecture.own_variables:
-        return jax.tree.map(lambda it: np.asarray(it, np.float32), flax.core.unfreeze(dict(architecture.own_variables)))
+        return jax.tree.map(
+            lambda array: np.asarray(array, np.float32), flax.core.unfreeze(dict(architecture.own_variables))
+        )
     shapes = variable_shapes(settings, image_size)
     return load_weights(settings.weights, shapes, settings.backbone, architecture.renames, _other_weights(settings))
 
 
-def variables_under(name: str, variables: Mapping[str, Any]) -> dict[str, Any]:
+def variables_under(name: str, variables: VariableDict) -> Variables:
     """The variables of the submodule `name`, from each collection that has any."""
     return {kind: collection[name] for kind, collection in variables.items() if name in collection}
 
 
-def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit_for_one_call(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compiles a function that runs only once, with less optimisation on a CPU.
 
     There, fully optimising the code that draws random weights takes several times as long as running it.
@@ -244,7 +249,7 @@ def jit_for_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1} if on_cpu else None)
 
 
-def variable_shapes(settings: ModelSettings, image_size: int) -> dict[str, Any]:
+def variable_shapes(settings: ModelSettings, image_size: int) -> Variables:
     return jax.eval_shape(_initialiser(settings, image_size), jax.random.key(0))
 
 
@@ -267,8 +272,8 @@ def _other_weights(settings: ModelSettings) -> str:
 
 
 def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:
-    def shapes_of(variables: Mapping[str, Any]) -> set[tuple[str, tuple[int, ...]]]:
-        return {(path, np.shape(it)) for path, it in traverse_util.flatten_dict(dict(variables), sep="/").items()}
+    def shapes_of(variables: VariableDict) -> set[tuple[str, tuple[int, ...]]]:
+        return {(path, np.shape(array)) for path, array in traverse_util.flatten_dict(dict(variables), sep="/").items()}
 
     name, given = settings.backbone, BACKBONES[settings.backbone].own_variables
     try:
@@ -288,6 +293,6 @@ def _check_own_backbone(settings: ModelSettings, image_size: int) -> None:
         )
 
 
-def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Any]:
+def _initialiser(settings: ModelSettings, image_size: int) -> Callable[[jax.Array], Variables]:
     backbone = build_backbone(settings)
-    return lambda key: backbone.init(key, jnp.zeros((1, image_size, image_size, 3)), train=False)
+    return lambda key: dict(backbone.init(key, jnp.zeros((1, image_size, image_size, 3)), train=False))

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, unit_length
 
@@ -19,11 +19,11 @@ class Joined(Backbone):
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         first, *others = (build(dtype=self.dtype, on_one_cpu=self.on_one_cpu, name=name) for name, build in self.parts)
-        encodings = [first(images, train=train, attention=attention), *(it(images, train=train) for it in others)]
+        encodings = [first(images, train=train, attention=attention), *(part(images, train=train) for part in others)]
         return Encoding(joined_features([each.pooled for each in encodings]), encodings[0].maps)
 
 
-def joined_features(parts: Sequence[Any]) -> jax.Array:
+def joined_features(parts: Sequence[jax.Array | np.ndarray]) -> jax.Array:
     """Scales the parts to the same length, so that they count equally. The entries then have a mean square of 1."""
     length = math.sqrt(sum(part.shape[1] for part in parts) / len(parts))
     return jnp.concatenate([length * unit_length(part) for part in parts], axis=1)

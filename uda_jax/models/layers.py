@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 # Batch norm has PyTorch's values, which the pretrained weights and the papers' recipes assume.
 MOMENTUM, EPSILON = 0.9, 1e-5
@@ -43,7 +44,7 @@ NO_ATTENTION = Attention()
 class Backbone(nn.Module):
     """Maps normalised images `[batch, side, side, 3]` to an `Encoding`."""
 
-    dtype: Any = jnp.float32  # The type of the computation. Parameters and batch statistics are always float32.
+    dtype: DTypeLike = jnp.float32  # The type of the computation. Parameters and batch statistics are always float32.
     axis_name: str | None = None  # Under `pmap`, the axis over which batch norm takes its statistics.
     gradient_checkpointing: bool = False  # Whether to recompute the blocks in the backward pass, to save memory.
     # Whether to use operations that are faster on a single CPU device. On other devices they are slower, or cannot be

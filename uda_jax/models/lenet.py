@@ -5,6 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from uda_jax.models.layers import EPSILON, MOMENTUM, NO_ATTENTION, Attention, Backbone, Encoding, batch_norm, linear
 from uda_jax.models.lenet_convolutions import SIZE, convolve_and_pool, convolve_and_pool_on_cpu
@@ -70,7 +71,7 @@ class _Convolution(nn.Module):
     """An unpadded 5×5 convolution and 2×2 max pooling. The bias is added last."""
 
     channels: int
-    dtype: Any
+    dtype: DTypeLike
     on_one_cpu: bool
     unsigned: bool = False  # Whether the absolute values of the responses are pooled.
 

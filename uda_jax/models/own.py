@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.typing import VariableDict
 
 from uda_jax.errors import InputError
 from uda_jax.models.backbones import BACKBONES, NO_BACKBONE, NO_WEIGHTS, REGISTERED_WEIGHTS, Architecture
@@ -15,7 +16,7 @@ from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding
 from uda_jax.storage.code_fingerprints import code_fingerprint, imports_fingerprint
 
 
-def register(name: str, module: nn.Module, variables: Mapping[str, Any] | None = None) -> None:
+def register(name: str, module: nn.Module, variables: VariableDict | None = None) -> None:
     """Makes a Flax Linen module available as `config.model.backbone = name`.
 
     If a later release adds a backbone with the same name, the name still refers to yours.

@@ -19,7 +19,9 @@ def default_precision(*, frozen_transformer: bool) -> str:
 def accelerator_has_bfloat16() -> bool:
     """An older GPU can only imitate that type in float32, which loses precision and gains no speed."""
     capabilities = (str(getattr(device, "compute_capability", "")) for device in jax.devices())
-    return jax.default_backend() != "cpu" and not any(it.startswith(_BEFORE_AMPERE) for it in capabilities)
+    return jax.default_backend() != "cpu" and not any(
+        capability.startswith(_BEFORE_AMPERE) for capability in capabilities
+    )
 
 
 @functools.cache

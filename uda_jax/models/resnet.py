@@ -9,6 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from uda_jax.models.convolutions import convolve, convolve_on_cpu, max_pool, max_pool_on_cpu
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps, batch_norm
@@ -34,7 +35,7 @@ class _Convolution(nn.Module):
     channels: int
     size: int
     stride: int
-    dtype: Any
+    dtype: DTypeLike
     on_cpu: bool
 
     @nn.compact

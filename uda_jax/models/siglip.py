@@ -1,11 +1,11 @@
 """SigLIP (Zhai et al., ICCV 2023). Its two towers map images and texts into one space."""
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from uda_jax.models.layers import NO_ATTENTION, Attention, Encoding, MapsToMaps, unit_length
 from uda_jax.models.transformer import SMALL, Block, Layers
@@ -62,7 +62,7 @@ class SiglipTexts(nn.Module):
     heads: int = 12
     vocabulary: int = 32_000
     length: int = 64  # The model was trained on texts that are padded to this length, and has no mask for the padding.
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     on_one_cpu: bool = False
 
     @nn.compact

@@ -21,7 +21,7 @@ _REMEDY = "To use class names, SigLIP needs both of its towers, and its tokenize
 def part_with_texts(settings: ModelSettings) -> ModelSettings | None:
     """The backbone, or its part, whose text tower can be used. Training the image tower would part the two."""
     parts = settings_of_parts(settings) if settings.freeze_backbone and not settings.lora_rank else []
-    return next((it for it in parts if BACKBONES[it.backbone].text_tower and it.weights != NO_WEIGHTS), None)
+    return next((part for part in parts if BACKBONES[part.backbone].text_tower and part.weights != NO_WEIGHTS), None)
 
 
 def token_numbers(weights: str, texts: Sequence[str], length: int) -> np.ndarray:

@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 SMALL = nn.initializers.truncated_normal(0.02)
 LORA = "_lora"  # The name of every low-rank layer ends in this.
@@ -25,7 +25,7 @@ class Layers(nn.Module):
     heads: int
     epsilon: float = 1e-6
     tanh_gelu: bool = False  # Whether the model was trained with GELU's tanh approximation.
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     on_one_cpu: bool = False
     lora_rank: int = 0
 
@@ -43,7 +43,7 @@ class Layers(nn.Module):
 
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         """Multi-head attention. Each argument and the result are `[batch, tokens, width]`."""
-        by_head = (it.astype(self.dtype).reshape(*it.shape[:2], self.heads, -1) for it in (query, key, value))
+        by_head = (array.astype(self.dtype).reshape(*array.shape[:2], self.heads, -1) for array in (query, key, value))
         return (_attention_on_cpu if self.on_one_cpu else _attention)(*by_head).reshape(query.shape)
 
     def mlp(self, tokens: jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ class Block(Layers):
 class _LowRank(nn.Module):
     rank: int
     width: int
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -91,7 +91,9 @@ class _LowRank(nn.Module):
         return dense(self.width, kernel_init=nn.initializers.zeros, name="up")(dense(self.rank, name="down")(tokens))
 
 
-def product_on_cpu(left: jax.Array, right: jax.Array, dimensions: Any, precision: Any = None) -> jax.Array:
+def product_on_cpu(
+    left: jax.Array, right: jax.Array, dimensions: jax.lax.DotDimensionNumbers, precision: jax.lax.PrecisionLike = None
+) -> jax.Array:
     """XLA uses a CPU's bfloat16 instructions only if the result is float32, and the product has no batch axis."""
     return jax.lax.dot_general(left, right, dimensions, precision, preferred_element_type=jnp.float32)
 
@@ -118,6 +120,8 @@ def _attention_on_cpu(query: jax.Array, key: jax.Array, value: jax.Array) -> jax
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=1, keepdims=True)))
         return product(weights.astype(values.dtype), values) / weights.sum(axis=1, keepdims=True)
 
-    queries, keys, values = (jax.lax.collapse(it.swapaxes(1, 2), 0, 2) for it in (query / math.sqrt(depth), key, value))
+    queries, keys, values = (
+        jax.lax.collapse(array.swapaxes(1, 2), 0, 2) for array in (query / math.sqrt(depth), key, value)
+    )
     attended = jax.lax.map(of_one_head, (queries, keys.swapaxes(1, 2), values))
     return attended.reshape(batch, heads, -1, depth).swapaxes(1, 2)

@@ -54,7 +54,7 @@ class PatchTransformer(Backbone):
     def layer_options(self) -> dict[str, Any]:
         return {"heads": self.heads, "dtype": self.dtype, "on_one_cpu": self.on_one_cpu, "lora_rank": self.lora_rank}
 
-    def block(self, number: int, **options: Any) -> Any:
+    def block(self, number: int, **options: Any) -> Block:
         kind = nn.remat(Block) if self.gradient_checkpointing and number < self.depth - 1 else Block
         return kind(**self.layer_options(), **options, name=f"block{number}")
 
@@ -75,9 +75,8 @@ class VisionTransformer(PatchTransformer):
 
         epsilon = 1e-6 if self.dinov2 else 1e-12
         block = functools.partial(self.block, scaled=self.dinov2, epsilon=epsilon)
-        # The last gate would act on tokens that nothing reads. It is made only because stored runs have its weights.
-        *gates, _ = (attention.in_block(f"block{number}", self.width) for number in range(self.depth))
-        for number, gate in enumerate(gates):
+        for number in range(self.depth - 1):  # In the last block, a gate would act on tokens that nothing reads.
+            gate = attention.in_block(f"block{number}", self.width)
             tokens, _ = block(number, after_mlp=functools.partial(_on_patches, gate))(tokens)
         before_pooling = functools.partial(_on_patches, attention.before_pooling)
         tokens, read = block(self.depth - 1, only=0, before_attention=before_pooling)(tokens)
@@ -105,7 +104,7 @@ def _on_patches(function: MapsToMaps, tokens: jax.Array) -> jax.Array:
     return tokens if changed is maps else _joined(tokens[:, :1], changed)
 
 
-def _patch_product(images: jax.Array, kernel: jax.Array, *unused: Any, **also_unused: Any) -> jax.Array:
+def _patch_product(images: jax.Array, kernel: jax.Array, *unused: object, **also_unused: object) -> jax.Array:
     """The convolution whose stride is its kernel's size, as a matrix product, which is faster on a CPU."""
     patch, grid = len(kernel), images.shape[1] // len(kernel)
     patches = images[:, : grid * patch, : grid * patch].reshape(-1, grid, patch, grid, patch * 3).swapaxes(2, 3)

@@ -13,6 +13,7 @@ import safetensors
 from flax import traverse_util
 
 from uda_jax.errors import InputError, first_few
+from uda_jax.models.layers import Variables
 
 _WEIGHTS_FILE = "model.safetensors"
 _PYTORCH_NAMES = dict.fromkeys(("kernel", "scale", "embedding"), "weight") | {
@@ -30,9 +31,7 @@ _NO_PICKLES = (
 _log = logging.getLogger(__name__)
 
 
-def load_weights(
-    weights: str, shapes: dict[str, Any], backbone: str, renames: Mapping[str, Any], remedy: str
-) -> dict[str, Any]:
+def load_weights(weights: str, shapes: Variables, backbone: str, renames: Mapping[str, Any], remedy: str) -> Variables:
     """Reads pretrained variables, and returns them in a tree with the structure of `shapes`.
 
     `weights` is a Hugging Face name, a file or a folder. It must hold exactly the arrays of this backbone, apart from a
@@ -55,14 +54,16 @@ def load_weights(
             prefixes = {
                 ".".join([*name.split(".")[:depth], ""]) for name in names for depth in range(name.count(".") + 1)
             }
-            prefixes = {it for it in prefixes if sum(name.startswith(it) for name in names) >= len(wanted)} | {""}
-            fitting = sorted(it for it in prefixes if wanted <= set(under(it, names)))
-            if others := [it for it in fitting if not it.startswith(fitting[0])]:
+            prefixes = {
+                prefix for prefix in prefixes if sum(name.startswith(prefix) for name in names) >= len(wanted)
+            } | {""}
+            fitting = sorted(prefix for prefix in prefixes if wanted <= set(under(prefix, names)))
+            if others := [prefix for prefix in fitting if not prefix.startswith(fitting[0])]:
                 raise InputError(
                     f"model.weights: {weights} holds several such networks, under {first_few([fitting[0], *others])}. "
                     "Save the one that you want in a file of its own."
                 )
-            prefix = max(sorted(prefixes), key=lambda it: len(wanted & set(under(it, names))))
+            prefix = max(sorted(prefixes), key=lambda prefix: len(wanted & set(under(prefix, names))))
             stored = {own: file.get_tensor(name) for own, name in under(prefix, names).items()}
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(

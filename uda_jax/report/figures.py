@@ -1,10 +1,11 @@
 """Draws the report's figures. Each function returns None if its figure would have nothing to show."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -93,27 +94,31 @@ def embeddings(subjects: Sequence[Subject]) -> Figure | None:
     return figure
 
 
-def _embedding_by_domain(axes: Any, subject: Subject) -> None:
+def _embedding_by_domain(axes: Axes, subject: Subject) -> None:
     if not subject.run.has_source:
         axes.set_visible(False)
         return
     assert subject.embedding
     source, target = subject.embedding
-    axes.scatter(*source.T, s=9, color="#4477aa", alpha=0.6, linewidths=0, label="source")
-    axes.scatter(*target.T, s=9, color="#ee6677", alpha=0.6, linewidths=0, label="target")
+    axes.scatter(source[:, 0], source[:, 1], s=9, color="#4477aa", alpha=0.6, linewidths=0, label="source")
+    axes.scatter(target[:, 0], target[:, 1], s=9, color="#ee6677", alpha=0.6, linewidths=0, label="target")
     distance = "" if subject.a_distance is None else f"\nA-distance {subject.a_distance:.2f}"
     axes.set_title(f"{subject.title}: by domain{distance}")
 
 
-def _embedding_by_class(axes: Any, subject: Subject) -> None:
+def _embedding_by_class(axes: Axes, subject: Subject) -> None:
     assert subject.embedding
     (source, target), analysis = subject.embedding, subject.run.analysis
     palette = matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2])
     labelled = (analysis.target_labels >= 0).all()
     classes = analysis.target_labels if labelled else analysis.target_predicted
     if subject.run.has_source:
-        axes.scatter(*source.T, s=9, color=palette[analysis.source_labels % 20], alpha=0.4, lw=0, label="source")
-    axes.scatter(*target.T, s=12, color=palette[classes % 20], marker="x", linewidths=0.7, label="target")
+        axes.scatter(
+            source[:, 0], source[:, 1], s=9, color=palette[analysis.source_labels % 20], alpha=0.4, lw=0, label="source"
+        )
+    axes.scatter(
+        target[:, 0], target[:, 1], s=12, color=palette[classes % 20], marker="x", linewidths=0.7, label="target"
+    )
     axes.set_title(f"{subject.title}: by {'class' if labelled else 'predicted class'}")
 
 
@@ -132,7 +137,9 @@ def confusions(subjects: Sequence[Subject]) -> Figure | None:
         if many:
             judged = scored[-1] if scored[-1].run.result["classes"] == classes else subject
             worst = _most_confused(_confusion_shares(judged))
-            _matrix(own[1], shares[np.ix_(worst, worst)], [classes[it] for it in worst], "The most confused classes")
+            _matrix(
+                own[1], shares[np.ix_(worst, worst)], [classes[index] for index in worst], "The most confused classes"
+            )
     return figure
 
 
@@ -252,7 +259,7 @@ def _most_confused(shares: np.ndarray, count: int = 24) -> list[int]:
     return list(dict.fromkeys(np.stack(np.divmod(mistakes, len(shares)), axis=1).ravel().tolist()))[:count]
 
 
-def _matrix(axes: Any, shares: np.ndarray, classes: Sequence[str], title: str) -> None:
+def _matrix(axes: Axes, shares: np.ndarray, classes: Sequence[str], title: str) -> None:
     named = len(classes) <= NAMED_CLASSES
     shown = axes.imshow(shares, "Blues", norm=matplotlib.colors.PowerNorm(0.5, 0, 1), interpolation="none")
     axes.figure.colorbar(shown, ax=axes, shrink=0.5, format=PercentFormatter(1), ticks=[0, 0.1, 0.5, 1])
@@ -264,10 +271,12 @@ def _matrix(axes: Any, shares: np.ndarray, classes: Sequence[str], title: str) -
 
 
 def _recalls(subject: Subject) -> np.ndarray:
-    return np.array([each["recall"] for each in subject.run.result["scores"]["per_class"].values()], float)
+    return np.array([each["recall"] for each in subject.run.per_class.values()], float)
 
 
-def _by_class(subjects: Sequence[Subject], values_of: Any, label: str, first: str) -> tuple[Figure, np.ndarray]:
+def _by_class(
+    subjects: Sequence[Subject], values_of: Callable[[Subject], np.ndarray], label: str, first: str
+) -> tuple[Figure, np.ndarray]:
     """Plots one value per class, with the classes sorted by their value in the last run.
 
     If there are too many classes to name, a second panel shows the first ones again with their names.
@@ -285,7 +294,9 @@ def _by_class(subjects: Sequence[Subject], values_of: Any, label: str, first: st
         each.set(ylabel=label, xlabel="" if named else f"All {len(order)} classes, {first} first")
         each.yaxis.set_major_formatter(PercentFormatter(1))
         if named:
-            each.set_xticks(range(len(part)), _names([classes[it] for it in part]), rotation=55, ha="right", size=8)
+            each.set_xticks(
+                range(len(part)), _names([classes[index] for index in part]), rotation=55, ha="right", size=8
+            )
             each.grid(axis="x", color="#eee")
     figure.legend(axes[0].lines, [subject.title for subject in alike], loc="outside upper left", ncols=3)
     return figure, axes

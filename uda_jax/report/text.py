@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from uda_jax.evaluation.finished_run import FinishedRun, Result
+from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.health import CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
+from uda_jax.evaluation.result_types import Result
 from uda_jax.evaluation.scores import gain
 from uda_jax.evaluation.summary import gain_in_words
 from uda_jax.evaluation.validation import metric_of
@@ -55,25 +56,25 @@ def overview(subjects: Sequence[Subject]) -> Table:
 
 def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
     run, result = subject.run, subject.run.result
-    accuracy, scores, selection = result["accuracy"] or {}, result["scores"] or {}, result["selection"]
+    accuracy, scores, selection = result["accuracy"] or {}, result["scores"], result["selection"]
     metric = metric_of(selection["validator"])
     change, score = None, run.at_selection(metric)
     if subject is not first and run.scores_the_images_of(first.run):
         change = gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
     return {
         "Run": subject.title,
-        "Chose": (result.get("chosen") or {}).get("candidate", ""),
+        "Chose": str(result["chosen"]["candidate"]) if result["chosen"] else "",
         "Selected step": f"{selection['step']} of {result['steps']}",
         "Accuracy": percent(accuracy.get("selected")),
-        "95% interval": " to ".join(map(percent, scores.get("interval", ()))),
+        "95% interval": " to ".join(map(percent, scores["interval"])) if scores else "",
         "Gain over the first run, in points": "{:+.1f} ({:+.1f} to {:+.1f})".format(
             *(100 * share for share in (change["accuracy"], *change["interval"]))
         )
         if change
         else "",
-        "Balanced accuracy": percent(scores.get("balanced_accuracy")),
-        "H-score": percent(scores.get("h_score")),
-        "Estimated accuracy": percent((result.get("estimated_accuracy") or {}).get("value")),
+        "Balanced accuracy": percent(scores["balanced_accuracy"]) if scores else "",
+        "H-score": percent(scores.get("h_score")) if scores else "",
+        "Estimated accuracy": percent(estimate["value"]) if (estimate := result["estimated_accuracy"]) else "",
         "Zero-shot": percent(result.get("zero_shot_accuracy")),
         "Last step": percent(accuracy.get("last")),
         "Oracle": percent(accuracy.get("oracle")),
@@ -86,7 +87,7 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
 
 def every_class(subjects: Sequence[Subject]) -> Table:
     alike = [subject for subject in subjects if subject.run.scores_the_images_of(subjects[-1].run)]
-    per_class, kinds = [subject.run.result["scores"]["per_class"] for subject in alike], ("precision", "recall")
+    per_class, kinds = [subject.run.per_class for subject in alike], ("precision", "recall")
     header = ["Class", "Images", *(f"{subject.title}: {kind}" for subject in alike for kind in kinds)]
     return header, [
         [name, str(own["images"]), *(percent(each[name][kind]) for each in per_class for kind in kinds)]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from uda_jax.data.domain import Domains
 from uda_jax.data.task import Task
 from uda_jax.evaluation.analysis import Analysis
-from uda_jax.evaluation.finished_run import Result
 from uda_jax.evaluation.health import Record
+from uda_jax.evaluation.result_types import Result
 from uda_jax.feature_space.class_statistics import ClassStatistics
 from uda_jax.inference.model_file import StoredModel
 from uda_jax.inference.predictions import header

@@ -7,11 +7,11 @@ import numpy as np
 from uda_jax.data.domain import Domains
 from uda_jax.data.task import Task
 from uda_jax.evaluation.analysis import Analysis
-from uda_jax.evaluation.finished_run import Result
 from uda_jax.evaluation.health import TARGET_ACCURACY, Record, warnings_of
+from uda_jax.evaluation.result_types import BeforeAdaptation, Result, TargetFigures
 from uda_jax.evaluation.scores import accuracy, gain, scores
 from uda_jax.evaluation.validation import metric_of
-from uda_jax.feature_space.estimate import estimated_accuracy
+from uda_jax.feature_space.estimate import Estimate, estimated_accuracy
 from uda_jax.methods.registry import BASELINE, METHODS, classifier_class
 from uda_jax.results.calibration import Calibration, confidence_of
 from uda_jax.results.warnings import Warnings, harm_warnings, uncertain_warnings, unknown_warnings
@@ -19,9 +19,8 @@ from uda_jax.storage.versions import VERSIONS
 from uda_jax.tasks.domains import overlap_warnings
 from uda_jax.tasks.inputs import Inputs
 
-_IF_NOT_INDEPENDENT = (
-    3  # An estimate's standard deviation is so much larger if its evidence shares the model's mistakes.
-)
+# An estimate's standard deviation is so many times larger if its evidence shares the model's mistakes.
+_IF_NOT_INDEPENDENT = 3
 
 
 def result_of(
@@ -30,9 +29,9 @@ def result_of(
     settings, domains, step = inputs.settings, inputs.domains, calibration.selected.outputs.step
     classes, validator = domains.predicted_classes, settings.train.validator
     is_independent = calibration.reference is not None and not (inputs.memory and inputs.memory.is_guessed)
-    deviation = calibration.solution.doubt * (1 if is_independent else _IF_NOT_INDEPENDENT)
+    deviation = calibration.solution.deviation * (1 if is_independent else _IF_NOT_INDEPENDENT)
 
-    def figures(rows: np.ndarray) -> Result:
+    def figures(rows: np.ndarray) -> TargetFigures:
         confidence = analysis.confidence[rows & domains.is_unlabelled(domains.scored)]
         return {
             "images": int(rows.sum()),
@@ -44,7 +43,7 @@ def result_of(
     shares = np.bincount(analysis.predicted, minlength=len(classes)) / len(analysis.predicted)
     at_selection = next(record for record in records if record["step"] == step)
     decides = classifier_class(settings.methods[0][0]).has_closed_form
-    result = {
+    result: Result = {
         "format_version": VERSIONS["workdir"],
         "method": settings.run.method,
         "source": settings.data.source,
@@ -56,7 +55,7 @@ def result_of(
             "target": len(domains.target.paths),
             "labelled_target": len(task.labelled.rows),
         },
-        "accuracy": whole["scores"] and _accuracies(domains, calibration, analysis, records),
+        "accuracy": _accuracies(domains, calibration, analysis, records) if whole["scores"] else None,
         "estimated_accuracy": whole["estimated_accuracy"],
         "before_adaptation": _before_adaptation(inputs, calibration, deviation),
         "estimated_shares": dict(zip(classes, shares.tolist(), strict=True)),
@@ -69,19 +68,19 @@ def result_of(
     }
     images = list(zip(domains.scored.paths, domains.scored.hashes, strict=True))
     apart = {name: figures(np.array([image in own for image in images])) for name, own in domains.scored_apart.items()}
-    return result | ({"targets": apart} if apart else {})
+    return result | {"targets": apart} if apart else result
 
 
 def compared_with_baseline(result: Result, analysis: Analysis, baseline: Result, before: Analysis) -> Result:
     """Adds the accuracy of the `source_only` run, whose result is `baseline`, and the gain over it."""
-    added = {
+    result = result | {
         "baseline_accuracy": baseline["accuracy"],
         "gain": gain(before.predicted, analysis.predicted, analysis.labels),
     }
     if estimate := baseline["estimated_accuracy"]:
         changed = float(np.mean(before.predicted != analysis.predicted))
-        added["before_adaptation"] = {"model": BASELINE, "estimated_accuracy": estimate, "changed_share": changed}
-    return result | added
+        result["before_adaptation"] = {"model": BASELINE, "estimated_accuracy": estimate, "changed_share": changed}
+    return result
 
 
 def _accuracies(
@@ -94,7 +93,7 @@ def _accuracies(
     return {"last": history[-1], "selected": selected, "oracle": max(*history, selected)}
 
 
-def _before_adaptation(inputs: Inputs, calibration: Calibration, deviation: np.ndarray) -> Result | None:
+def _before_adaptation(inputs: Inputs, calibration: Calibration, deviation: np.ndarray) -> BeforeAdaptation | None:
     model, solution, reference = calibration.selected, calibration.solution, calibration.reference
     if not (reference and inputs.settings.adapts):
         return None
@@ -118,7 +117,7 @@ def _zero_shot_accuracy(task: Task, labels: np.ndarray) -> float | None:
 
 
 def _warnings(
-    inputs: Inputs, calibration: Calibration, records: Sequence[Record], estimate: Result | None, shares: np.ndarray
+    inputs: Inputs, calibration: Calibration, records: Sequence[Record], estimate: Estimate | None, shares: np.ndarray
 ) -> Warnings:
     settings, domains, model, solution = inputs.settings, inputs.domains, calibration.selected, calibration.solution
     num_classes, is_even = len(domains.classes), len(set(inputs.class_prior)) <= 1

@@ -1,14 +1,11 @@
 """The warnings that come from the features: `uncertain`, `harm` and `unknown_classes`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from uda_jax.feature_space import fitted
 from uda_jax.feature_space.adaptation import Solution
 from uda_jax.feature_space.checks import disagreement, reverse_loss
-from uda_jax.feature_space.estimate import is_uncertain
+from uda_jax.feature_space.estimate import Estimate, is_uncertain
 from uda_jax.feature_space.features import Features
 
 _LEAST_IMAGES = 50  # With fewer, chance alone would raise the last two.
@@ -17,7 +14,7 @@ _MOST_DISAGREEMENT = 0.33
 Warnings = list[dict[str, str]]
 
 
-def uncertain_warnings(estimate: Mapping[str, Any] | None, num_classes: int, rejected: float) -> Warnings:
+def uncertain_warnings(estimate: Estimate | None, num_classes: int, rejected: float) -> Warnings:
     if not (estimate and is_uncertain(estimate, num_classes)):
         return []
     rejection = f" Some of the {rejected:.0%} that were called unknown may belong to a class." if rejected else ""

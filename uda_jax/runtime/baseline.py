@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 
 from uda_jax.errors import InputError
-from uda_jax.evaluation.finished_run import Result, open_finished
+from uda_jax.evaluation.finished_run import open_finished
+from uda_jax.evaluation.result_types import Result
 from uda_jax.methods.recipe import CUSTOM
 from uda_jax.methods.registry import BASELINE
 from uda_jax.results.result import compared_with_baseline

@@ -11,7 +11,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from flax import traverse_util
 
 from uda_jax import migrations
 from uda_jax.errors import InputError, TrainingError
+from uda_jax.models.layers import Variables
 from uda_jax.runtime import distributed
 from uda_jax.runtime.cluster import lost_host_as_preemption
 from uda_jax.runtime.failed_writes import report_failed_writes_once
@@ -81,7 +82,8 @@ class Checkpoints:
                 arrays = distributed.arrays_from_primary(
                     lambda: migrations.checkpoint_arrays(folder, version, _read_arrays(folder))
                 )
-                state, variables = map(parallelism.shard_state, _from_saved(shapes, arrays, bool(selected)))
+                state, variables = _from_saved(shapes, arrays, bool(selected))
+                state, variables = parallelism.shard_state(state), parallelism.shard_state(variables)
             else:
                 restored = self._manager.restore(step, args=ocp.args.StandardRestore(wanted))
                 state, variables = _from_saved(shapes, arrays_by_path(restored), bool(selected))
@@ -195,13 +197,13 @@ class Checkpoints:
             ) from error
 
 
-def _as_saved(state: TrainState, selected: dict[str, Any] | None) -> dict[str, Any]:
+def _as_saved(state: TrainState, selected: Variables | None) -> Variables:
     """Nested dictionaries of arrays, so that the checkpoint depends on no class of ours or of optax."""
     return traverse_util.unflatten_dict(arrays_by_path(state) | arrays_by_path({"selected": selected}), sep="/")
 
 
-def _from_saved(shapes: TrainState, arrays: dict[str, Any], has_selected: bool) -> tuple[TrainState, Any]:
-    selected = with_arrays({"selected": shapes.variables if has_selected else None}, arrays)["selected"]
+def _from_saved(shapes: TrainState, arrays: Mapping[str, object], has_selected: bool) -> tuple[TrainState, Variables]:
+    selected = with_arrays({"selected": shapes.variables if has_selected else {}}, arrays)["selected"]
     return with_arrays(shapes, arrays), selected
 
 

@@ -38,7 +38,7 @@ def is_primary_host() -> bool:
     return num_hosts() == 1 or jax.process_index() == 0
 
 
-def all_gather(value: Any, *, topic: str | None = None, seconds: float = float("inf")) -> list[Any]:
+def all_gather(value: _Result, *, topic: str | None = None, seconds: float = float("inf")) -> list[_Result]:
     """Returns the `value` of every host. JSON must be able to hold it. A call with a `topic` may come out of order."""
     if num_hosts() == 1:
         return [value]
@@ -92,7 +92,7 @@ def from_primary(function: Callable[[], _Result]) -> _Result:
     return result
 
 
-def arrays_from_primary(function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def arrays_from_primary(function: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """Like `from_primary`, for a large dictionary of NumPy arrays. It travels between the devices."""
     if num_hosts() == 1:
         return function()
@@ -108,7 +108,7 @@ def bytes_from_primary(function: Callable[[], bytes]) -> bytes:
     return multihost_utils.broadcast_one_to_all(words).tobytes()[:length]
 
 
-def require_same_config(values: Mapping[str, Any], but_for: Collection[str]) -> None:
+def require_same_config(values: Mapping[str, object], but_for: Collection[str]) -> None:
     if jax.process_count() != num_hosts():
         raise InputError("JAX has several hosts but has not joined them. Call jax.distributed.initialize() first.")
     first, *others = all_gather({name: value for name, value in values.items() if name not in but_for})
@@ -150,7 +150,7 @@ def _describe(error: BaseException) -> tuple[int, str]:
     return next((index for index, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1), str(error)
 
 
-def _send(key: str, value: Any) -> None:
+def _send(key: str, value: object) -> None:
     ocp.multihost.get_jax_distributed_client().key_value_set(key, json.dumps(value))
 
 

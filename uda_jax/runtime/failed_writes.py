@@ -5,7 +5,6 @@ import logging
 import sys
 import traceback
 import warnings
-from typing import Any
 
 
 @functools.cache
@@ -13,7 +12,7 @@ def report_failed_writes_once() -> None:
     """The other writes of a checkpoint fail some time after the first, so these filters are never removed."""
     earlier_hook = sys.unraisablehook
 
-    def unless_abandoned(unraisable: Any) -> None:
+    def unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
         if not _is_abandoned(unraisable.exc_value):
             earlier_hook(unraisable)
 

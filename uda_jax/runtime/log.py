@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
@@ -72,7 +71,7 @@ class MetricWriter:
         if self._local != self._folder:
             shutil.rmtree(self._local)
 
-    def _attempt(self, write: Callable[..., None], *arguments: Any) -> None:
+    def _attempt(self, write: Callable[..., None], *arguments: object) -> None:
         try:
             with failures_as_os_errors():
                 if not self._failure:

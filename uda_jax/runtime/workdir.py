@@ -8,7 +8,7 @@ import logging
 import os
 import platform
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from uda_jax.data.domain import Domains
 from uda_jax.data.own_data import split_names
 from uda_jax.errors import InputError
 from uda_jax.evaluation.analysis import Analysis
-from uda_jax.evaluation.finished_run import Result, read_records
+from uda_jax.evaluation.finished_run import read_records
+from uda_jax.evaluation.result_types import Result
 from uda_jax.inference.model_file import model_bytes
 from uda_jax.methods.registry import has_closed_form
 from uda_jax.results.products import Products, predictions_csv
@@ -40,7 +41,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pi
 _PREDICTIONS, _REMEMBERED = "predictions.csv", "left_out.npz"
 _OUTPUTS = ("config.json", "result.json", "predictions.csv", "metrics.jsonl", "checkpoints", "model.safetensors")
 # Each of these fails on a file that is cut short, or returns something false.
-_READERS: dict[str, Callable[[Path], Any]] = {
+_READERS: dict[str, Callable[[Path], object]] = {
     "model.safetensors": lambda path: safetensors.safe_open(path, "numpy"),
     "analysis.npz": zipfile.is_zipfile,
 }
@@ -212,7 +213,7 @@ class Workdir:
         self.stored_values: Values = self._record and default_values(()) | self._record["config"]
         self.fingerprints: dict[str, str] = self._record.get("fingerprints", {})
 
-    def _write(self, name: str, content: dict[str, Any]) -> None:
+    def _write(self, name: str, content: Mapping[str, object]) -> None:
         self.check_lock()
         write_file(self.folder / name, json.dumps(content, indent=2).encode() + b"\n")
 
@@ -230,7 +231,7 @@ def changes_that_forbid_resuming(values: Values, stored: Values) -> list[str]:
     return changes
 
 
-def _is_whole(path: Location, read: Callable[[Path], Any]) -> bool:
+def _is_whole(path: Location, read: Callable[[Path], object]) -> bool:
     with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError), on_disk(path) as local:
         return bool(read(local))
     return False

@@ -33,8 +33,8 @@ def load_config_and_sweep(name: str, overrides: dict[str, str]) -> tuple[ConfigD
     module.__file__ = str(path)
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        config: Any = getattr(module, "get_config", dict)()
-        sweep: Any = getattr(module, "get_sweep", dict)()
+        config: object = getattr(module, "get_config", dict)()
+        sweep: object = getattr(module, "get_sweep", dict)()
     except Exception as error:  # The file is the user's own program.
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename == str(path) or os.path.dirname(frame.filename) == folder]

@@ -109,7 +109,7 @@ def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
     """Whether the backbone is pretrained, and nothing in the config asks for it to train."""
     pretrained = spelt_out(values["model.weights"], values["model.backbone"]) != NO_WEIGHTS
     partly_trained = values["model.frozen_blocks"] or values["model.lora_rank"]
-    return pretrained and not (partly_trained or any("maps" in METHODS[it].needs for it in parts))
+    return pretrained and not (partly_trained or any("maps" in METHODS[name].needs for name in parts))
 
 
 def _following_defaults(parts: Sequence[str], backbone: str, lora_rank: int, holdout: float) -> Values:

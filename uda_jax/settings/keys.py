@@ -26,7 +26,7 @@ PATHS = frozenset(
     {"data.root", "data.source", "data.target", "data.target_test", "data.target_labelled", "data.source_root"}
     | {"data.target_root", "data.class_descriptions", "model.weights", "train.start_from"}
 )
-Config: TypeAlias = ConfigDict | Mapping[str, Any]
+Config: TypeAlias = ConfigDict | Mapping[str, object]
 OwnOptimiser: TypeAlias = optax.GradientTransformation | None  # The config's own, if it has one.
 
 
@@ -54,7 +54,7 @@ def flatten(config: Config) -> Values:
             values[name] = _converted(name, value, kind)
             check(name, values[name], keys[name].field)
     if values.get("model.backbone", AUTO_BACKBONE) != AUTO_BACKBONE:
-        values["model.backbone"] = "+".join(parts_of(values["model.backbone"]))
+        values["model.backbone"] = "+".join(parts_of(str(values["model.backbone"])))
     return values
 
 
@@ -113,8 +113,13 @@ def _keys_of(section: type) -> list[_Key]:
     return [_Key(field, kinds[field.name]) for field in dataclasses.fields(section)]
 
 
-def _converted(name: str, value: Any, kind: type) -> Any:
-    accepted: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: (str, os.PathLike)}
+def _converted(name: str, value: object, kind: type) -> object:
+    accepted: dict[type, type | tuple[type, ...]] = {
+        bool: bool,
+        int: numbers.Integral,
+        float: numbers.Real,
+        str: (str, os.PathLike),
+    }
     if not isinstance(value, accepted[kind]) or isinstance(value, bool) != (kind is bool):
         raise InputError(f"{name} is {value!r}. Set it to a value of type {kind.__name__}.")
     return kind(value)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from uda_jax.errors import InputError, unknown
@@ -36,7 +36,7 @@ class Sweep:
     tasks: list[Task]
     methods: dict[str, Values]  # The settings of each row of the table, by the row's label.
     seeds: list[int]
-    vary: dict[str, list[Any]]
+    vary: dict[str, list[object]]
     choose: str
     published: str  # Empty, unless the sweep stands for one of the papers' tables.
 
@@ -48,7 +48,7 @@ def load_sweep(config: str, overrides: dict[str, str], flags: Mapping[str, Any])
     shared = flatten(loaded)
     values = flatten(base_config()) | shared
     _check_shape(in_file)
-    given = in_file | {name: it for name, it in flags.items() if it is not None}
+    given = in_file | {name: value for name, value in flags.items() if value is not None}
     if flags.get("vary"):
         given["vary"] = dict(map(_varied, flags["vary"]))
     for key in overrides:
@@ -74,7 +74,7 @@ def load_sweep(config: str, overrides: dict[str, str], flags: Mapping[str, Any])
         overrides=overrides,
         shared=shared,
         tasks=_tasks(given.get("tasks", [(values["data.source"], values["data.target"])]), values["data.dataset"]),
-        methods={label: {key: parsed(key, str(it)) for key, it in row.items()} for label, row in methods.items()},
+        methods={label: {key: parsed(key, str(value)) for key, value in row.items()} for label, row in methods.items()},
         seeds=_distinct("seed", _words(seeds)),
         vary={key: _distinct(key, tried) for key, tried in given.get("vary", {}).items()},
         choose=choose,
@@ -82,11 +82,11 @@ def load_sweep(config: str, overrides: dict[str, str], flags: Mapping[str, Any])
     )
 
 
-def _check_shape(sweep: Any) -> None:
-    def is_list(value: Any) -> bool:
+def _check_shape(sweep: object) -> None:
+    def is_list(value: object) -> bool:
         return isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0
 
-    def maps_text_to(value: Any, fits: Any) -> bool:
+    def maps_text_to(value: object, fits: Callable[[object], bool]) -> bool:
         return isinstance(value, dict) and bool(value) and all(isinstance(k, str) and fits(v) for k, v in value.items())
 
     if not isinstance(sweep, dict):
@@ -104,14 +104,14 @@ def _check_shape(sweep: Any) -> None:
             raise InputError(f"get_sweep() has {value!r} for {name}. Give something like {_EXAMPLES[name]!r}.")
 
 
-def _words(items: Iterable[Any]) -> list[str]:
-    """Flags may part them with spaces or with commas."""
+def _words(items: Iterable[object]) -> list[str]:
+    """Flags may separate them with spaces or with commas."""
     if not (words := [word.strip() for item in items for word in str(item).split(",") if word.strip()]):
         raise InputError("One of --methods, --seeds and --vary has no value. Give one or more, or leave the flag out.")
     return words
 
 
-def _distinct(key: str, values: Iterable[Any]) -> list[Any]:
+def _distinct(key: str, values: Iterable[object]) -> list[Any]:
     return list(dict.fromkeys(parsed(key, str(value)) for value in values))
 
 
@@ -122,14 +122,14 @@ def _varied(flag: str) -> tuple[str, list[str]]:
     return key.strip().removeprefix("config."), _words([values])
 
 
-def _tasks(items: Iterable[Any], dataset: str) -> list[Task]:
-    pairs: list[Any] = []
+def _tasks(items: Iterable[object], dataset: str) -> list[Task]:
+    pairs: list[object] = []
     for item in items:
         if not isinstance(item, str):
             pairs.append(item)
         elif item.lower() == "all" and domains_of(dataset):
             pairs += itertools.permutations(domains_of(dataset), 2)
-        else:  # With one colon, the commas part several sources.
+        else:  # With one colon, the commas separate several sources.
             pairs += [task.split(":") for task in (_words([item]) if item.count(":") > 1 else [item])]
     tasks = []
     for pair in pairs:

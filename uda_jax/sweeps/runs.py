@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from uda_jax.data.eviction import claims_released_afterwards
 from uda_jax.data.settings import DataSettings
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     """A method with one value for each of the varied keys that it has."""
 
     label: str
-    setting: tuple[tuple[str, Any], ...]
+    setting: tuple[tuple[str, object], ...]
 
     def __str__(self) -> str:
         return ", ".join([self.label, *(f"{key}={value}" for key, value in self.setting)])
@@ -115,7 +115,7 @@ class Plan:
                 if workdir.fingerprints.get(name, found) != found
             ]
             if not domains_of(values["data.dataset"]):
-                data = {key.removeprefix("data."): it for key, it in values.items() if key.startswith("data.")}
+                data = {key.removeprefix("data."): value for key, value in values.items() if key.startswith("data.")}
                 changes += workdir.changed_inputs(fingerprints(DataSettings(**data), values["train.start_from"]))
             workdir.refuse(changes)
 
@@ -157,7 +157,7 @@ def make_plan(sweep: Sweep, folder: Location) -> Plan:
     return plan
 
 
-def _grid(sweep: Sweep, own: Values) -> dict[str, list[Any]]:
+def _grid(sweep: Sweep, own: Values) -> dict[str, list[object]]:
     """The varied keys that matter to a row, and that it does not fix itself."""
     parts = compose((sweep.shared | own)["method"], frozen_backbone=False)
     foreign = set(METHODS) - set(map(section_of, parts))

@@ -16,7 +16,9 @@ class Scores:
 
     def accuracies(self, row: Row, tasks: Sequence[Task]) -> list[float]:
         """Returns the mean accuracy over `tasks`, in percent, for each seed that has a result for all of them."""
-        return self._by_seed(row, tasks, lambda it: 100 * it.accuracy[self.checkpoint] if it.accuracy else None)
+        return self._by_seed(
+            row, tasks, lambda result: 100 * result.accuracy[self.checkpoint] if result.accuracy else None
+        )
 
     def validator_scores(self, row: Row, tasks: Sequence[Task]) -> list[float]:
         return self._by_seed(row, tasks, lambda result: result.score)

@@ -104,7 +104,11 @@ def _notes(scores: Scores) -> list[str]:
     for label in filter(scores.settings_of, sweep.methods):
         rows, chosen, oracle = scores.settings_of(label), scores.chosen(label), scores.oracle(label)
         judged = sum(len(scores.validator_scores(row, sweep.tasks)) == len(sweep.seeds) for row in rows)
-        among = f", among the {judged} of {len(rows)} settings that have a score for every run" * (judged < len(rows))
+        among = (
+            f", among the {judged} of {len(rows)} settings that have a score for every run"
+            if judged < len(rows)
+            else ""
+        )
         notes.append(
             f"Without target labels, {sweep.choose} chooses {chosen}{among}."
             if chosen

@@ -118,7 +118,7 @@ def nominal_sizes(settings: DataSettings) -> tuple[int, int, int]:
         return 50_000, 50_000, 345
     sources = _benchmark_sources(settings) if settings.source.strip() else []
     num_sources, num_targets = (
-        sum(sizes[it]["train"] for it in each) for each in (sources, _benchmark_targets(settings))
+        sum(sizes[domain]["train"] for domain in each) for each in (sources, _benchmark_targets(settings))
     )
     return num_sources, num_targets, num_classes
 

@@ -1,29 +1,26 @@
 """The public `extract_features`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from uda_jax.configs import custom
 from uda_jax.data.eviction import claims_released_afterwards
-from uda_jax.data.given import are_images, list_given
+from uda_jax.data.given import Images, are_images, list_given
 from uda_jax.data.listing import unreadable
 from uda_jax.data.pixels import prepare
 from uda_jax.errors import InputError
 from uda_jax.models.backbones import AUTO_BACKBONE, check_backbone
 from uda_jax.settings.defaults import settings_of
-from uda_jax.settings.keys import by_dotted_key
+from uda_jax.settings.keys import Config, by_dotted_key
 from uda_jax.storage.buckets import failures_as_os_errors
 from uda_jax.tasks.backbone_weights import load_backbone
 from uda_jax.tasks.features import FrozenFeatures
 from uda_jax.training.precision import computing
 
 
-def extract_features(
-    images: Any, backbone: str = "dinov2_small", *, config: dict[str, Any] | None = None
-) -> np.ndarray:
+def extract_features(images: Images, backbone: str = "dinov2_small", *, config: Config | None = None) -> np.ndarray:
     """Returns a frozen backbone's features of some images, as a run of the config `custom` computes them.
 
     The pixels and the features are cached, and the cache is shared with such runs.

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -39,7 +39,7 @@ class Job(NamedTuple):
     pixels: Rows
 
 
-def feature_extractor(variables: dict[str, Any], model: ModelSettings, settings: Settings) -> Extractor:
+def feature_extractor(variables: Variables, model: ModelSettings, settings: Settings) -> Extractor:
     """Returns a function from stored pixels to the backbone's pooled output. It uses only this host's devices."""
     parallelism, precision = local_parallelism(), settings.train.precision
     backbone = build_backbone(model, dtype=precision, on_one_cpu=parallelism.is_one_cpu)
@@ -58,7 +58,7 @@ def _pooled(backbone: Backbone, data: DataSettings, variables: Variables, pixels
 class FrozenFeatures:
     """The features of one frozen backbone. Joined backbones have one of these for each part, and share its cache."""
 
-    def __init__(self, variables: dict[str, Any], fingerprint: str, model: ModelSettings, settings: Settings) -> None:
+    def __init__(self, variables: Variables, fingerprint: str, model: ModelSettings, settings: Settings) -> None:
         self.variables, self._model, self._settings, data = variables, model, settings, settings.data
         network = model.backbone + architecture_of(model.backbone).own_code, fingerprint, settings.train.precision
         self._dependencies = (*data.decoding, data.image_size), network

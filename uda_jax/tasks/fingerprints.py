@@ -40,7 +40,9 @@ def of_files(key: str, value: str) -> dict[str, str]:
     for name in filter(None, value.split("+") if key == "model.weights" else [value]):
         with contextlib.suppress(InputError):
             path = located(key, name)
-            files += sorted(it for it in children(path) if it.suffix == ".safetensors") if path.is_dir() else [path]
+            files += (
+                sorted(child for child in children(path) if child.suffix == ".safetensors") if path.is_dir() else [path]
+            )
     found = list(filter(None, map(checksum, files)))
     return {FILES + key: digest(found)} if found else {}
 

@@ -35,7 +35,7 @@ def with_best_backbone(given: Values, optimiser: OwnOptimiser, load: Callable[[S
     """Replaces `model.backbone=auto` by the backbone with the best score. Of equal scores, the faster backbone wins."""
     if given.get("model.backbone") != AUTO_BACKBONE:
         return given
-    candidates = [to_settings(resolve(given | {"model.backbone": it}, {}), optimiser) for it in BACKBONES_TO_RANK]
+    candidates = [to_settings(resolve(given | {"model.backbone": name}, {}), optimiser) for name in BACKBONES_TO_RANK]
     if not candidates[0].data.has_images:
         return given
     if conflicting := [key for key in ("model.weights", "train.start_from") if given.get(key)]:
@@ -53,7 +53,7 @@ def _scores(candidates: list[Settings], domains: Domains) -> dict[str, float]:
     """All backbones see the images as the first one does, so that the images are decoded only once."""
     pixels, labels = _sample(domains)
     scores, seconds_left = {}, float(_SECONDS)
-    for settings in (dataclasses.replace(it, data=candidates[0].data) for it in candidates):
+    for settings in (dataclasses.replace(candidate, data=candidates[0].data) for candidate in candidates):
         model = dataclasses.replace(settings.model, lora_rank=0)
         extract = feature_extractor(initial_variables(model, settings.data.image_size, 0), model, settings)
         deadline = time.monotonic() + seconds_left

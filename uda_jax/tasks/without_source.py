@@ -83,7 +83,10 @@ def memory_of(model: StoredModel, features: Rows, pixels: Rows) -> Memory:
 def _without_backbone(model: StoredModel) -> StoredModel:
     """The model's layers above the backbone, as a model that takes features."""
     config = model.config | {"data.dataset": FEATURES, "model.backbone": NO_BACKBONE, "model.lora_rank": 0}
-    variables = {kind: {n: it for n, it in each.items() if n != "backbone"} for kind, each in model.variables.items()}
+    variables = {
+        kind: {name: layers for name, layers in each.items() if name != "backbone"}
+        for kind, each in model.variables.items()
+    }
     return dataclasses.replace(model, config=config, variables=variables, frozen_backbone={})
 
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ _COMMON_ROWS, _MOST_PADDED_BYTES = 2**13, 2**26
 _READERS = 4
 _KEYS_AT_ONCE = 10_000  # Grain needs a sequence, and a run may have any number of steps.
 
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
 
 class TrainingData(NamedTuple):
     """All that training sees. The inputs are stored pixels, or the features of a frozen backbone."""
@@ -46,13 +49,13 @@ class ShardedPart(NamedTuple):
     """The arrays of some batches that are split over the devices, by position in the batch."""
 
     positions: jax.Array
-    streamed: tuple[Any, Any] | None  # The inputs of each domain, as [batch size, step, ...].
+    streamed: tuple[jax.Array | None, jax.Array] | None  # The inputs of each domain, as [batch size, step, ...].
 
 
 class ReplicatedPart(NamedTuple):
     """The arrays of some batches that every device has in full."""
 
-    resident: tuple[Any, Any] | None  # All inputs of each domain, if they are not streamed.
+    resident: tuple[jax.Array | None, jax.Array] | None  # All inputs of each domain, if they are not streamed.
     source_labels: jax.Array
     indices: jax.Array  # [step, domain, batch size]
     num_steps: jax.Array  # How many steps of `indices` are filled in.
@@ -147,7 +150,7 @@ class DataLoader:
         return Batches(steps, ShardedPart(self._positions, streamed), ReplicatedPart(None, *schedule))
 
 
-def read_ahead(load: Callable[[Any], Any], keys: Iterator[Any]) -> Generator[Any, None, None]:
+def read_ahead(load: Callable[[_Key], _Item], keys: Iterator[_Key]) -> Generator[_Item, None, None]:
     """Does what `map(load, keys)` does, but a few items ahead, in threads."""
     import grain  # It is slow to import, and only streaming needs it.
 

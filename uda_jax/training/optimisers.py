@@ -2,15 +2,17 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 
 from uda_jax.errors import InputError
 from uda_jax.methods.base import Phase, Stage
 from uda_jax.methods.recipe import Optimiser, Recipe
+
+_Updated = tuple[optax.Updates, optax.OptState]
 
 
 def make_optimiser(stages: Sequence[Stage], recipe: Recipe) -> optax.GradientTransformationExtraArgs:
@@ -30,12 +32,12 @@ def make_optimiser(stages: Sequence[Stage], recipe: Recipe) -> optax.GradientTra
     )
 
 
-def progress_at(step: jax.Array, recipe: Recipe) -> jax.Array:
+def progress_at(step: int | jax.Array, recipe: Recipe) -> jax.Array:
     """The share of the run that is done. It stays at 1 during `train.extra_steps`."""
     return jnp.minimum(jnp.float32(step) / recipe.steps, 1)
 
 
-def path_of(keys: Any) -> str:
+def path_of(keys: KeyPath) -> str:
     """Writes a pytree's key path as text, such as "backbone/conv1/kernel"."""
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
@@ -43,8 +45,10 @@ def path_of(keys: Any) -> str:
 def _zero_outside_the_phase() -> optax.GradientTransformationExtraArgs:
     """`optax.masked` leaves the gradients that it does not select as they are. Those must not reach the weights."""
 
-    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, phase: Phase) -> Any:
-        def if_trained(keys: Any, gradient: jax.Array) -> jax.Array:
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params, *, step: jax.Array, phase: Phase
+    ) -> _Updated:
+        def if_trained(keys: KeyPath, gradient: jax.Array) -> jax.Array:
             return gradient if phase.trains(path_of(keys)) else jnp.zeros_like(gradient)
 
         return jax.tree.map_with_path(if_trained, updates), state
@@ -61,7 +65,7 @@ def _for_one_group(namesakes: Sequence[Optimiser], recipe: Recipe) -> optax.Grad
             lambda params: jax.tree.map_with_path(lambda keys, _: optimiser.selects(path_of(keys)), params),
         )
 
-    def init(params: Any) -> Any:
+    def init(params: optax.Params) -> optax.OptState:
         first, *others = (chain_of(optimiser).init(params) for optimiser in namesakes)
         if len({jax.tree.structure(state) for state in (first, *others)}) > 1:
             raise InputError(
@@ -70,7 +74,9 @@ def _for_one_group(namesakes: Sequence[Optimiser], recipe: Recipe) -> optax.Grad
             )
         return first
 
-    def update(updates: Any, state: Any, params: Any, *, step: jax.Array, phase: Phase) -> Any:
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params, *, step: jax.Array, phase: Phase
+    ) -> _Updated:
         for optimiser in phase.optimisers:
             if optimiser.name == namesakes[0].name:
                 updates, state = chain_of(optimiser).update(updates, state, params, step=step)
@@ -80,7 +86,7 @@ def _for_one_group(namesakes: Sequence[Optimiser], recipe: Recipe) -> optax.Grad
 
 
 def _scale_by_learning_rate(optimiser: Optimiser, recipe: Recipe) -> optax.GradientTransformationExtraArgs:
-    def update(updates: Any, state: Any, params: Any, *, step: jax.Array) -> Any:
+    def update(updates: optax.Updates, state: optax.OptState, params: optax.Params, *, step: jax.Array) -> _Updated:
         rate = optimiser.rate(progress_at(step, recipe))
         if recipe.warmup_steps:
             rate *= jnp.minimum((step + 1) / recipe.warmup_steps, 1)

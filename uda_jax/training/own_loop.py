@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from ml_collections import ConfigDict
 
 from uda_jax.data.prior import class_prior
 from uda_jax.data.settings import FEATURES
@@ -16,22 +14,21 @@ from uda_jax.errors import InputError
 from uda_jax.methods.base import Batch, Stage
 from uda_jax.methods.registry import METHODS
 from uda_jax.models.backbones import check_backbone, initial_variables
+from uda_jax.models.layers import Variables
 from uda_jax.settings.defaults import resolve
-from uda_jax.settings.keys import custom_optimiser, flatten, to_settings
+from uda_jax.settings.keys import Config, custom_optimiser, flatten, to_settings
 from uda_jax.settings.sections import Settings
 from uda_jax.training.data_loader import TrainingData
 from uda_jax.training.rounds import begin_round, rounds_of
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState, needs_source, seed_key, sizes_of, state_initialiser
-from uda_jax.training.step import make_step
+from uda_jax.training.step import Step, make_step
 
 _Arrays = Mapping[str, ArrayLike]
 _UNPLACED = Parallelism(devices=())
 
 
-def create_train_state(
-    config: ConfigDict | Mapping[str, Any], inputs: ArrayLike, num_classes: int, *, num_targets: int = 0
-) -> TrainState:
+def create_train_state(config: Config, inputs: ArrayLike, num_classes: int, *, num_targets: int = 0) -> TrainState:
     """Returns the state at step 0 of the method that `config` names. It is a Flax `TrainState`.
 
     The config's keys for files, logging and checkpoints have no effect. `train.steps` sets the length of the schedules.
@@ -59,7 +56,7 @@ def create_train_state(
         backbone = initial_variables(settings.model, settings.data.image_size, settings.run.seed)
     prior = class_prior(settings.data.class_prior, [str(number) for number in range(num_classes)], ())
 
-    def initialiser(num_targets: int) -> Any:
+    def initialiser(num_targets: int) -> Callable[[jax.Array, Variables], TrainState]:
         return state_initialiser(settings, row, sizes_of(settings, num_classes, num_targets, prior), _UNPLACED)
 
     if not num_targets:
@@ -92,11 +89,13 @@ def make_train_step(state: TrainState) -> Callable[..., tuple[TrainState, dict[s
     steps = [jax.jit(make_step(stage, _UNPLACED)) for stage in stages]  # Under `jit`, each is traced only once.
     starts = np.array([each.steps.start for each in rounds])
     stage_numbers = np.array([stages.index(each.stage) for each in rounds])
-    keys = ["target", *["source", "source_labels"] * needs_source(state.settings)]
+    keys = ["target", "source", "source_labels"] if needs_source(state.settings) else ["target"]
     needs_index = state.apply_fn.__self__.sizes.num_targets > 0  # type: ignore[attr-defined]
 
-    def train_step(state: TrainState, batch: _Arrays, domains: _Arrays | None = None) -> tuple[TrainState, Any]:
-        examples = _as_batch(_with_keys("batch", batch, [*keys, *["target_index"] * needs_index]))
+    def train_step(
+        state: TrainState, batch: _Arrays, domains: _Arrays | None = None
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        examples = _as_batch(_with_keys("batch", batch, [*keys, "target_index"] if needs_index else keys))
         current = jnp.searchsorted(starts, state.step, side="right", method="compare_all") - 1
         stage_number, round_number = jnp.array([stage_numbers, [each.number for each in rounds]])[:, current]
 
@@ -113,7 +112,7 @@ def make_train_step(state: TrainState) -> Callable[..., tuple[TrainState, dict[s
             state = begin_if_due(state, number, stage) if stage.begin_round else state
         zeros = {name: jnp.zeros(()) for step in steps for name in jax.eval_shape(step, state, examples)[1]}
 
-        def branch(step: Any, state: TrainState) -> tuple[TrainState, Any]:
+        def branch(step: Step, state: TrainState) -> tuple[TrainState, dict[str, jax.Array]]:
             state, metrics = step(state, examples)
             return state, zeros | jax.tree.map(jnp.float32, metrics)
 
@@ -122,7 +121,7 @@ def make_train_step(state: TrainState) -> Callable[..., tuple[TrainState, dict[s
     return train_step
 
 
-def _settings_for(config: ConfigDict | Mapping[str, Any], row: jax.ShapeDtypeStruct) -> Settings:
+def _settings_for(config: Config, row: jax.ShapeDtypeStruct) -> Settings:
     given = flatten(config)
     if row.ndim == 2:
         given |= {"data.dataset": FEATURES}

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uda_jax.methods.base import STATE, DomainOutputs, RoundSummary, Stage
+from uda_jax.methods.base import STATE, DomainOutputs, Outputs, RoundSummary, Stage
 from uda_jax.methods.network import backbone_variables, classifier_of
+from uda_jax.models.layers import Variables
 from uda_jax.training.data_loader import TrainingData
-from uda_jax.training.row_mapping import ROWS_PER_DEVICE, RowMapper
+from uda_jax.training.row_mapping import ROWS_PER_DEVICE, RowMapper, Tree
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.state import TrainState
 
@@ -37,7 +38,7 @@ def rounds_of(state: TrainState) -> list[Round]:
 
 
 def begin_round(
-    state: TrainState, data: TrainingData, number: Any, stage: Stage, parallelism: Parallelism
+    state: TrainState, data: TrainingData, number: jax.Array, stage: Stage, parallelism: Parallelism
 ) -> TrainState:
     """Begins a round of `stage`, with the data on the devices. It is a pure function."""
     whole = state.replace(params=parallelism.gather_params(state.params))
@@ -68,7 +69,9 @@ def make_begin_round(
     return from_disk
 
 
-def jit_begin_round(stage: Stage, state: TrainState, data: TrainingData, parallelism: Parallelism) -> Any:
+def jit_begin_round(
+    stage: Stage, state: TrainState, data: TrainingData, parallelism: Parallelism
+) -> jax.stages.Wrapped:
     """The jitted part of `make_begin_round`. For streamed data it takes outputs whose rows are padded."""
     num_targets = data.target.shape[0]
 
@@ -80,7 +83,7 @@ def jit_begin_round(stage: Stage, state: TrainState, data: TrainingData, paralle
         target = jax.tree.map(lambda rows: rows[:num_targets], padded.target)
         return _update_method(state, stage, padded._replace(source=source, target=target))
 
-    function: Any = begin_round_from_outputs if data.streamed else begin_round_on_devices
+    function: Callable[..., TrainState] = begin_round_from_outputs if data.streamed else begin_round_on_devices
     is_light = state.settings.model.freeze_backbone and parallelism.is_one_cpu
     options = _quick_to_compile(num_targets + data.source_labels.shape[0]) if is_light else None
     shardings = parallelism.state_shardings(state)
@@ -98,13 +101,13 @@ def summarise_round(state: TrainState, this_round: Round) -> tuple[RoundSummary,
     return summary, figures | ({"round": this_round.number + 1} if stage.begin_round else {})
 
 
-def predict_with(state: TrainState) -> Callable[[dict[str, Any], jax.Array], Any]:
+def predict_with(state: TrainState) -> Callable[[Variables, jax.Array], Outputs]:
     """Returns `state.predict` as a function of the variables and the inputs. It keeps none of the state's arrays."""
     empty = jax.tree.map(lambda array: None, state)
     return lambda variables, inputs: empty.with_variables(variables).predict(inputs)
 
 
-def in_chunks(function: Callable[[jax.Array], Any], inputs: Any, parallelism: Parallelism) -> Any:
+def in_chunks(function: Callable[[jax.Array], Tree], inputs: jax.Array, parallelism: Parallelism) -> Tree:
     """Applies `function` to all of `inputs`, a few rows at a time. Each device computes and keeps its own rows."""
     devices, size = len(parallelism.devices) or 1, len(inputs)
     num_chunks = -(-size // (devices * ROWS_PER_DEVICE))
@@ -123,7 +126,8 @@ def in_chunks(function: Callable[[jax.Array], Any], inputs: Any, parallelism: Pa
 
 
 def _update_method(state: TrainState, stage: Stage, outputs: DomainOutputs) -> TrainState:
-    update: Any = stage.begin_round
+    update = stage.begin_round
+    assert update
     _, mutated = state.apply_fn(
         state.variables,
         outputs._replace(backbone=backbone_variables(state.variables)),

@@ -2,19 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
 from uda_jax.data.rows import Rows
+from uda_jax.models.layers import Variables
 
 ROWS_PER_DEVICE = 32
 _ROWS_PER_CORE = 2
+
+Tree = TypeVar("Tree")  # A pytree of arrays.
 
 
 def to_devices(rows: np.ndarray | Rows, sharding: NamedSharding) -> jax.Array:
@@ -25,20 +29,20 @@ def to_devices(rows: np.ndarray | Rows, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(rows.shape, sharding, lambda index: rows[index[0] if index else ...])
 
 
-def for_inference(variables: Any, precision: str) -> Any:
+def for_inference(variables: Variables, precision: str) -> Variables:
     """Puts a transformer's variables on the device, and rounds the kernels to `precision` once for all calls."""
 
-    def rounded(path: Any, array: np.ndarray) -> np.ndarray:
+    def rounded(path: KeyPath, array: np.ndarray) -> np.ndarray:
         return array.astype(jnp.dtype(precision), copy=False) if path[-1].key == "kernel" else array
 
     return jax.device_put(jax.tree.map_with_path(rounded, variables))
 
 
 def map_on_cores(
-    function: Callable[[Any, np.ndarray], Any],
-    variables: Any,
-    inputs: Any,
-    on_rows_done: Callable[[int], Any] = lambda count: None,
+    function: Callable[[Variables, np.ndarray], object],
+    variables: Variables,
+    inputs: np.ndarray | Rows,
+    on_rows_done: Callable[[int], object] = lambda count: None,
 ) -> Any:
     """Applies a jitted `function(variables, rows)` to a few rows at a time, with one call on each core of the CPU.
 
@@ -46,7 +50,7 @@ def map_on_cores(
     smaller operations XLA runs on a single core.
     """
 
-    def outputs_from(start: int) -> Any:
+    def outputs_from(start: int) -> object:
         indices = np.minimum(np.arange(start, start + _ROWS_PER_CORE), len(inputs) - 1)
         return jax.tree.map(np.array, function(variables, inputs[indices]))
 
@@ -54,7 +58,10 @@ def map_on_cores(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     chunks = []
     # Closing the results cancels the calls that have not begun, so an interrupted run stops at once.
-    with ThreadPoolExecutor(cores) as pool, contextlib.closing(cast(Any, pool.map(outputs_from, starts))) as results:
+    with (
+        ThreadPoolExecutor(cores) as pool,
+        contextlib.closing(cast(Generator, pool.map(outputs_from, starts))) as results,
+    ):
         for start, chunk in zip(starts, results, strict=True):
             chunks.append(chunk)
             on_rows_done(min(_ROWS_PER_CORE, len(inputs) - start))
@@ -69,22 +76,29 @@ class RowMapper:
     """
 
     def __init__(
-        self, function: Callable[[Any, jax.Array], Any], by_rows: NamedSharding, rows_per_device: int = ROWS_PER_DEVICE
+        self,
+        function: Callable[[Variables, jax.Array], object],
+        by_rows: NamedSharding,
+        rows_per_device: int = ROWS_PER_DEVICE,
     ) -> None:
         self._by_rows = by_rows
         self._chunk = rows_per_device * by_rows.num_devices
         whole = NamedSharding(by_rows.mesh, PartitionSpec())  # Replicated, so every process can read the outputs.
 
-        def on_rows(variables: Any, rows: jax.Array) -> Any:
+        def on_rows(variables: Variables, rows: jax.Array) -> object:
             return jax.lax.with_sharding_constraint(function(variables, rows), by_rows)
 
         self.on_rows = jax.jit(on_rows, out_shardings=whole)
 
-    def __call__(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
+    def __call__(
+        self, variables: Variables, inputs: Rows, on_rows_done: Callable[[int], object] = lambda count: None
+    ) -> Any:
         """Reads `inputs` from the disk, and returns the outputs as a pytree of NumPy arrays with one row per input."""
         return jax.tree.map(lambda rows: rows[: len(inputs)], self.padded(variables, inputs, on_rows_done))
 
-    def padded(self, variables: Any, inputs: Any, on_rows_done: Callable[[int], Any] = lambda count: None) -> Any:
+    def padded(
+        self, variables: Variables, inputs: Rows, on_rows_done: Callable[[int], object] = lambda count: None
+    ) -> Any:
         """Like calling the mapper, but repeats the last row until the length is a multiple of the chunk size."""
         starts = range(0, len(inputs), self._chunk)
         chunk = self._start(variables, inputs, 0)
@@ -98,6 +112,6 @@ class RowMapper:
             chunk = following
         return outputs
 
-    def _start(self, variables: Any, inputs: Any, start: int) -> Any:
+    def _start(self, variables: Variables, inputs: Rows, start: int) -> object:
         indices = np.minimum(np.arange(start, start + self._chunk, dtype=np.int32), len(inputs) - 1)
         return self.on_rows(variables, to_devices(inputs.selection(indices), self._by_rows))

@@ -17,9 +17,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
+from uda_jax.data.rows import Rows
 from uda_jax.errors import InputError
-from uda_jax.training.row_mapping import to_devices
+from uda_jax.training.row_mapping import Tree, to_devices
 
 _AXIS = "batch"
 _SMALLEST_SHARDED = 1024  # Sharding an array with fewer entries would cost more time than it saves memory.
@@ -27,7 +29,7 @@ _SMALLEST_SHARDED = 1024  # Sharding an array with fewer entries would cost more
 
 @dataclasses.dataclass(frozen=True)
 class Parallelism:
-    devices: tuple[Any, ...]  # If there are none, the arrays stay wherever the caller has put them.
+    devices: tuple[jax.Device, ...]  # If there are none, the arrays stay wherever the caller has put them.
     mode: str = "jit"
     abstract: bool = False  # Whether to place only shapes. The devices then need not exist, as when only compiling.
 
@@ -58,20 +60,20 @@ class Parallelism:
 
     # The next functions put arrays on the devices.
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: object) -> Any:
         return jax.tree.map(lambda array: self._put(array, self.replicated), tree)
 
-    def shard_rows(self, tree: Any) -> Any:
+    def shard_rows(self, tree: object) -> Any:
         """Gives each device its part of the first axis."""
         return jax.tree.map(lambda array: self._put(array, self.by_rows), tree)
 
-    def shard_state(self, state: Any) -> Any:
+    def shard_state(self, state: Tree) -> Tree:
         return jax.tree.map(self._put, state, self.state_shardings(state))
 
-    def state_shardings(self, state: Any) -> Any:
+    def state_shardings(self, state: Tree) -> Tree:
         """The sharding of each array of a `TrainState`, or of its variables."""
 
-        def sharding(path: Any, array: Any) -> NamedSharding:
+        def sharding(path: KeyPath, array: jax.Array) -> NamedSharding:
             is_trained = jax.tree_util.keystr(path[:1], simple=True) in ("params", "opt_state")
             axes = [axis for axis, length in enumerate(array.shape) if length % len(self.devices) == 0]
             if self.mode != "fsdp" or not is_trained or not axes or math.prod(array.shape) < _SMALLEST_SHARDED:
@@ -81,7 +83,7 @@ class Parallelism:
 
         return jax.tree.map_with_path(sharding, state)
 
-    def unshard(self, variables: Any) -> Any:
+    def unshard(self, variables: Tree) -> Tree:
         """Gives every device all of the variables, so that any host can read them."""
         if self.mode != "fsdp":
             return variables
@@ -93,7 +95,7 @@ class Parallelism:
 
     # The next functions are used inside a step.
 
-    def gather_rows(self, tree: Any) -> Any:
+    def gather_rows(self, tree: Tree) -> Tree:
         """Collects the rows of all devices on every device."""
         if self.mode == "pmap":
             return jax.lax.all_gather(tree, _AXIS, tiled=True)
@@ -102,22 +104,24 @@ class Parallelism:
         # The first constraint is for the backward pass. It splits the gradient again before that enters the backbone.
         return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(tree, self.by_rows), self.replicated)
 
-    def gather_params(self, params: Any) -> Any:
+    def gather_params(self, params: Tree) -> Tree:
         """Gives every device the full parameters. Otherwise the compiler might send activations, which is slower."""
         return jax.lax.with_sharding_constraint(params, self.replicated) if self.mode == "fsdp" else params
 
-    def mean_gradients(self, gradients: Any) -> Any:
+    def mean_gradients(self, gradients: Tree) -> Tree:
         """Under `pmap` each device differentiates its own copy of the whole loss, so a sum would be too large."""
         return jax.lax.pmean(gradients, _AXIS) if self.mode == "pmap" else gradients
 
-    def parallelise(self, function: Callable[[Any, Any, Any], Any], state: Any) -> Any:
+    def parallelise(self, function: Callable[..., object], state: object) -> Any:
         """Applies `jit` or `pmap` to `function(state, sharded, replicated) -> (state, metrics)`. State is donated."""
         if self.mode == "pmap":
             options: Any = {"in_axes": (None, 0, None), "out_axes": None, "devices": self.devices}
             return jax.pmap(function, _AXIS, donate_argnums=0, **options)
         return jax.jit(function, donate_argnums=0, out_shardings=(self.state_shardings(state), self.replicated))
 
-    def _put(self, array: Any, sharding: NamedSharding) -> Any:
+    def _put(
+        self, array: np.ndarray | Rows | jax.ShapeDtypeStruct, sharding: NamedSharding
+    ) -> jax.Array | jax.ShapeDtypeStruct:
         if self.abstract or isinstance(array, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
         if isinstance(array, np.ndarray | np.generic):
@@ -126,7 +130,7 @@ class Parallelism:
         return to_devices(array, sharding)
 
 
-def make_parallelism(mode: str, batch_size: int, absent_devices: Sequence[Any] | None = None) -> Parallelism:
+def make_parallelism(mode: str, batch_size: int, absent_devices: Sequence[jax.Device] | None = None) -> Parallelism:
     """Uses all devices of all hosts. With `absent_devices`, programs can be compiled for those but not run."""
     devices = absent_devices or _all_devices()
     count = len(devices)
@@ -145,5 +149,5 @@ def local_parallelism() -> Parallelism:
     return Parallelism(tuple(device for device in _all_devices() if device.process_index == jax.process_index()))
 
 
-def _all_devices() -> list[Any]:
+def _all_devices() -> list[jax.Device]:
     return jax.devices()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import flax.struct
@@ -16,6 +16,7 @@ from flax.training import train_state
 from flax.typing import VariableDict
 
 from uda_jax.data.augment import evaluation_view
+from uda_jax.data.rows import Rows
 from uda_jax.data.task import Task
 from uda_jax.errors import first_few
 from uda_jax.methods.base import STATE, Batch, ClassTexts, Outputs, Phase, Sizes, Stage
@@ -26,6 +27,7 @@ from uda_jax.models.backbones import build_backbone, jit_for_one_call, trainable
 from uda_jax.models.layers import Variables
 from uda_jax.settings.sections import Settings
 from uda_jax.training.optimisers import make_optimiser, path_of
+from uda_jax.training.row_mapping import Tree
 from uda_jax.training.sharding import Parallelism
 from uda_jax.training.step import augment, loss_terms, parts_used
 
@@ -37,18 +39,18 @@ _log = logging.getLogger(__name__)
 class TrainState(train_state.TrainState):
     """Flax's train state, with the other things that a method carries from step to step."""
 
-    batch_stats: dict[str, Any]
-    method_state: dict[str, Any]  # By the method's name: prototypes, pseudo-labels, a teacher and the like.
+    batch_stats: Variables
+    method_state: Variables  # By the method's name: prototypes, pseudo-labels, a teacher and the like.
     key: jax.Array  # It never changes. Each step folds its number into it.
     settings: Settings = flax.struct.field(pytree_node=False)
     stages: tuple[Stage, ...] = flax.struct.field(pytree_node=False)
 
     @property
-    def variables(self) -> dict[str, Any]:
+    def variables(self) -> Variables:
         """The Flax collections, as `apply_fn` takes them."""
         return {"params": self.params, "batch_stats": self.batch_stats, STATE: self.method_state}
 
-    def with_variables(self, variables: Mapping[str, Any]) -> "TrainState":
+    def with_variables(self, variables: VariableDict) -> "TrainState":
         """Replaces the collections that `variables` has."""
         merged = {**self.variables, **variables}
         return self.replace(params=merged["params"], batch_stats=merged["batch_stats"], method_state=merged[STATE])
@@ -58,12 +60,12 @@ class TrainState(train_state.TrainState):
         inputs = evaluation_view(inputs, self.settings.data) if inputs.dtype == jnp.uint8 else inputs
         return self.apply_fn(self.variables, inputs)._replace(maps=None)
 
-    def apply_phase(self, phase: Phase, grads: Any) -> "TrainState":
+    def apply_phase(self, phase: Phase, grads: optax.Updates) -> "TrainState":
         """Updates the parameters with the optimisers of `phase`. It does not count a step."""
         updates, opt_state = self.tx.update(grads, self.opt_state, self.params, step=self.step, phase=phase)
         return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state)
 
-    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> "TrainState":
+    def apply_gradients(self, *, grads: optax.Updates, **kwargs: object) -> "TrainState":
         """As in Flax. If the method has several phases, this uses the optimisers of the first."""
         return self.apply_phase(self.stages[0].phases[0], grads).replace(step=self.step + 1, **kwargs)
 
@@ -105,8 +107,8 @@ def _with_layers_of(start: VariableDict, variables: Variables) -> Variables:
 
 
 def state_initialiser(
-    settings: Settings, inputs: Any, sizes: Sizes, parallelism: Parallelism
-) -> Callable[[jax.Array, dict[str, Any]], TrainState]:
+    settings: Settings, inputs: Rows | np.ndarray | jax.ShapeDtypeStruct, sizes: Sizes, parallelism: Parallelism
+) -> Callable[[jax.Array, Variables], TrainState]:
     """Returns a jitted function from a key and the backbone's starting variables to the state at step 0.
 
     Of `inputs`, only the shape of a row and the dtype matter. An empty dictionary gives the backbone random weights.
@@ -121,13 +123,13 @@ def state_initialiser(
         on_one_cpu=parallelism.is_one_cpu,
     )
 
-    def build_network(axis_name: str | None, *gather: Any) -> Network:
+    def build_network(axis_name: str | None, *gather: Callable) -> Network:
         backbone = None if settings.model.freeze_backbone else build(axis_name=axis_name)
         return Network(backbone, settings.methods, sizes, *gather)
 
     apply_fn = build_network(parallelism.axis_name, parallelism.gather_rows).apply
 
-    def initialise(key: jax.Array, backbone: dict[str, Any]) -> TrainState:
+    def initialise(key: jax.Array, backbone: Variables) -> TrainState:
         init_key, train_key = jax.random.split(key)
         rows = jnp.zeros((settings.recipe.batch_size, *inputs.shape[1:]), inputs.dtype)
         integers = jnp.zeros(len(rows), jnp.int32)
@@ -139,7 +141,7 @@ def state_initialiser(
 
         # Initialising happens on one device, so this network has no collectives. It has the same variables.
         created = build_network(None).init({"params": init_key, "dropout": init_key}, method=visit_every_layer)
-        variables: Any = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
+        variables: Variables = {name: dict(created.get(name, {})) for name in ("params", "batch_stats", STATE)}
         for name, collection in ({} if settings.model.freeze_backbone else backbone).items():
             # Whatever the starting variables lack, such as low-rank layers, keeps its random values.
             drawn, given = map(traverse_util.flatten_dict, (variables[name].get("backbone", {}), collection))
@@ -161,7 +163,11 @@ def state_initialiser(
 
 
 def sizes_of(
-    settings: Settings, num_classes: int, num_targets: int, class_prior: Any = (), class_texts: np.ndarray | None = None
+    settings: Settings,
+    num_classes: int,
+    num_targets: int,
+    class_prior: Iterable[float] = (),
+    class_texts: np.ndarray | None = None,
 ) -> Sizes:
     widths = settings.model.bottleneck, settings.model.discriminator
     texts = None if class_texts is None else ClassTexts(class_texts)
@@ -197,16 +203,16 @@ def needs_source(settings: Settings) -> bool:
     return any("source" in parts_used(settings.methods, phase).values() for phase in phases)
 
 
-def arrays_by_path(tree: Any) -> dict[str, Any]:
+def arrays_by_path(tree: object) -> dict[str, Any]:
     """The leaves of any pytree, under names such as "params/backbone/conv1/kernel"."""
     return {path_of(keys): array for keys, array in jax.tree.leaves_with_path(tree)}
 
 
-def with_arrays(tree: Any, arrays: Mapping[str, Any]) -> Any:
+def with_arrays(tree: Tree, arrays: Mapping[str, object]) -> Tree:
     """The inverse of `arrays_by_path`: a pytree with the structure of `tree`, and the leaves in `arrays`."""
     return jax.tree.map_with_path(lambda keys, _: arrays[path_of(keys)], tree)
 
 
-def as_numpy(tree: Any) -> Any:
+def as_numpy(tree: Tree) -> Tree:
     """Copies of the arrays. On a CPU, an array that is only fetched would share the device's buffer."""
     return jax.tree.map(np.array, jax.device_get(tree))

@@ -1,22 +1,28 @@
 """One training step, as a pure function. It is the same for every method and for any number of devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
+from jax.typing import ArrayLike
 
 from uda_jax.data.augment import changed_in_unit_range, training_view
-from uda_jax.methods.base import STATE, Batch, Phase, Stage, Term, View
+from uda_jax.methods.base import STATE, Batch, Phase, Regulariser, Stage, Term, View
 from uda_jax.methods.network import Network, classifier_of, forward_pass
 from uda_jax.methods.registry import METHODS
+from uda_jax.models.layers import Variables
 from uda_jax.settings.sections import Settings
+from uda_jax.training.data_loader import ReplicatedPart, ShardedPart
 from uda_jax.training.metrics import Metrics
 from uda_jax.training.optimisers import progress_at
 from uda_jax.training.sharding import Parallelism
 
-State = Any  # `TrainState` cannot be imported here, because `state.py` imports this file.
+if TYPE_CHECKING:  # `state.py` imports this file.
+    from uda_jax.training.state import TrainState
+
+State: TypeAlias = "TrainState"
 Step = Callable[[State, Batch], tuple[State, dict[str, jax.Array]]]
 
 
@@ -43,7 +49,7 @@ def _train_phase(
     params = traverse_util.flatten_dict(state.params, sep="/")
     progress = progress_at(state.step, state.settings.recipe)
 
-    def loss_fn(trained: dict[str, jax.Array]) -> tuple[Any, Any]:
+    def loss_fn(trained: dict[str, jax.Array]) -> tuple[ArrayLike, tuple[dict[str, jax.Array], Variables]]:
         whole = parallelism.gather_params(traverse_util.unflatten_dict(params | trained, sep="/"))
         terms, mutated = state.apply_fn(
             state.variables | {"params": whole},
@@ -72,12 +78,12 @@ def loss_terms(network: Network, phase: Phase, batch: Batch, progress: jax.Array
     return {f"{method}/{name}": term for method, its_terms in terms.items() for name, term in its_terms.items()}
 
 
-def parts_used(methods: Sequence[tuple[str, Any]], phase: Phase) -> dict[str, str]:
+def parts_used(methods: Sequence[tuple[str, object]], phase: Phase) -> dict[str, str]:
     """The parts of a batch that go through the network in `phase`, each with its domain."""
     regularisers = methods[1:] if phase.regularised else ()
-    classes: list[Any] = [METHODS[name] for name, _ in regularisers]
+    classes = [METHODS[name] for name, _ in regularisers]
     uses = {
-        "source": phase.uses_source or any(regulariser.uses_source for regulariser in classes),
+        "source": phase.uses_source or any(issubclass(kind, Regulariser) and kind.uses_source for kind in classes),
         "target": phase.uses_target or bool(regularisers),
     }
     views = {name: view for name, view in _views_of(methods[:1]).items() if uses[view.domain]} | _views_of(regularisers)
@@ -91,8 +97,8 @@ def augment(batch: Batch, key: jax.Array, settings: Settings) -> Batch:
         # An image's key follows from its position in the whole batch, whichever device holds it.
         return jax.vmap(function)(jax.vmap(jax.random.fold_in, (None, 0))(key, batch.positions), rows)
 
-    def usual_view(key: jax.Array, rows: Any) -> Any:
-        if rows is None or rows.dtype != jnp.uint8:  # Features, and images that a user has prepared, stay as they are.
+    def usual_view(key: jax.Array, rows: jax.Array) -> jax.Array:
+        if rows.dtype != jnp.uint8:  # Features, and images that a user has prepared, stay as they are.
             return rows
         return on_each(lambda key, pixels: training_view(pixels, key, settings.data), key, rows)
 
@@ -104,7 +110,7 @@ def augment(batch: Batch, key: jax.Array, settings: Settings) -> Batch:
     source_key, target_key = jax.random.split(key)
     views = enumerate(_views_of(settings.methods).items())
     return batch._replace(
-        source=usual_view(source_key, batch.source),
+        source=None if batch.source is None else usual_view(source_key, batch.source),
         target=usual_view(target_key, batch.target),
         views={name: named_view(jax.random.fold_in(key, 2**16 + number), view) for number, (name, view) in views},
     )
@@ -118,8 +124,8 @@ def make_steps(stage: Stage, state: State, max_steps: int, parallelism: Parallel
     """
     step = jax.jit(make_step(stage, parallelism))  # Under `jit` it is traced once, though it is called twice below.
 
-    def run(state: State, sharded: Any, replicated: Any) -> tuple[State, Metrics]:
-        def advance(number: Any, carry: tuple[State, Metrics | None]) -> tuple[State, Metrics]:
+    def run(state: State, sharded: ShardedPart, replicated: ReplicatedPart) -> tuple[State, Metrics]:
+        def advance(number: ArrayLike, carry: tuple[State, Metrics | None]) -> tuple[State, Metrics]:
             state, values = step(carry[0], replicated.batch(number, sharded))
             return state, Metrics.of_step(values, state.step).merged_into(carry[1])
 
@@ -131,7 +137,7 @@ def make_steps(stage: Stage, state: State, max_steps: int, parallelism: Parallel
     return parallelism.parallelise(run, state)
 
 
-def _views_of(methods: Sequence[tuple[str, Any]]) -> dict[str, View]:
+def _views_of(methods: Sequence[tuple[str, object]]) -> dict[str, View]:
     return {
         f"{method}/{name}": view
         for method, settings in methods
