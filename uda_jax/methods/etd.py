@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from uda_jax import losses
 from uda_jax.fields import bounded
 from uda_jax.losses.kernels import squared_distances
-from uda_jax.methods.base import Classifier, Phase, Record, Stage, Term
+from uda_jax.methods.base import Classifier, Outputs, Phase, Record, Stage, Term
 from uda_jax.methods.recipe import Recipe
-from uda_jax.models.layers import linear
+from uda_jax.models.layers import Encoding, linear
 
 _LARGEST_EXPONENT = 2.0  # Beyond it the exponential goes on as a straight line, so that it cannot overflow.
 
@@ -37,6 +37,7 @@ class Etd(Classifier):
     """Two potentials learn the dual form of the transport distance between the domains, and the network lowers it."""
 
     Settings = EtdSettings
+    recipe = Recipe(weight_decay=0.01)
 
     @classmethod
     def stages(cls, settings: EtdSettings, recipe: Recipe) -> tuple[Stage, ...]:
@@ -55,6 +56,19 @@ class Etd(Classifier):
         super().setup()
         self.potentials = [_Potential() for _ in range(2)]
         self.attention = [linear(self.sizes.num_classes) for _ in range(2)]
+
+    def predict(self, encoding: Encoding, *, train: bool) -> Outputs:
+        """Batch norm takes each domain's own statistics, because the authors run the domains in separate passes.
+
+        With shared statistics, the entropy term can move the whole target onto a few classes.
+        """
+        if not train:
+            return super().predict(encoding, train=train)
+        is_target = jnp.asarray(encoding.is_target)
+        as_source = self.bottleneck(encoding.pooled, train=train, counted=~is_target)
+        as_target = self.bottleneck(encoding.pooled, train=train, counted=is_target)
+        features = jnp.where(is_target[:, None], as_target, as_source)
+        return Outputs(features, self.head(features), encoding.maps)
 
     def potentials_loss(self, record: Record) -> dict[str, Term]:
         return {"potentials": Term(self._distance(record), -1.0)}
