@@ -50,6 +50,7 @@ PUBLISHED: dict[str, tuple[float | None, float | None, float | None]] = {
     "bsp": (None, None, None),
     "dann+bsp": (None, None, None),
     "bnm": (None, None, None),
+    "fixmatch": (None, None, None),
 }
 NEED_MAPS = ("dcan", "dcan+scda", "tada")
 _OFFICE = "--config=scda_office31 --config.train.batch_size=32 --config.data.root={data}/office31"

@@ -121,6 +121,18 @@ def test_the_quickstart_adapts_without_the_network(tmp_path):
     assert list(tmp_path.glob("runs/*/report.html"))
 
 
+@pytest.mark.full
+def test_fixmatch_adapts_to_tinted_digits_through_its_own_term(tmp_path):
+    def accuracy(weight):
+        flags = ["--config.method=fixmatch", f"--config.fixmatch.weight={weight}", "--config.train.baseline=False"]
+        run = run_command(
+            "--config=quickstart", f"--workdir={weight}", "--config.train.report=False", *flags, cwd=tmp_path
+        )
+        return float(re.search(r"Target accuracy.* ([\d.]+)%", run.stdout)[1])
+
+    assert accuracy(1) > accuracy(0) + 5
+
+
 @needs_office31
 @pytest.mark.full
 def test_scda_beats_source_only_on_real_photos(tmp_path):

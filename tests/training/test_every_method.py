@@ -42,8 +42,8 @@ def choices(*, quick):
 
 
 @choices(quick=[("scda", False)])
-def test_it_learns(make_config, tmp_path, method, frozen):
-    # In bfloat16, as on an accelerator. The next test trains in float32.
+def test_it_learns_the_classes_in_bfloat16(make_config, tmp_path, method, frozen):
+    # These domains do not differ. test_adaptation.py shows that each method adapts.
     recipe = {"train__steps": 60, "train__learning_rate": 0.02, "train__precision": "bfloat16", "train__log_every": 0}
     result = train_and_evaluate(make_config(method=method, model__freeze_backbone=frozen, **recipe), tmp_path / "run")
     assert result["accuracy"]["last"] > 0.9
