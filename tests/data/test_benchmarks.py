@@ -53,7 +53,6 @@ def test_office31_through_tfds_equals_its_folders_read_directly(stand_in, tmp_pa
         assert CLASSES[example["label"]] == example["path"].decode().split("/")[1]
         assert example["image"].shape == (20, 24, 3)
 
-    shutil.rmtree(tmp_path / "cache")
     direct = load_domains(stand_in / "amazon", stand_in / "Webcam")
     for role, domain in through_tfds.by_role.items():
         assert_same_images_and_labels(domain, direct.by_role[role])
@@ -70,7 +69,6 @@ def test_any_copy_of_office_home_gives_the_same_domains(tmp_path, copy, caplog):
     for seed, name in enumerate(["Clipart", real_world, "Art"]):
         write_class_folders(top / name, per_class=2, seed=seed, suffix=".jpg")
     expected, root = load_domains(top / "Clipart", top / real_world), data
-    shutil.rmtree(tmp_path / "cache")
     if copy in ("official archive", "its folder", "renamed archive"):
         archive = shutil.make_archive(data / ("x" if "renamed" in copy else top.name), "zip", top.parent, top.name)
         root = data if copy == "its folder" else archive

@@ -30,6 +30,7 @@ def load(tmp_path, monkeypatch):
         write_class_folders(tmp_path / name, per_class=4, seed=seed)
     monkeypatch.setattr(cache.shutil, "disk_usage", disk_usage)
     monkeypatch.setattr(cache, "_SPARE_BYTES", 1000)
+    monkeypatch.setattr(cache, "_COPIES_AT_ONCE", 1)  # `disk_usage` above cannot read a folder while it is renamed.
     return load
 
 

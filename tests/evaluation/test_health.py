@@ -47,7 +47,9 @@ def test_a_fall_in_source_accuracy_is_named_and_a_rise_is_not():
 def test_without_source_data_there_is_no_source_accuracy_and_a_collapse_is_still_named():
     def without_source(predicted):
         logits = 20 * np.eye(30)[predicted]
-        return vital_signs(Sample(RowOutputs(None, logits[:0]), predicted[:0], RowOutputs(None, logits), None, None, 0))
+        return vital_signs(
+            Sample(RowOutputs(None, logits[:0]), predicted[:0], RowOutputs(None, logits), *[None] * 3, 0)
+        )
 
     even, collapsed = without_source(np.arange(300) % 30), without_source(np.arange(300) % 2)
     assert set(even) == set(EVEN) - {"source_accuracy"}

@@ -11,10 +11,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax.typing import VariableDict
 
 from uda_jax import InputError
 from uda_jax.methods import Record, Regulariser, Term, View
-from uda_jax.models.layers import Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class FixMatch(Regulariser):
             "confident_share": Term(jnp.mean(confident), weight=0.0),  # This is only logged.
         }
 
-    def _updated_teacher(self, record: Record) -> Variables:
+    def _updated_teacher(self, record: Record) -> dict[str, VariableDict]:
         student = record.variables()
         teacher = self.variable("state", "teacher", lambda: student)
         updates = self.variable("state", "updates", lambda: jnp.zeros((), jnp.int32))
