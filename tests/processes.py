@@ -67,7 +67,8 @@ class Launcher:
         home.mkdir(exist_ok=True)
         overrides = [] if config is None else ["--config=custom", *as_flags(config)]
         program = f"import sys; from uda_jax.main import main\n{before}\nsys.exit(main())"
-        command = [sys.executable, "-c", program, f"--workdir={workdir}", *overrides, *flags]
+        name = [word for word in flags[:1] if not word.startswith("-")]
+        command = [sys.executable, "-c", program, *name, f"--workdir={workdir}", *overrides, *flags[len(name) :]]
         defaults = {
             "HOME": str(home),
             "UDA_JAX_LOCAL_CACHE": str(home / "local_cache") if "UDA_JAX_LOCAL_CACHE" in os.environ else "",

@@ -67,7 +67,7 @@ def test_a_run_with_everything_in_a_bucket_resumes_on_an_empty_disk(
     copy = download(f"{bucket}/run", tmp_path / "copy")
     assert result == json.loads((copy / "result.json").read_text())
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["8", "9"]
-    assert not list(copy.glob(".*"))
+    assert [path.name for path in copy.glob(".*")] == [".uda-jax-checksums.json"]
     assert read_predictions(copy)[0]["path"].startswith(f"{bucket}/data/target/blue/")
     predictions = (copy / "predictions.csv").read_text()
     (copy / "predictions.csv").write_text(predictions.replace(f"{bucket}/data", str(tmp_path)))
