@@ -135,9 +135,10 @@ def test_hosts_that_do_not_share_a_run_are_all_refused(make_config, launch, tmp_
 def test_a_host_waits_for_a_slow_primary_host_for_longer_than_any_timeout(make_config, launch, tmp_path):
     slow_data = """
 import time
-from uda_jax.training import cluster, train
-cluster.HEARTBEAT_SECONDS, describe = 10, train.describe_run
-train.describe_run = lambda *given: time.sleep(40) or describe(*given)  # Gloo waits 30 seconds for a peer to connect.
+from uda_jax import run
+from uda_jax.runtime import cluster
+cluster.HEARTBEAT_SECONDS, describe = 10, run.describe_run
+run.describe_run = lambda *given: time.sleep(40) or describe(*given)  # Gloo waits 30 seconds for a peer to connect.
 """
     succeed(launch.two_hosts(make_config(), tmp_path / "run", devices=1, before=slow_data))
 
