@@ -41,8 +41,9 @@ def test_a_run_goes_on_as_it_would_have(expected, release, name, tmp_path, monke
     assert main([*flags_of(name), f"--workdir={name}", "--config.train.extra_steps=2"]) == 0
     assert main([f"--workdir={name}", "--config.train.extra_steps=4"]) == 0
     losses = [line["loss"] for line in read_metrics(tmp_path / name)]
-    # These two methods have been corrected since, and a run goes on with today's form.
-    same = 6 if (release, name) in [("version1", "pfan"), ("version2", "etd")] else 10
+    # The first two methods have been corrected since, and a run goes on with today's form. In the third run, rounding
+    # decides the ninth step, which the release itself takes differently on another CPU.
+    same = {("version1", "pfan"): 6, ("version2", "etd"): 6, ("version2", "pfan"): 8}.get((release, name), 10)
     assert (len(losses), losses[:same]) == (10, pytest.approx(expected["losses"][:same], abs=1e-3))
     assert checkpoint_steps(tmp_path / name) == [9, 10]
 

@@ -164,7 +164,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
                 self.result_ |= compared_with_baseline(
                     self.result_, run.products.analysis, before.result, before.analysis
                 )
-        self._model: Model | None = None
+        self._loaded: list[Model] = []  # It is filled on first use, since predicting may not set an attribute.
         self._n_features_out = run.products.analysis.target_features.shape[1]
         self._order = np.argsort(predicted_classes)  # The model has the column for unknown images last.
         self.classes_ = predicted_classes[self._order]
@@ -225,14 +225,14 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
     def __getstate__(self) -> dict[str, object]:
         """A compiled model cannot be pickled, so it is made again from its weights."""
         state = super().__getstate__()
-        return state | {"_model": None} if "_model" in state else state
+        return state | {"_loaded": []} if "_loaded" in state else state
 
     def _predictions(self, X: _Inputs) -> Predictions:
         check_is_fitted(self, "result_")
         inputs = self._checked(X, "X")
-        if self._model is None:
-            self._model = Model(self._runs[""].products.model)
-        return self._model.predict(inputs)
+        if not self._loaded:
+            self._loaded.append(Model(self._runs[""].products.model))
+        return self._loaded[0].predict(inputs)
 
     def _checked(self, inputs: Any, name: str, *, reset: bool = False) -> Any:
         if are_images(inputs) != self._takes_images:
