@@ -70,7 +70,7 @@ def test_a_run_that_is_killed_again_and_again_ends_in_the_bits_of_an_unbroken_on
     for process in [launch.one(config, workdir), launch.one(config, tmp_path / "unbroken")]:
         process.ends_with(0)
     assert_same_run(workdir, tmp_path / "unbroken")
-    assert not list(workdir.rglob(".*"))
+    assert [path.name for path in workdir.rglob(".*")] == [".uda-jax-checksums.json"]
 
 
 @pytest.mark.full
