@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from uda_jax.cli.compile import AbstractRun, absent_devices, abstract_run, programs
-from uda_jax.models.backbones import BACKBONES, variable_shapes
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import variable_shapes
 from uda_jax.settings.config_files import load_config
 from uda_jax.settings.defaults import settings_of
 from uda_jax.training.precision import computing

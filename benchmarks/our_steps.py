@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from stopwatch import Stretch, serve
 
 from uda_jax import losses
@@ -37,10 +38,10 @@ def one_device() -> Parallelism:
     return Parallelism(tuple(jax.devices()[:1]))
 
 
-def pixels_on_disk(count: int) -> Rows:
+def pixels_on_disk(count: int, side: int = 256) -> Rows:
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
-    np.save(Path(folder.name, ROWS_FILE), _random.integers(0, 256, (count, 256, 256, 3), np.uint8))
+    np.save(Path(folder.name, ROWS_FILE), _random.integers(0, 256, (count, side, side, 3), np.uint8))
     return stored_rows(Path(folder.name))
 
 
@@ -64,11 +65,25 @@ def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
     return Stretch(bare_backbone_steps(settings, one_device(), steps), 2 * batch * steps)
 
 
+def bare_bottleneck(steps: int) -> Stretch:
+    """The limit for a step on cached features: a scan of only the bottleneck's two products and its update."""
+    rows, optimiser = jnp.asarray(_random.random((64, 2048), np.float32)), optax.sgd(1e-6, 0.9, nesterov=True)
+    kernel = jnp.asarray(_random.standard_normal((2048, 256), np.float32))
+
+    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
+        kernel, state = carry
+        changes, state = optimiser.update(rows.T @ (rows @ kernel) + 1e-3 * kernel, state)
+        return (kernel + changes, state), None
+
+    scan = jax.jit(lambda kernel: jax.lax.scan(step, (kernel, optimiser.init(kernel)), length=steps)[0])
+    return repeated(functools.partial(scan, kernel), 1, 64 * steps)
+
+
 def extraction(images: int, **changes: str) -> Stretch:
     """Extracts features as a run does, from the cache's files."""
     settings = settings_with(changes)
     extract = feature_extractor(initial_variables(settings.model, 224, 0), settings.model, settings)
-    return Stretch(functools.partial(extract, pixels_on_disk(images)), images)
+    return Stretch(functools.partial(extract, pixels_on_disk(images, settings.data.stored_side)), images)
 
 
 def pdd(batch: int, steps: int) -> Stretch:
@@ -102,5 +117,5 @@ def repeated(function: Any, steps: int, images: int) -> Stretch:
 
 
 if __name__ == "__main__":
-    makers: list[Any] = [on_features, fine_tuning, bare_backbone, extraction, pdd, streaming]
+    makers: list[Any] = [on_features, fine_tuning, bare_backbone, bare_bottleneck, extraction, pdd, streaming]
     serve({f.__name__: f for f in makers}, lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0))

@@ -48,8 +48,7 @@ class Bench(NamedTuple):
     shipped: bool = False  # Whether `auto` keeps its shipped numbers, which have seen every dataset.
 
     def domains(self, task: str) -> tuple[Rows, Rows]:
-        dataset, inner = task.rpartition("/")[0], "/images" * (task in OFFICE)
-        source, target = (f"{self.data}/{dataset}/{domain}{inner}" for domain in name_of(task).split(":"))
+        source, target = folders_of(self.data, task)
         return self._rows(source, target), self._rows(target, source)
 
     def _rows(self, folder: str, other: str) -> Rows:
@@ -63,8 +62,7 @@ class Bench(NamedTuple):
             path.parent.mkdir(parents=True, exist_ok=True)
             texts = np.zeros(0) if loaded.class_texts is None else loaded.class_texts
             np.savez(path, x=loaded.source.rows[:], y=loaded.source.labels, classes=inputs.domains.classes, texts=texts)
-        file = np.load(path)
-        return Rows(file["x"], file["classes"][file["y"]], dict(zip(file["classes"], file["texts"], strict=False)))
+        return read_rows(path)
 
     def run(self, name: str, source: Rows, target: Rows, seed: int, **changes: Any) -> Finished:
         """Trains with the recipe of `custom`, unless that run is finished. In a key, `__` stands for a dot."""
@@ -84,6 +82,16 @@ class Bench(NamedTuple):
             for role in ("source", "target"):
                 Path(config.data[role]).unlink()
         return Finished(folder, json.loads((folder / "result.json").read_text()), Analysis.read(folder))
+
+
+def folders_of(data: str, task: str) -> list[str]:
+    dataset, inner = task.rpartition("/")[0], "/images" * (task in OFFICE)
+    return [f"{data}/{dataset}/{domain}{inner}" for domain in name_of(task).split(":")]
+
+
+def read_rows(path: Path) -> Rows:
+    file = np.load(path)
+    return Rows(file["x"], file["classes"][file["y"]], dict(zip(file["classes"], file["texts"], strict=False)))
 
 
 def in_parallel(function: Callable[..., Any], cases: list[tuple[Any, ...]], jobs: int, together: int) -> list[Any]:

@@ -3,7 +3,7 @@
     python -m venv peer && peer/bin/pip install -r benchmarks/peers/requirements.txt
     python benchmarks/speed.py --peer-python=peer/bin/python --data=data
 
-The `--data` folder holds `office31/<domain>/images`, `mnist` and `usps/usps.h5`. docs/performance.md describes each
+The `--data` folder holds `office31/<domain>/images` and `pairs/fruit`. docs/performance.md describes each
 workload and each peer (a PyTorch implementation of the same work).
 """
 
@@ -23,6 +23,11 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 OURS = "uda-jax"
+# Our `model.backbone`, and then the peer's names for its parts.
+_FROM_FILES = {
+    "files-default": ("auto", "facebook/dinov2-small", "google/siglip2-base-patch16-224"),
+    "files-fast": ("dinov2_small", "facebook/dinov2-small"),
+}
 
 
 class Contender:
@@ -170,7 +175,11 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
         found[f"{method}-on-features"] = {
             name: make("on_features", method=method, steps=300) for name, make in ((OURS, ours), (peer, theirs))
         }
-    found["scda-command"] = {OURS: OurSteps(), "PyTorch, vectorised": theirs("on_features", method="scda", steps=3000)}
+    found["scda-command"] = {
+        OURS: OurSteps(),
+        "PyTorch, vectorised": theirs("on_features", method="scda", steps=3000),
+        "Our bare bottleneck": ours("bare_bottleneck", steps=3000),
+    }
     for batch, count in ((32, 1000), (256, 20)):
         found[f"pdd-{batch}"] = {
             OURS: ours("pdd", batch=batch, steps=count),
@@ -180,17 +189,30 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
     loops, images = {"PyTorch, plain": False, "PyTorch, tuned": True}, 4096 if gpu else 32
     found["extraction"] = {OURS: ours("extraction", images=images)}
     found["extraction"] |= {name: theirs("extraction", images=images, tuned=tuned) for name, tuned in loops.items()}
-    for backbone, precision in itertools.product(("dinov2_small", "siglip_base"), ("float32", "bfloat16")):
+    for backbone, precision in itertools.product(("dinov2_small", "siglip2_base"), ("float32", "bfloat16")):
         count = 4096 if gpu else 32 if backbone == "dinov2_small" else 16
-        size = {"backbone": backbone, "precision": precision, "images": count}
-        script = [peer_python, str(HERE / "peers" / "transformer_steps.py")]
-        runtimes = {"PyTorch, tuned": "torch"} | ({} if gpu or precision == "bfloat16" else {"ONNX Runtime": "onnx"})
+        # ONNX Runtime's counterpart of our fast form is int8.
+        peers = {"PyTorch, tuned": ("torch", precision)}
+        its_precision = "int8" if precision == "bfloat16" else precision
+        peers |= {} if gpu else {f"ONNX Runtime, {its_precision}": ("onnx", its_precision)}
         found[f"{backbone}-{precision}"] = {
-            OURS: ours("extraction", images=count, **{"model.backbone": backbone, "train.precision": precision}),
-            **{
-                name: Steady([*script, json.dumps({"make": f"with_{runtime}", **size})])
-                for name, runtime in runtimes.items()
-            },
+            OURS: ours("extraction", images=count, **{"model.backbone": backbone, "train.precision": precision})
+        }
+        for name, (runtime, its_precision) in peers.items():
+            work = {"make": f"with_{runtime}", "backbone": backbone, "precision": its_precision, "images": count}
+            script = str(HERE / "peers" / "transformer_steps.py")
+            found[f"{backbone}-{precision}"][name] = Steady([peer_python, script, json.dumps(work)])
+    folders = [f"{data}/pairs/fruit/{domain}" for domain in ("studio", "shop")]
+    for (work, (backbone, *names)), precision in itertools.product(_FROM_FILES.items(), ("float32", "bfloat16")):
+        own = {
+            "data.source": folders[0],
+            "data.target": folders[1],
+            "model.backbone": backbone,
+            "train.precision": precision,
+        }
+        found[f"{work}-{precision}"] = {
+            OURS: OurRun(["--config=custom", *(f"--config.{key}={value}" for key, value in own.items())]),
+            "A script": Whole([peer_python, str(HERE / "peers" / "torch_script.py"), *folders, precision, *names]),
         }
     for backbone, on_cpu in (("resnet18", 16), ("resnet50", 8)):
         size = {"backbone": backbone, "batch": 32 if gpu else on_cpu, "steps": 60 if gpu else 1}

@@ -17,10 +17,11 @@ def get_config() -> ConfigDict:
     config.data.source = ""
     # The target is any of those, or a flat folder of images. Its labels are optional, and are used only for scoring.
     config.data.target = ""
-    # None crops the images, unless the backbone is frozen and was pretrained on whole images.
+    # None is the usual random crop, but a run that has begun keeps its own.
     config.data.crop = None
 
-    config.model.backbone = "dinov2_small"
+    # This is the backbone that has measured best, or dinov2_small if it is to train. That one is also the fast choice.
+    config.model.backbone = "auto"
     # None freezes a pretrained backbone, unless another setting needs the backbone to be trained.
     config.model.freeze_backbone = None
 

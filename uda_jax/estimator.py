@@ -48,9 +48,8 @@ from uda_jax.storage.files import children, output_folder, write_file
 from uda_jax.tasks.backbone_weights import load_backbone
 from uda_jax.tasks.checks import check_settings
 from uda_jax.tasks.inputs import Inputs, describe_run, load_task
-from uda_jax.tasks.ranking import with_best_backbone
 from uda_jax.tasks.transform import transform
-from uda_jax.tasks.warm_start import load_earlier_model
+from uda_jax.tasks.warm_start import load_earlier_model, with_earlier_network
 from uda_jax.training.hooks import Hooks
 from uda_jax.training.loop import fit
 from uda_jax.training.precision import computing
@@ -79,7 +78,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
 
     Args:
         method: As for the config key `method`, such as "auto", "scda" or "mdd+scda".
-        backbone: As for `model.backbone`. It is only for images, for which None means "dinov2_small".
+        backbone: As for `model.backbone`. It is only for images, for which None means "auto".
         steps: As for `train.steps`.
         unknown_classes: Whether to predict "unknown" for images of no source class. With numbers as labels, that
             prediction is -1.
@@ -155,7 +154,7 @@ class DomainAdaptationClassifier(ClassNamePrefixFeaturesOutMixin, ClassifierMixi
         check_backend()
         with failures_as_os_errors(), claims_released_afterwards(), bars_shown(self.verbose):
             optimiser = custom_optimiser(config)
-            values = resolve(with_best_backbone(flatten(config), optimiser, lambda first: data(first.data)), {})
+            values = resolve(with_earlier_network(flatten(config)), {})
             self._runs = {"": (run := _fitted(to_settings(values, optimiser), data))}
             self.result_ = run.products.result
             if values["train.baseline"] and values["method"] != BASELINE:

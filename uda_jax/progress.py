@@ -66,3 +66,10 @@ def in_words(size: int) -> str:
     """Formats a number of bytes, for example as `3.9 GB`."""
     scale, unit = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if size >= pair[0] or pair[1] == "kB")
     return f"{size / scale:.1f} {unit}"
+
+
+def duration_in_words(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(10, round(seconds, -1)):.0f} seconds"

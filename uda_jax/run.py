@@ -26,7 +26,6 @@ from uda_jax.settings.sections import Settings
 from uda_jax.storage.buckets import failures_as_os_errors
 from uda_jax.storage.files import Location, located
 from uda_jax.tasks.inputs import Inputs, describe_run, load_inputs, load_task
-from uda_jax.tasks.ranking import with_best_backbone
 from uda_jax.tasks.transform import transform
 from uda_jax.training.loop import fit
 from uda_jax.training.precision import computing
@@ -95,13 +94,9 @@ def _run(settings: Settings, folder: Location, workdir: Workdir) -> None:
 
 def _run_in(name: str, given: Values, optimiser: OwnOptimiser) -> tuple[Settings, Result]:
     """Begins, resumes or only reads the run in a workdir. What `given` leaves open is taken from there."""
-
-    def with_backbone(given: Values) -> Values:
-        return with_best_backbone(given, optimiser, lambda first: load_inputs(first, will_train=False).domains)
-
     with contextlib.ExitStack() as stack:
         workdir = on_primary(lambda: Workdir(name))
-        values, is_finished = from_primary(lambda: stack.enter_context(workdir.opened_for(given, with_backbone)))
+        values, is_finished = from_primary(lambda: stack.enter_context(workdir.opened_for(given)))
         settings = to_settings(values, optimiser)
         stack.enter_context(computing(settings))
         if is_finished:

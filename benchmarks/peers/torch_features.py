@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+from PIL import Image
 
 
 def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
@@ -20,30 +21,37 @@ def alexnet_features(folder: Path, pixels: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def transformer_features(folder: Path, weights: str, pixels: torch.Tensor) -> torch.Tensor:
-    """For a model with a text tower, it also writes the tokens and embeddings of the texts in `texts.json`."""
+def features_of_files(folder: Path, name: str) -> torch.Tensor:
+    """With the library's own preprocessing. For a text tower, it also writes the tokens and logits of `texts.json`."""
+    import timm
     import transformers
 
-    model = transformers.AutoModel.from_pretrained(weights).eval()
-    processing = transformers.ImageProcessingMixin.get_image_processor_dict(weights)[0]
-    mean, std = (torch.tensor(processing[name])[:, None, None] for name in ("image_mean", "image_std"))
-    images = (pixels - mean) / std
+    images = [Image.open(path).convert("RGB") for path in json.loads((folder / "files.json").read_text())]
+    if name.startswith("timm/"):
+        network = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+        return network(torch.stack(list(map(transform, images))))
+    model = transformers.AutoModel.from_pretrained(name).eval()
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    pixels = processor(images, return_tensors="pt").pixel_values
     if not hasattr(model, "text_model"):
-        return model(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
-    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(weights), (folder / "texts.json").read_text()
-    tokens = tokenizer(json.loads(texts), padding="max_length", truncation=True, return_tensors="pt").input_ids
-    outputs = model(tokens, images, interpolate_pos_encoding=True)
+        outputs = model(pixels)
+        return outputs.last_hidden_state[:, 0] if model.config.model_type == "vit" else outputs.pooler_output.flatten(1)
+    texts = [text.lower() for text in json.loads((folder / "texts.json").read_text())]
+    options = {"padding": "max_length", "max_length": 64, "truncation": True, "return_tensors": "pt"}
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(texts, **options).input_ids
+    outputs = model(tokens, pixels)
     np.savez(folder / "texts.npz", tokens=tokens, logits=outputs.logits_per_image - model.logit_bias)
     return outputs.vision_model_output.pooler_output
 
 
 def main(folder: Path, backbone: str, weights: str) -> None:
+    if "/" in backbone:
+        np.save(folder / "features.npy", features_of_files(folder, backbone).numpy())
+        return
     pixels = torch.from_numpy(np.load(folder / "pixels.npy")).permute(0, 3, 1, 2) / 255
     if backbone == "alexnet":
         np.save(folder / "features.npy", alexnet_features(folder, pixels).numpy())
-        return
-    if not backbone.startswith("resnet"):
-        np.save(folder / "features.npy", transformer_features(folder, weights, pixels).numpy())
         return
     import timm
 

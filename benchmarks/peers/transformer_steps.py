@@ -7,9 +7,11 @@ import functools
 import io
 import itertools
 import os
+import tempfile
 import timeit
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch._inductor.config
@@ -25,7 +27,7 @@ LAYOUTS = [(64, 1)] if DEVICE == "cuda" else [(2, 1), (8, 1), (1, CORES), (2, CO
 class Features(torch.nn.Module):
     def __init__(self, backbone: str) -> None:
         super().__init__()
-        if backbone == "siglip_base":
+        if "siglip" in backbone:
             self.model = transformers.SiglipVisionModel(transformers.SiglipVisionConfig())
         else:  # With positions for 224 pixels, so that they need no resizing.
             config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14, image_size=224)
@@ -56,18 +58,24 @@ def with_torch(backbone: str, precision: str, images: int) -> Stretch:
 
 
 def with_onnx(backbone: str, precision: str, images: int) -> Stretch:
-    """It uses all of ONNX Runtime's graph optimisations. That has no bfloat16 kernels for these CPUs."""
-    import onnxruntime
+    """It uses all of ONNX Runtime's graph optimisations. That has no bfloat16 kernels for these CPUs, but has int8."""
+    import onnx
+    import onnxruntime.quantization
 
     file, example = io.BytesIO(), (torch.randn(2, 3, 224, 224),)
     names = {"input_names": ["images"], "dynamic_axes": {"images": [0]}}
     torch.onnx.export(Features(backbone).eval(), example, file, dynamo=False, opset_version=20, **names)
+    graph = file.getvalue()
+    if precision == "int8":
+        with tempfile.NamedTemporaryFile(suffix=".onnx") as rounded:
+            onnxruntime.quantization.quantize_dynamic(onnx.load_from_string(graph), rounded.name, ["MatMul"])
+            graph = Path(rounded.name).read_bytes()
 
     @functools.cache
     def session(calls: int) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = CORES // calls
-        return onnxruntime.InferenceSession(file.getvalue(), options)
+        return onnxruntime.InferenceSession(graph, options)
 
     def run(batch: int, calls: int) -> None:
         inputs = {"images": torch.randn(batch, 3, 224, 224).numpy()}

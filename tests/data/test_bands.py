@@ -14,6 +14,7 @@ from uda_jax.data.decode import decode
 from uda_jax.data.feature_files import is_feature_file
 from uda_jax.data.given import decoded_as_given, list_given
 from uda_jax.data.pixels import prepare
+from uda_jax.data.resizing import Resizing
 from uda_jax.data.settings import DataSettings
 from uda_jax.main import main
 
@@ -59,7 +60,7 @@ PALETTE = Image.fromarray(RGB).quantize(256)
     ids=lambda value: "",
 )
 def test_a_tiff_file_is_read_by_its_axes(content, expected):
-    np.testing.assert_array_equal(decode(content, 16), expected)
+    np.testing.assert_array_equal(decode(content, Resizing(16)), expected)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,9 @@ def test_only_the_chosen_bands_decide_the_range(folders):
 
 def test_a_stack_of_slices_with_channels_is_refused():
     with pytest.raises(ValueError, match="stack of 4 × 3 planes"):
-        decode(tiff(PLANES[:12].reshape(4, 3, 16, 16), imagej=True, metadata={"axes": "ZCYX"}), 16, bands=(1,))
+        decode(
+            tiff(PLANES[:12].reshape(4, 3, 16, 16), imagej=True, metadata={"axes": "ZCYX"}), Resizing(16), bands=(1,)
+        )
 
 
 @pytest.mark.parametrize("text", ["0,1,2", "4,3", "red", "1,2,3,4", "-1"])

@@ -11,6 +11,7 @@ from PIL import Image
 from tests.support import load_domains
 from uda_jax import InputError
 from uda_jax.data.decode import decode
+from uda_jax.data.resizing import Resizing
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
 
@@ -44,10 +45,10 @@ def test_any_range_is_read_once_it_is_stated_and_is_asked_for_before(folders, pi
 
 
 def test_the_usual_ranges_need_no_key_and_nan_is_black():
-    np.testing.assert_array_equal(decode(imagecodecs.png_encode(PIXELS * np.uint16(257)), 8), PIXELS)
+    np.testing.assert_array_equal(decode(imagecodecs.png_encode(PIXELS * np.uint16(257)), Resizing(8)), PIXELS)
     values = np.where(PIXELS < 9, np.nan, PIXELS / 255).astype(np.float32)
     planes = as_tiff(np.moveaxis(values, 2, 0), planarconfig="separate")
-    np.testing.assert_array_equal(decode(planes, 8), PIXELS * (PIXELS >= 9))
+    np.testing.assert_array_equal(decode(planes, Resizing(8)), PIXELS * (PIXELS >= 9))
 
 
 @pytest.mark.parametrize("text", ["4095", "5,1", "0,nan", "a,b"])
@@ -63,4 +64,4 @@ def test_a_damaged_exif_block_changes_nothing(file_format, exif):
     files = io.BytesIO(), io.BytesIO()
     for file, block in zip(files, (exif, b""), strict=True):
         Image.fromarray(PIXELS).save(file, file_format, exif=block)
-    np.testing.assert_array_equal(*(decode(file.getvalue(), 8) for file in files))
+    np.testing.assert_array_equal(*(decode(file.getvalue(), Resizing(8)) for file in files))

@@ -14,6 +14,7 @@ from tests.support import REPOSITORY, assert_same_images_and_labels, load_domain
 from uda_jax import InputError
 from uda_jax.data import cache, listing, pixels, rows, stores
 from uda_jax.data.decode import decode
+from uda_jax.data.resizing import Resizing
 
 # Prints a dot for each image that it decodes, and is killed at the one whose number it is given.
 PREPARER = """
@@ -57,7 +58,7 @@ def assert_each_row_is_its_file(domains):
     for domain in domains.by_role.values():
         for image, path in zip(domain.pixels[:], domain.paths, strict=True):
             with open(path, "rb") as file:
-                np.testing.assert_array_equal(image, decode(file.read(), 8))
+                np.testing.assert_array_equal(image, decode(file.read(), Resizing(8)))
 
 
 @pytest.mark.parametrize("settled", [False, True], ids=["new files", "old files"])

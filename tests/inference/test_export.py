@@ -15,7 +15,7 @@ from tests.support import REPOSITORY, assert_reproduces, contents, read_predicti
 from uda_jax import train_and_evaluate
 from uda_jax.inference.onnx_graph import to_onnx
 from uda_jax.main import main
-from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.architectures import BACKBONES
 
 full = pytest.mark.full
 

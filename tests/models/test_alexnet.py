@@ -7,7 +7,8 @@ from benchmarks.parity import write_random_alexnet
 from uda_jax import InputError, train_and_evaluate
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.settings import DataSettings
-from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import ModelSettings, initial_variables
 
 # By image size, for each of scikit-learn's two photos: the mean of torchvision's features and the strongest of them.
 # benchmarks/parity.py prints these. At 150 pixels the adaptive pooling enlarges the maps.

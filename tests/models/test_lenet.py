@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.architectures import BACKBONES
 
 
 def by_library_layers(params, images):

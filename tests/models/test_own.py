@@ -8,13 +8,16 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from flax import traverse_util
+from flax import nnx, traverse_util
 
 import uda_jax
 from tests.support import REPOSITORY, read_predictions
 from uda_jax import InputError, models, train_and_evaluate
+from uda_jax.data.augment import evaluation_view
+from uda_jax.data.settings import DataSettings
+from uda_jax.inference.model_file import read_model
 from uda_jax.main import main
-from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.architectures import BACKBONES
 
 CONFIG = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/backbones.md").read_text(), re.DOTALL)[0]
 
@@ -72,6 +75,31 @@ def test_a_frozen_backbone_uses_the_variables_that_it_was_registered_with(make_c
     assert uda_jax.load(tmp_path / "run").predict(red).features.argmax() == 0
 
 
+class InNnx(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.List(
+            [nnx.Conv(3, 4, (3, 3), rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)]
+        )
+
+    def __call__(self, images):
+        for layer in self.layers:
+            images = layer(images)
+        return images
+
+
+def test_an_nnx_module_starts_from_its_weights_and_trains_a_copy(make_config, tmp_path):
+    models.register("mine", module := InNnx(nnx.Rngs(0)))
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    features = uda_jax.extract_features(pixels, "mine", config={"data.image_size": 16, "data.crop": "none"})
+    train_and_evaluate(make_config(model__backbone="mine", train__backbone_rate=1.0), tmp_path / "run")
+    module.eval()
+    expected = module(evaluation_view(pixels, DataSettings(image_size=16))).mean(axis=(1, 2))
+    np.testing.assert_allclose(features, expected, atol=1e-5)
+    trained = {kind: its["backbone"]["network"] for kind, its in read_model(tmp_path / "run", "last").variables.items()}
+    assert not np.allclose(trained["params"]["layers.0.kernel"], module.layers[0].kernel[...])
+    assert trained["batch_stats"]["layers.1.mean"].all()
+
+
 @pytest.mark.parametrize(
     ("arguments", "changes", "message"),
     [
@@ -79,6 +107,7 @@ def test_a_frozen_backbone_uses_the_variables_that_it_was_registered_with(make_c
         (("mine", Colours), {}, "must be an instance"),
         (("mine", Colours(), WEIGHTS["params"]), {}, 'with "params"'),
         (("mine", Colours(width=4), WEIGHTS), {}, "do not fit its module at params/Dense_0/bias"),
+        (("mine", nnx.Dropout(0.5), WEIGHTS), {}, "holds its own weights"),
         (("mine", nn.Dense(3)), {}, r"must take \(images, \*, train\)"),
         (("mine", Colours(fault="pair")), {}, "must return one array"),
         (("mine", Colours(fault="collection")), {}, "has the collection counts"),

@@ -8,7 +8,8 @@ from sklearn.datasets import load_sample_images
 from tests.support import hub_weights_or_skip
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.settings import DataSettings
-from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import ModelSettings, initial_variables
 
 # For each of scikit-learn's two photos, the mean of timm's features and the strongest of them, by position.
 # benchmarks/parity.py prints these.

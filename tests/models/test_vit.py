@@ -18,12 +18,13 @@ from uda_jax.data.settings import DataSettings
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_file import flattened, read_model
 from uda_jax.main import main
-from uda_jax.models.backbones import BACKBONES, ModelSettings, initial_variables
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import ModelSettings, initial_variables
 from uda_jax.models.layers import unit_length
 from uda_jax.models.texts import embed_texts
+from uda_jax.models.transformer import BlockForm
 
 # For each of scikit-learn's two photos, the mean of the transformers library's features and the strongest of them.
-# benchmarks/parity.py prints these.
 REFERENCE = {
     "dinov2_small": [
         (-0.01325, {88: 7.5544, 373: 6.8039, 29: 6.486, 340: 6.4612, 325: 5.8055, 61: 5.6748}),
@@ -48,8 +49,11 @@ REFERENCE = {
 def tiny(monkeypatch, make_config):
     """Makes a config with a DINOv2 of three narrow blocks."""
     real = BACKBONES["dinov2_small"]
-    build = functools.partial(real.build, width=8, heads=2, depth=3, patch=4, trained_grid=5)
-    monkeypatch.setitem(BACKBONES, "dinov2_small", real._replace(build=build, weights="none", sides=range(4, 99, 4)))
+    build = functools.partial(
+        real.build, width=8, form=BlockForm(heads=2, layer_scale=True), depth=3, patch=4, trained_grid=5
+    )
+    changes = {"weights": "none", "sides": range(4, 99, 4), "preprocessing": BACKBONES["small_cnn"].preprocessing}
+    monkeypatch.setitem(BACKBONES, "dinov2_small", real._replace(build=build, **changes))
     return functools.partial(make_config, model__backbone="dinov2_small", train__steps=2)
 
 

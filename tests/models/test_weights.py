@@ -1,3 +1,7 @@
+import json
+import os
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -39,7 +43,7 @@ def test_weights_of_another_network_are_refused(tmp_path, change, problem):
 
 
 def test_a_file_that_is_missing_or_no_safetensors_is_refused(tmp_path):
-    with pytest.raises(InputError, match="there is no file"):
+    with pytest.raises(InputError, match="There is no file"):
         load(tmp_path / "w.safetensors")
     np.save(tmp_path / "w.npy", np.zeros(3))
     with pytest.raises(InputError, match="not a readable safetensors file"):
@@ -56,7 +60,8 @@ def test_a_wrapper_a_new_head_and_a_folder_change_nothing(tmp_path, prefix):
     np.testing.assert_equal(load(folder), load(tmp_path / "w.safetensors"))
 
 
-def test_two_networks_in_one_file_and_pickles_are_refused(tmp_path):
+def test_two_networks_in_one_file_and_pickles_without_pytorch_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
     both = {f"{role}.{name}": array for role in ("student", "teacher") for name, array in small_cnn_weights(0).items()}
     safetensors.numpy.save_file(both, tmp_path / "w.safetensors")
     with pytest.raises(InputError, match=r"several such networks, under student., teacher."):
@@ -64,8 +69,41 @@ def test_two_networks_in_one_file_and_pickles_are_refused(tmp_path):
     (tmp_path / "w.safetensors").unlink()
     (tmp_path / "pytorch_model.bin").write_bytes(b"PK\3\4" + bytes(20))
     for path in (tmp_path, tmp_path / "pytorch_model.bin"):
-        with pytest.raises(InputError, match="Pickle files are never loaded"):
+        with pytest.raises(InputError, match=r"install PyTorch 2\.6 or newer"):
             load(path)
+
+
+def test_shards_are_read_as_one_file(tmp_path):
+    weights, index = small_cnn_weights(seed=0), tmp_path / "sharded" / "model.safetensors.index.json"
+    safetensors.numpy.save_file(weights, tmp_path / "w.safetensors")
+    shard_of = {name: f"model-0000{number % 2 + 1}-of-00002.safetensors" for number, name in enumerate(weights)}
+    index.parent.mkdir()
+    for shard in set(shard_of.values()):
+        safetensors.numpy.save_file(
+            {name: weights[name] for name in weights if shard_of[name] == shard}, index.parent / shard
+        )
+    index.write_text(json.dumps({"weight_map": shard_of}))
+    np.testing.assert_equal(load(index.parent), load(tmp_path / "w.safetensors"))
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(weights, "../w.safetensors")}))
+    with pytest.raises(InputError, match="does not list files that lie beside it"):
+        load(index.parent)
+
+
+def test_a_checkpoint_of_pytorch_loads_but_cannot_run_code(tmp_path):
+    torch, weights = pytest.importorskip("torch"), small_cnn_weights(seed=0)
+    safetensors.numpy.save_file(weights, tmp_path / "w.safetensors")
+    state = {f"module.{name}": torch.tensor(array) for name, array in weights.items()}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "w.pth")
+    np.testing.assert_equal(load(tmp_path / "w.pth"), load(tmp_path / "w.safetensors"))
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save(state | {"extra": MakesAFolder()}, tmp_path / "w.pth")
+    with pytest.raises(InputError, match="safe loader cannot read"):
+        load(tmp_path / "w.pth")
+    assert not (tmp_path / "made").exists()
 
 
 @pytest.mark.full

@@ -1,20 +1,22 @@
 """Joined backbones, `model.backbone=auto`, and class names."""
 
-import json
 import logging
 import shutil
 
-import flax.linen as nn
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_images
+from uda_jax.configs import custom
 
 from tests.support import assert_reproduces, hub_weights_or_skip
 from uda_jax import InputError, load, train_and_evaluate
-from uda_jax.models.backbones import BACKBONES, NO_WEIGHTS, Architecture
-from uda_jax.models.layers import Backbone, Encoding
-from uda_jax.tasks import ranking
+from uda_jax.inference.model_file import read_model
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import BEST_BACKBONE, FAST_BACKBONE
+from uda_jax.settings.defaults import settings_of
+from uda_jax.settings.keys import by_dotted_key
+from uda_jax.tasks import features
 
 full = pytest.mark.full
 
@@ -34,38 +36,49 @@ def test_joined_backbones_share_the_cache_of_their_parts(make_config, folders, t
     assert_it_predicts_as_in_the_run(tmp_path / "run", folders[1])
 
 
-class Blind(Backbone):
-    """It sees only how the pixels vary, which says nothing of the test images' classes."""
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, BEST_BACKBONE),
+        ({"method": "scda", "model.freeze_backbone": True}, BEST_BACKBONE),
+        ({"model.freeze_backbone": False}, FAST_BACKBONE),
+        ({"model.lora_rank": 4}, FAST_BACKBONE),
+        ({"method": "dcan"}, FAST_BACKBONE),
+        ({"model.weights": "mine.safetensors"}, FAST_BACKBONE),
+    ],
+)
+def test_auto_is_the_best_backbone_that_can_do_what_the_config_asks(changes, expected, no_network):
+    assert settings_of(by_dotted_key(custom.get_config()) | changes).model.backbone == expected
 
-    @nn.compact
-    def __call__(self, images, *, train, attention=None):
-        return Encoding(nn.Dense(8)(images[:, 0, :, 0] - images[:, 1, :, 0]), None)
+
+def test_auto_keeps_the_backbone_and_the_preprocessing_of_a_run_that_it_resumes_or_starts_from(make_config, tmp_path):
+    own = {"data__interpolation": "nearest", "data__crop_fraction": 0.5, "model__freeze_backbone": True}
+    train_and_evaluate(make_config(method="auto", **own), first := tmp_path / "first")
+    config = make_config(method="auto", model__backbone="auto", model__freeze_backbone=True)
+    train_and_evaluate(config, first)
+    config.train.start_from = str(first)
+    train_and_evaluate(config, tmp_path / "second")
+    keys = "model.backbone", "data.interpolation", "data.crop_fraction"
+    assert [read_model(tmp_path / "second").config[key] for key in keys] == ["small_cnn", "nearest", 0.5]
 
 
-@full
-@pytest.mark.parametrize(("seconds", "expected"), [(300, "small_cnn"), (0, "blind")])
-def test_auto_takes_the_best_backbone_that_it_has_time_for_and_keeps_it(
-    make_config, tmp_path, monkeypatch, caplog, seconds, expected
-):
-    monkeypatch.setitem(BACKBONES, "blind", Architecture(Blind, NO_WEIGHTS))
-    monkeypatch.setattr(ranking, "BACKBONES_TO_RANK", ("blind", "small_cnn"))
-    monkeypatch.setattr(ranking, "_SECONDS", seconds)
+def test_a_long_extraction_is_announced_with_the_fast_choice(make_config, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(features, "_LEAST_SAMPLES", 1)
+    monkeypatch.setattr(features.timeit, "repeat", lambda *arguments, **options: [99, 32])  # For a sample of 32.
     caplog.set_level(logging.INFO)
-    for steps in (0, 2):
-        config = make_config(model__backbone="auto", model__freeze_backbone=True, train__extra_steps=steps)
-        train_and_evaluate(config, tmp_path / "run")
-        assert json.loads((tmp_path / "run" / "config.json").read_text())["config"]["model"]["backbone"] == expected
-    assert caplog.text.count("model.backbone=auto chose") == 1
+    for name in ("first", "cached"):
+        train_and_evaluate(make_config(method="auto", model__freeze_backbone=True), tmp_path / name)
+    expected = "of 60 images will take about 60 seconds. The fast choice is --config.model.backbone=dinov2_small."
+    assert caplog.text.count(expected) == 1
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model__backbone": "auto", "model__weights": "mine.safetensors"}, "belongs to one backbone"),
         ({"model__backbone": "small_cnn+lenet", "model__freeze_backbone": False}, "cannot be trained"),
         ({"model__backbone": "lenet+lenet"}, "each once"),
         ({"model__lora_rank": 4}, "is for transformers"),
-        ({"method": "zero_shot"}, "Set model.backbone=siglip_base"),
+        ({"method": "zero_shot"}, "Set model.backbone=siglip2_base"),
     ],
 )
 def test_a_choice_that_cannot_work_is_refused(make_config, tmp_path, changes, message):

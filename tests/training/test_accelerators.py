@@ -11,7 +11,7 @@ from tests.support import METHOD_NAMES, assert_same_run_but_for_rounding
 from uda_jax import losses, train_and_evaluate
 from uda_jax.cli.compile import abstract_run, loop_lengths, programs, transfers
 from uda_jax.models import transformer
-from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.architectures import BACKBONES
 from uda_jax.settings.defaults import settings_of
 from uda_jax.training import data_loader
 

@@ -16,8 +16,7 @@ from uda_jax.storage.files import located
 from uda_jax.tasks.warm_start import read_start
 
 _KEPT = (
-    *("data.image_size", "data.resize", "data.crop", "data.intensity_range", "data.bands"),
-    *("data.path_column", "data.label_column"),
+    *("data.crop", "data.intensity_range", "data.bands", "data.path_column", "data.label_column"),
     *("model.backbone", "model.weights", "model.lora_rank", "model.bottleneck"),
 )
 _FIXED = {"data.target": "--input", "train.start_from": "--workdir"}

@@ -24,7 +24,7 @@ from uda_jax.cli.terminal import show
 from uda_jax.errors import InputError, TrainingError
 from uda_jax.inference.model_file import read_model
 from uda_jax.losses.reference import reference_cases, value_and_gradients
-from uda_jax.models.backbones import BACKBONES
+from uda_jax.models.architectures import BACKBONES
 from uda_jax.models.layers import Variables
 from uda_jax.run import train_and_evaluate
 from uda_jax.runtime import distributed

@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import dataclasses
 import importlib.util
 import math
 import os
@@ -20,7 +19,8 @@ from uda_jax.cli.terminal import show
 from uda_jax.data.rows import Rows
 from uda_jax.errors import InputError, unknown
 from uda_jax.methods.base import DomainOutputs, Stage
-from uda_jax.models.backbones import NO_WEIGHTS, check_backbone, pooled_width
+from uda_jax.models.backbones import pooled_width
+from uda_jax.models.checks import check_backbone
 from uda_jax.progress import in_words
 from uda_jax.settings.config_files import load_config
 from uda_jax.settings.defaults import settings_of
@@ -95,7 +95,7 @@ def abstract_run(settings: Settings, devices: Sequence[jax.Device], memory: int)
     model, data = settings.model, settings.data
     if not data.has_images:
         raise InputError("compile measures a backbone's work, and a run on features has none. Simply start the run.")
-    check_backbone(dataclasses.replace(model, weights=NO_WEIGHTS), data.image_size)
+    check_backbone(model, data.image_size, inherits=True)
     parallelism = make_parallelism(settings.run.parallel, settings.recipe.batch_size, devices)
     row: tuple[tuple[int, ...], np.dtype] = (data.stored_side, data.stored_side, 3), np.dtype(np.uint8)
     if model.freeze_backbone:

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from uda_jax.data import tiff
 from uda_jax.data.bands import Bands, Raster
 from uda_jax.data.intensities import Range, in_eight_bits
+from uda_jax.data.resizing import Resizing, squared
 
 EXTENSIONS = frozenset(
     {
@@ -41,7 +42,7 @@ def is_image_name(name: str) -> bool:
     return name[name.rfind(".") :].lower() in EXTENSIONS
 
 
-def decode(encoded: bytes, side: int, resize: str = "squash", shown: Range = None, bands: Bands = ()) -> np.ndarray:
+def decode(encoded: bytes, resizing: Resizing, shown: Range = None, bands: Bands = ()) -> np.ndarray:
     """Returns the image as uint8 `[side, side, 3]`, turned upright as an image viewer would show it.
 
     `shown` holds the values that mean black and white if the image has more than 8 bits. `bands` apply to a TIFF file.
@@ -49,12 +50,12 @@ def decode(encoded: bytes, side: int, resize: str = "squash", shown: Range = Non
     image = None if encoded.startswith(tiff.SIGNATURES) else _header(encoded)
     if image is not None:
         # A JPEG decodes faster at a half, a quarter or an eighth of its size. Keep enough pixels to resize it smoothly.
-        image.draft(None, (max(2 * side, 512),) * 2)
+        image.draft(None, (max(2 * resizing.side, 512),) * 2)
     pixels = tiff.count_values(encoded) // 3 if image is None else image.width * image.height
     with _ONE_HUGE_IMAGE_AT_A_TIME if pixels > _HUGE_PIXELS else contextlib.nullcontext():
         image = _opened(encoded, image, shown, bands)
         turn_upright(image)
-        return np.asarray(_square(in_rgb(image, shown), side, resize))
+        return np.asarray(squared(in_rgb(image, shown), resizing))
 
 
 def turn_upright(image: Image.Image) -> None:
@@ -150,14 +151,3 @@ def _as_pillow(raster: Raster, shown: Range, bands: Bands) -> Image.Image:
         image = Image.merge("RGBa" if raster.is_premultiplied else "RGBA", [*planes, Image.fromarray(alpha)])
     image.getexif()[ExifTags.Base.Orientation] = raster.orientation
     return image
-
-
-def _square(image: Image.Image, side: int, resize: str) -> Image.Image:
-    if resize == "squash":
-        return image.resize((side, side), Image.Resampling.BILINEAR)
-    if resize == "crop":
-        return ImageOps.fit(image, (side, side), Image.Resampling.BILINEAR)
-    width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
-    square = Image.new("RGB", (side, side))
-    square.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((side - width) // 2, (side - height) // 2))
-    return square

@@ -4,13 +4,14 @@ import dataclasses
 
 from uda_jax.data.bands import parse_bands
 from uda_jax.data.intensities import parse_range
+from uda_jax.data.resizing import INTERPOLATIONS, MODES, Resizing
 from uda_jax.fields import bounded, one_of
 
 FEATURES = "features"  # The value of `data.dataset` for a run on files of features.
 DATASETS = ("custom", FEATURES, "office31", "officehome", "imageclef", "domainnet", "digits", "tinted_digits")
 
 
-Decoding = tuple[int, str, tuple[float, float] | None, tuple[int, ...]]
+Decoding = tuple[Resizing, tuple[float, float] | None, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,9 @@ class DataSettings:
     flip: bool = True
     warp: float = bounded(0.0, at_least=0, at_most=3)
     shift: int = bounded(0, at_least=0, at_most=256)
-    resize: str = one_of("squash", ("squash", "crop", "pad"))
+    resize: str = one_of("squash", MODES)
+    interpolation: str = one_of("bilinear", INTERPOLATIONS)
+    crop_fraction: float = bounded(0.875, at_least=0.25, at_most=1)
     target_test: str = ""
     subsample: bool = True
     balanced: bool = False
@@ -48,7 +51,8 @@ class DataSettings:
     @property
     def decoding(self) -> Decoding:
         """The arguments of `decode` after the file's content. They are also part of a cache entry's name."""
-        return self.stored_side, self.resize, parse_range(self.intensity_range), parse_bands(self.bands)
+        resizing = Resizing(self.stored_side, self.resize, self.interpolation, self.stored_side - self.image_size)
+        return resizing, parse_range(self.intensity_range), parse_bands(self.bands)
 
     @property
     def has_images(self) -> bool:
@@ -56,8 +60,8 @@ class DataSettings:
 
     @property
     def stored_side(self) -> int:
-        """The side length to which images are resized before they are cropped. It is 256 for an input size of 224."""
-        return self.image_size if self.crop == "none" else round(self.image_size * 256 / 224)
+        """The side length to which images are resized before they are cropped."""
+        return self.image_size if self.crop == "none" else round(self.image_size / self.crop_fraction)
 
     @property
     def stored_bytes(self) -> int:

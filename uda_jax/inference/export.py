@@ -22,6 +22,7 @@ from uda_jax.inference.exported_model import FILE
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_card import model_card
 from uda_jax.inference.model_file import HEAD, StoredModel, flattened, read_model
+from uda_jax.models.backbones import ModelSettings, architecture_of, without_paths
 from uda_jax.models.layers import Variables
 from uda_jax.storage.files import Location
 from uda_jax.storage.outputs import OutputFolder
@@ -55,7 +56,7 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
     preprocessing = {
         "resize": data.resize,
         "resize_to": data.stored_side,
-        "filter": "bilinear",
+        "filter": data.interpolation,
         "centre_crop_to": data.image_size,
         "divide_by": 255,
         "mean": IMAGENET_MEAN,
@@ -69,6 +70,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
     description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
     description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
+    if architecture := stored.section(ModelSettings, "model").architecture:
+        description["architecture"] = json.loads(architecture)
     description["jax_version"] = jax.__version__
     description["settings"] = {
         key: value for key, value in stored.config.items() if key.startswith(f"{stored.classifier}.")
@@ -98,11 +101,19 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
 
 
 def _to_hand_over(stored: StoredModel, adaptable: bool) -> StoredModel:
-    """Leaves out what could show a single image."""
+    """Leaves out what could show a single image, or name one of the user's folders."""
     if adaptable and not stored.statistics:
         raise InputError("--adaptable needs class statistics, which only a run on a frozen backbone has. Leave it out.")
+    if architecture_of(model := stored.section(ModelSettings, "model")).is_onnx:
+        raise InputError(
+            "A model with an ONNX backbone cannot be exported. Use uda-jax predict or uda_jax.load instead."
+        )
+    public = without_paths(model)
+    config = stored.config | {"model.backbone": public.backbone, "model.architecture": public.architecture}
     statistics = stored.statistics.without_single_images() if adaptable and stored.statistics else None
-    return dataclasses.replace(stored, head=migrations.head_to_export(stored.head), statistics=statistics)
+    return dataclasses.replace(
+        stored, config=config, head=migrations.head_to_export(stored.head), statistics=statistics
+    )
 
 
 def _holds_an_export(folder: Location) -> bool:

@@ -8,7 +8,8 @@ import safetensors
 from flax import traverse_util
 
 from uda_jax.inference.model_file import HEAD, MEMORY, StoredModel, with_parts
-from uda_jax.models.backbones import NO_WEIGHTS, variables_under
+from uda_jax.models.architectures import NO_WEIGHTS
+from uda_jax.models.layers import variables_under
 from uda_jax.models.transformer import LORA
 from uda_jax.storage.files import Location, on_disk
 from uda_jax.storage.versions import checked_version, reading
@@ -46,10 +47,13 @@ def _model(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Stored
         "data.dataset": "custom",
         "data.image_size": steps["centre_crop_to"],
         "data.crop": "none" if steps["resize_to"] == steps["centre_crop_to"] else "center",
+        "data.crop_fraction": steps["centre_crop_to"] / steps["resize_to"],
         "data.resize": steps["resize"],
+        "data.interpolation": steps["filter"],
         "data.intensity_range": ",".join(map(str, steps.get("intensity_range", ()))),
         "data.bands": ",".join(map(str, steps.get("bands", ()))),
         "model.backbone": description["backbone"],
+        "model.architecture": json.dumps(description["architecture"]) if "architecture" in description else "",
         "model.weights": NO_WEIGHTS,
         "model.freeze_backbone": frozen,
         "model.lora_rank": narrowest("params/backbone/", LORA, axis=slice(None)),

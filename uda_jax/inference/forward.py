@@ -18,7 +18,8 @@ from uda_jax.inference.model_file import HEAD, StoredModel
 from uda_jax.methods.base import STATE, Outputs, Sizes
 from uda_jax.methods.network import Network
 from uda_jax.methods.registry import METHODS, section_of
-from uda_jax.models.backbones import BACKBONES, ModelSettings, architecture_of, build_backbone
+from uda_jax.models.architectures import BACKBONES
+from uda_jax.models.backbones import ModelSettings, architecture_of, build_backbone, is_repository
 from uda_jax.models.layers import NO_ATTENTION, Backbone, Variables
 from uda_jax.training.row_mapping import ROWS_PER_DEVICE, for_inference, map_on_cores
 
@@ -27,13 +28,14 @@ class Forward:
     """The forward pass of a stored model, as pure functions of `weights` and pixels `[images, side, side, 3]`.
 
     It always includes the backbone, even if the run kept the backbone frozen and trained on its features. With
-    `runs_here`, a transformer may use operations that suit only this machine's CPU.
+    `runs_here`, the backbone may use operations that suit only this machine's CPU.
     """
 
     def __init__(self, stored: StoredModel, precision: str | None = None, *, runs_here: bool = False) -> None:
+        backbones = stored.config["model.backbone"].split("+")
         for kind, name, is_known in (
             ("classifier is your own method", stored.classifier, stored.classifier in METHODS),
-            *(("backbone is your own", name, name in BACKBONES) for name in stored.config["model.backbone"].split("+")),
+            *(("backbone is your own", name, name in BACKBONES or is_repository(name)) for name in backbones),
         ):
             if not is_known:
                 raise InputError(
@@ -43,7 +45,7 @@ class Forward:
         self.stored, self.data = stored, stored.section(DataSettings, "data")
         self._precision = precision or stored.config["train.precision"]
         model = stored.section(ModelSettings, "model")
-        self._on_cores = runs_here and jax.default_backend() == "cpu" and architecture_of(model.backbone).is_transformer
+        self._on_cores = runs_here and jax.default_backend() == "cpu" and architecture_of(model).runs_by_core
         self._backbone = build_backbone(model, dtype=self._precision, on_one_cpu=self._on_cores)
         classifier: tuple[str, object] = (
             stored.classifier,

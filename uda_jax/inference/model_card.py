@@ -10,8 +10,16 @@ from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.summary import lines_of
 from uda_jax.inference.model_file import StoredModel
-from uda_jax.models.backbones import NO_WEIGHTS, ModelSettings, architecture_of, settings_of_parts, spelt_out
-from uda_jax.models.weights import is_from_hub
+from uda_jax.models.architectures import NO_WEIGHTS
+from uda_jax.models.backbones import (
+    ModelSettings,
+    architecture_of,
+    is_from_hub,
+    is_repository,
+    pinned_weights,
+    settings_of_parts,
+    spelt_out,
+)
 
 
 def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:
@@ -38,8 +46,11 @@ def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:
 
 
 def _weights(model: ModelSettings) -> str:
-    public = NO_WEIGHTS, architecture_of(model.backbone).weights, spelt_out("paper", model.backbone)
-    return _as_code(model.weights) if model.weights in public or is_from_hub(model.weights) else "its author's own file"
+    if is_from_hub(model):
+        return _as_code(pinned_weights(model))
+    is_named = not is_repository(model.backbone)
+    public = (architecture_of(model).weights, spelt_out("paper", model.backbone)) if is_named else ()
+    return _as_code(model.weights) if model.weights in (NO_WEIGHTS, *public) else "its author's own file"
 
 
 def _as_code(text: str) -> str:

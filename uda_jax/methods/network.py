@@ -13,8 +13,7 @@ from flax.typing import VariableDict
 
 from uda_jax.methods.base import STATE, Batch, Classifier, Outputs, Record, Sizes
 from uda_jax.methods.registry import METHODS
-from uda_jax.models.backbones import variables_under
-from uda_jax.models.layers import Backbone, Encoding, Variables
+from uda_jax.models.layers import Backbone, Encoding, Variables, variables_under
 
 
 class Network(nn.Module):

@@ -12,7 +12,7 @@ from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, u
 
 
 class Joined(Backbone):
-    """The variables of each part are under its name. The maps are those of the first part."""
+    """The variables of each part are under its `part_name`. The maps are those of the first part."""
 
     parts: tuple[tuple[str, Callable[..., Backbone]], ...] = ()
 
@@ -21,6 +21,11 @@ class Joined(Backbone):
         first, *others = (build(dtype=self.dtype, on_one_cpu=self.on_one_cpu, name=name) for name, build in self.parts)
         encodings = [first(images, train=train, attention=attention), *(part(images, train=train) for part in others)]
         return Encoding(joined_features([each.pooled for each in encodings]), encodings[0].maps)
+
+
+def part_name(backbone: str, number: int) -> str:
+    """A short name is kept. A slash in any other name would read as a level of the variables' paths."""
+    return f"part{number}" if "/" in backbone else backbone
 
 
 def joined_features(parts: Sequence[jax.Array | np.ndarray]) -> jax.Array:

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.typing import VariableDict
 from jax.typing import DTypeLike
 
 # Batch norm has PyTorch's values, which the pretrained weights and the papers' recipes assume.
@@ -79,6 +80,11 @@ class NoBackbone(Backbone):
 
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
         return Encoding(images, None)
+
+
+def variables_under(name: str, variables: VariableDict) -> Variables:
+    """The variables of the submodule `name`, from each collection that has any."""
+    return {kind: collection[name] for kind, collection in variables.items() if name in collection}
 
 
 def batch_norm(train: bool, **options: Any) -> nn.BatchNorm:

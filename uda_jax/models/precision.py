@@ -9,10 +9,10 @@ _BFLOAT16_FLAGS = {"amx_bf16", "avx512_bf16"}
 _BEFORE_AMPERE = ("5.", "6.", "7.")  # The compute capabilities of NVIDIA's GPUs such as the P100, V100 and T4.
 
 
-def default_precision(*, frozen_transformer: bool) -> str:
-    """On a CPU, only a transformer's forward pass is faster in bfloat16, and only with instructions for that type."""
+def default_precision(*, frozen_and_dense: bool) -> str:
+    """On a CPU, bfloat16 speeds up only the forward pass of dense layers, and only with instructions for it."""
     on_cpu = jax.default_backend() == "cpu"
-    is_faster = frozen_transformer and cpu_has_bfloat16() if on_cpu else accelerator_has_bfloat16()
+    is_faster = frozen_and_dense and cpu_has_bfloat16() if on_cpu else accelerator_has_bfloat16()
     return "bfloat16" if is_faster else "float32"
 
 

@@ -14,20 +14,12 @@ from jax.typing import DTypeLike
 from uda_jax.models.convolutions import convolve, convolve_on_cpu, max_pool, max_pool_on_cpu
 from uda_jax.models.layers import NO_ATTENTION, Attention, Backbone, Encoding, MapsToMaps, batch_norm
 
-# These substitutions turn other layouts into that of timm and torchvision, which is ours.
-RENAMES: dict[str, Any] = {
-    # The transformers library's.
-    r"^embedder\.embedder\.convolution": "conv1",
-    r"^embedder\.embedder\.normalization": "bn1",
-    r"^encoder\.stages\.(\d)\.layers": lambda found: f"layer{int(found[1]) + 1}",
-    r"\.layer\.(\d)\.convolution": lambda found: f".conv{int(found[1]) + 1}",
-    r"\.layer\.(\d)\.normalization": lambda found: f".bn{int(found[1]) + 1}",
-    r"shortcut\.convolution": "downsample.0",
-    r"shortcut\.normalization": "downsample.1",
-    # That of `nn.Sequential(*list(resnet.children())[:-1])`.
-    r"^0\.": "conv1.",
-    r"^1\.": "bn1.",
-    r"^([4-7])\.": lambda found: f"layer{int(found[1]) - 3}.",
+RESNETS: dict[str, dict[str, Any]] = {
+    "resnet18": {"depths": (2, 2, 2, 2), "bottleneck_blocks": False},
+    "resnet34": {"depths": (3, 4, 6, 3), "bottleneck_blocks": False},
+    "resnet50": {"depths": (3, 4, 6, 3), "bottleneck_blocks": True},
+    "resnet101": {"depths": (3, 4, 23, 3), "bottleneck_blocks": True},
+    "resnet152": {"depths": (3, 8, 36, 3), "bottleneck_blocks": True},
 }
 
 

@@ -73,7 +73,7 @@ class WorkdirHooks(Hooks):
     @contextlib.contextmanager
     def training(self, step: int) -> Iterator[None]:
         def open_log() -> MetricWriter:
-            self._workdir.write_config(values_of(self._settings), self._inputs.fingerprints)
+            self._workdir.write_config(values_of(self._inputs.settings), self._inputs.fingerprints)
             writer = MetricWriter(self._folder, step, self._workdir.check_lock)
             self.records = writer.records
             return stack.enter_context(contextlib.closing(writer))

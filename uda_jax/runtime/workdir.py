@@ -27,6 +27,7 @@ from uda_jax.evaluation.finished_run import read_records
 from uda_jax.evaluation.result_types import Result
 from uda_jax.inference.model_file import model_bytes
 from uda_jax.methods.registry import has_closed_form
+from uda_jax.models.backbones import FILLED_IN
 from uda_jax.results.products import Products, predictions_csv
 from uda_jax.runtime.checkpoints import saved_steps
 from uda_jax.runtime.lease import locked
@@ -36,6 +37,7 @@ from uda_jax.storage.files import Location, located, on_disk, write_file
 from uda_jax.storage.outputs import OutputFolder, require_no_input
 from uda_jax.storage.versions import VERSIONS, reading
 from uda_jax.tasks.fingerprints import FILES, NAMES
+from uda_jax.tasks.warm_start import with_earlier_network
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
 _PREDICTIONS, _REMEMBERED = "predictions.csv", "left_out.npz"
@@ -47,7 +49,7 @@ _READERS: dict[str, Callable[[Path], object]] = {
 }
 # A resumed run may change these. They do not affect the trained weights, or they name files whose content is compared.
 _FREE_ON_RESUME = (
-    PATHS
+    PATHS.union(FILLED_IN)
     | {"parallel", "data.stream", "data.skip_unreadable", "model.gradient_checkpointing"}
     | {"data.path_column", "data.label_column", "data.source_rows", "data.target_rows", "data.class_aliases"}
     | {"train.log_every", "train.eval_every", "train.checkpoint_every", "train.baseline", "train.profile"}
@@ -70,11 +72,10 @@ class Workdir:
         self._load()
 
     @contextlib.contextmanager
-    def opened_for(self, given: Values, settle: Callable[[Values], Values]) -> Iterator[tuple[Values, bool]]:
+    def opened_for(self, given: Values) -> Iterator[tuple[Values, bool]]:
         """Yields the resolved config, and whether the run is finished. It refuses the workdir of a different run.
 
-        An unfinished run is locked meanwhile. A finished run is only read, so its disk may be read-only. Only for a
-        new run, `settle` makes the choices in `given` that need the data.
+        An unfinished run is locked meanwhile. A finished run is only read, so its disk may be read-only.
         """
         with contextlib.ExitStack() as stack:
             lost = self.lost_files()
@@ -82,7 +83,7 @@ class Workdir:
                 self._check_outputs([name for key in PATHS for name in split_names(given.get(key, ""))])
                 self.check_lock = stack.enter_context(locked(self.folder))
                 self._load()  # Another run may have been writing until now.
-            values = resolve(given if self.stored_values else settle(given), self.stored_values)
+            values = resolve(given if self.stored_values else with_earlier_network(given), self.stored_values)
             resume = f" To go on with its own settings, run uda-jax --workdir={self.folder} without --config."
             self.refuse(changes_that_forbid_resuming(values, self.stored_values), resume)
             if lost := self.lost_files():

@@ -12,22 +12,27 @@ from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.errors import InputError
 from uda_jax.evaluation.validation import VALIDATORS, running
 from uda_jax.methods.registry import BASELINE, METHODS, compose, recipe_of
+from uda_jax.models.architectures import NO_BACKBONE, NO_WEIGHTS
 from uda_jax.models.backbones import (
     AUTO_BACKBONE,
-    NO_BACKBONE,
-    NO_WEIGHTS,
+    BEST_BACKBONE,
+    FAST_BACKBONE,
+    FILLED_IN,
     ModelSettings,
     architecture_of,
     backbone_recipe,
     spelt_out,
 )
+from uda_jax.models.describing import with_descriptions
 from uda_jax.models.precision import default_precision
 from uda_jax.settings.keys import Config, Values, custom_optimiser, default_values, flatten, kind_of, to_settings
 from uda_jax.settings.sections import Settings, TrainSettings
 
-# If the config leaves these open, a run keeps its own.
-SETTLED_AT_START = ("train.precision", "model.freeze_backbone", "data.crop", "model.backbone")
-BACKBONES_TO_RANK = ("dinov2_small", "siglip_base", "dinov2_base")  # For `model.backbone=auto`, the fastest first.
+# If the config leaves these open, a sweep's run keeps its own.
+SETTLED_AT_START = (
+    *("train.precision", "model.freeze_backbone", "model.backbone", "model.architecture"),
+    *("data.crop", "data.crop_fraction", "data.interpolation"),
+)
 _HOLDOUT = 0.1
 
 _log = logging.getLogger(__name__)
@@ -38,7 +43,8 @@ def base_config() -> ConfigDict:
 
     A key whose default follows from the recipe, the backbone, the validator or the hardware holds a typed placeholder.
     """
-    following = _following_defaults((BASELINE,), ModelSettings.backbone, lora_rank=0, holdout=0.0)
+    following = _following_defaults((BASELINE,), ModelSettings(), holdout=0.0)
+    following |= dict.fromkeys(FILLED_IN)
     values = default_values() | {name: config_dict.placeholder(kind_of(name)) for name in following}
     values["train.optimiser"] = config_dict.placeholder(object)  # It takes a name or an optax transformation.
     return ConfigDict(traverse_util.unflatten_dict(values, sep="."))
@@ -54,23 +60,27 @@ def resolve(given: Values, stored: Values, *, for_tpu: bool = False) -> Values:
 
     It starts JAX to find out what the hardware is, unless `for_tpu` asks for the defaults of a TPU.
     """
-    if given.get("model.backbone") == AUTO_BACKBONE:  # A new run replaces it before this, once it has ranked them.
-        given = given | {"model.backbone": stored.get("model.backbone", BACKBONES_TO_RANK[0])}
+    if given.get("model.backbone") == AUTO_BACKBONE:
+        given = given | {"model.backbone": stored.get("model.backbone") or _recommended_backbone(given)}
     values = default_values() | stored | given
     given = given | _implied_by_data(values)
     values |= given
+    weights = spelt_out((stored | given).get("model.weights", ""), values["model.backbone"])
+    model = ModelSettings(values["model.backbone"], weights, lora_rank=values["model.lora_rank"])
+    model = with_descriptions(model, values["model.architecture"], may_read_weights=not stored)
+    given = given | {"model.architecture": model.architecture}
     parts = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
     validators = running(values["train.validator"], values["train.other_validators"])
     holding_out = [name for name in validators if VALIDATORS[name].needs_holdout]
-    backbone, holdout = values["model.backbone"], _HOLDOUT if holding_out else 0.0
-    following = _following_defaults(parts, backbone, values["model.lora_rank"], holdout)
+    following = _following_defaults(parts, model, _HOLDOUT if holding_out else 0.0)
     if (following | stored | given)["train.optimiser"] == "adamw":
         following["train.learning_rate"] /= 10  # The recipes' rates are for SGD.
-    following["model.freeze_backbone"] = _may_freeze(values | following | stored | given, parts)
+    is_pretrained = (weights or following["model.weights"]) != NO_WEIGHTS
+    following["model.freeze_backbone"] = is_pretrained and not _asks_for_training(values, parts)
     frozen = (following | stored | given)["model.freeze_backbone"]
-    frozen_transformer = frozen and architecture_of(backbone).is_transformer
-    following["train.precision"] = "bfloat16" if for_tpu else default_precision(frozen_transformer=frozen_transformer)
-    following["data.crop"] = "none" if frozen and architecture_of(backbone).sees_whole_images else DataSettings.crop
+    frozen_and_dense = frozen and architecture_of(model).is_dense
+    following["train.precision"] = "bfloat16" if for_tpu else default_precision(frozen_and_dense=frozen_and_dense)
+    following["data.crop"] = DataSettings.crop
     values |= following | stored | given
     if holding_out and not values["train.holdout"]:
         raise InputError(
@@ -83,6 +93,14 @@ def resolve(given: Values, stored: Values, *, for_tpu: bool = False) -> Values:
     if kept:
         _log.warning("Keeping the workdir's %s, in place of the default.", ", ".join(kept))
     return {name: values[name] for name in default_values(parts)}
+
+
+def _recommended_backbone(given: Values) -> str:
+    """What `model.backbone=auto` means. The best backbone is a joined one, which cannot train."""
+    values: Values = default_values() | {"model.freeze_backbone": True} | given
+    parts = compose(values["method"], frozen_backbone=False)
+    stays_frozen = values["model.freeze_backbone"] and not _asks_for_training(values, parts)
+    return BEST_BACKBONE if stays_frozen and "model.weights" not in given else FAST_BACKBONE
 
 
 def _implied_by_data(values: Values) -> Values:
@@ -105,18 +123,19 @@ def _implied_by_data(values: Values) -> Values:
     return {}
 
 
-def _may_freeze(values: Values, parts: Sequence[str]) -> bool:
-    """Whether the backbone is pretrained, and nothing in the config asks for it to train."""
-    pretrained = spelt_out(values["model.weights"], values["model.backbone"]) != NO_WEIGHTS
+def _asks_for_training(values: Values, parts: Sequence[str]) -> bool:
+    """Whether the config trains a part of the backbone, or has a method that needs its feature maps."""
     partly_trained = values["model.frozen_blocks"] or values["model.lora_rank"]
-    return pretrained and not (partly_trained or any("maps" in METHODS[name].needs for name in parts))
+    return bool(partly_trained) or any("maps" in METHODS[name].needs for name in parts)
 
 
-def _following_defaults(parts: Sequence[str], backbone: str, lora_rank: int, holdout: float) -> Values:
+def _following_defaults(parts: Sequence[str], model: ModelSettings, holdout: float) -> Values:
     """The defaults that depend on the method, the backbone, the hardware or the validators."""
-    recipe = vars(recipe_of(parts)) | dict(backbone_recipe(backbone, lora_rank))
-    return {f"train.{name}": value for name, value in recipe.items()} | {
-        "model.weights": architecture_of(backbone).weights,
+    recipe, architecture = vars(recipe_of(parts)) | dict(backbone_recipe(model)), architecture_of(model)
+    return {
+        **{f"train.{name}": value for name, value in recipe.items()},
+        **{f"data.{name}": value for name, value in architecture.preprocessing.items()},
+        "model.weights": architecture.weights,
         "train.precision": TrainSettings.precision,
         "train.holdout": holdout,
     }

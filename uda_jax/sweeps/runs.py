@@ -16,6 +16,7 @@ from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.methods.registry import METHODS, compose, section_of
+from uda_jax.models.backbones import ModelSettings
 from uda_jax.runtime.workdir import Workdir, changes_that_forbid_resuming
 from uda_jax.settings.defaults import SETTLED_AT_START, resolve
 from uda_jax.settings.keys import Values, flatten
@@ -130,7 +131,8 @@ class Plan:
             if values[key] != stored[key]:
                 changes.append(f"{key} was {stored[key] or 'unset'} and is now {values[key] or 'unset'}")
         methods = compose(values["method"], frozen_backbone=values["model.freeze_backbone"])
-        workdir.refuse(changes + workdir.changed_inputs(of_own_code(methods, values["model.backbone"])))
+        model = ModelSettings(values["model.backbone"], architecture=values["model.architecture"])
+        workdir.refuse(changes + workdir.changed_inputs(of_own_code(methods, model)))
         if not (workdir.result and workdir.is_finished(values["train.extra_steps"])):
             return None
         finished = FinishedRun(workdir.folder, workdir.result, stored, workdir.fingerprints, None)

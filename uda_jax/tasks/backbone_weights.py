@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from uda_jax.errors import InputError
-from uda_jax.models.backbones import NO_WEIGHTS, initial_variables, variable_shapes
+from uda_jax.models.architectures import NO_WEIGHTS
+from uda_jax.models.backbones import initial_variables, variable_shapes
 from uda_jax.models.layers import Variables
 from uda_jax.settings.sections import Settings
 from uda_jax.tasks.fingerprints import weights_fingerprint

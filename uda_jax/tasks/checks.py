@@ -1,11 +1,11 @@
 """Refuses settings that do not fit together, before any slow work."""
 
-import dataclasses
 import logging
 
 from uda_jax.errors import InputError
 from uda_jax.methods.registry import METHODS
-from uda_jax.models.backbones import NO_WEIGHTS, architecture_of, check_backbone
+from uda_jax.models.backbones import architecture_of
+from uda_jax.models.checks import check_backbone
 from uda_jax.models.texts import part_with_texts
 from uda_jax.settings.sections import Settings
 from uda_jax.tasks.backbone_weights import inherited_backbone
@@ -18,14 +18,14 @@ _log = logging.getLogger(__name__)
 def check_settings(settings: Settings, earlier: EarlierModel | None) -> None:
     model = settings.model
     inherits = bool(inherited_backbone(settings, earlier))
-    check_backbone(dataclasses.replace(model, weights=NO_WEIGHTS) if inherits else model, settings.data.image_size)
+    check_backbone(model, settings.data.image_size, inherits=inherits)
     if model.lora_rank and model.freeze_backbone and not inherits:
         raise InputError(
             "model.lora_rank adds layers to train, but the backbone is frozen. Set model.freeze_backbone=False."
         )
     _check_texts(settings)
     _check_source_is_used(settings)
-    if architecture_of(model.backbone).own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
+    if architecture_of(model).own_code and settings.run.parallel == "pmap" and not model.freeze_backbone:
         raise InputError("Under pmap, a backbone of your own would see one device's images alone. Set parallel=jit.")
     if not settings.data.source.strip() and (earlier or not needs_source(settings)):
         _check_without_source(settings, earlier)
@@ -38,7 +38,7 @@ def methods_lacking_texts(settings: Settings) -> list[str]:
 
 
 def _check_texts(settings: Settings) -> None:
-    remedy = "Set model.backbone=siglip_base, and keep it frozen and pretrained."
+    remedy = "Set model.backbone=siglip2_base, and keep it frozen and pretrained."
     if lacking := methods_lacking_texts(settings):
         raise InputError(f"{lacking[0]} compares images with class names, which this backbone cannot do. {remedy}")
     if settings.data.class_descriptions and not part_with_texts(settings.model):

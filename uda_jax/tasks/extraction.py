@@ -11,7 +11,7 @@ from uda_jax.data.given import Images, are_images, list_given
 from uda_jax.data.listing import unreadable
 from uda_jax.data.pixels import prepare
 from uda_jax.errors import InputError
-from uda_jax.models.backbones import AUTO_BACKBONE, check_backbone
+from uda_jax.models.checks import check_backbone
 from uda_jax.settings.defaults import settings_of
 from uda_jax.settings.keys import Config, by_dotted_key
 from uda_jax.storage.buckets import failures_as_os_errors
@@ -40,8 +40,6 @@ def extract_features(images: Images, backbone: str = "dinov2_small", *, config: 
     images = [images] if isinstance(images, Image.Image) else list(images) if isinstance(images, Iterator) else images
     if not are_images(images):
         raise InputError("extract_features found no images. Give several images, such as a list of them, or a folder.")
-    if backbone == AUTO_BACKBONE:
-        raise InputError("backbone=auto needs a source's labels. Name a backbone, such as dinov2_small.")
     given = by_dotted_key(custom.get_config()) | {"model.backbone": backbone} | by_dotted_key(config or {})
     settings = settings_of(given | {"model.freeze_backbone": True})
     model, side = settings.model, settings.data.image_size
@@ -52,6 +50,7 @@ def extract_features(images: Images, backbone: str = "dinov2_small", *, config: 
         if domain.unreadable:
             raise unreadable(domain.unreadable)
         features = FrozenFeatures(*weights, model, settings)
+        features.announce([domain])
         rows = features.of_images("images", domain)
         row_of = {path: row for row, path in enumerate(domain.paths)}
         return rows[[row_of[listing.path(index)] for index in range(len(listing.files))]]

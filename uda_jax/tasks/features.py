@@ -1,6 +1,8 @@
 """A frozen backbone's features of the images, and its embeddings of the class names. Both are cached."""
 
 import functools
+import logging
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -11,23 +13,29 @@ import numpy as np
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.cache import built, cache_entry, synchronise
 from uda_jax.data.domain import Domain
-from uda_jax.data.rows import ROWS_FILE, Rows, Shard, rows_in, shards_of, stored_rows
+from uda_jax.data.rows import ROWS_FILE, Rows, Shard, concatenated, rows_in, shards_of, stored_rows
 from uda_jax.data.settings import DataSettings
 from uda_jax.models.backbones import (
+    FAST_BACKBONE,
     ModelSettings,
     architecture_of,
     build_backbone,
+    description_of,
     settings_of_parts,
-    variables_under,
+    variables_of_parts,
 )
 from uda_jax.models.joined import joined_features
 from uda_jax.models.layers import Backbone, Encoding, Variables, unit_length
 from uda_jax.models.texts import embed_texts, in_feature_space, part_with_texts
-from uda_jax.progress import progress_bar
+from uda_jax.progress import duration_in_words, progress_bar
 from uda_jax.settings.sections import Settings
 from uda_jax.tasks.fingerprints import weights_fingerprint
-from uda_jax.training.row_mapping import RowMapper, for_inference, map_on_cores
+from uda_jax.training.row_mapping import RowMapper, for_inference, map_on_cores, rows_at_once
 from uda_jax.training.sharding import local_parallelism
+
+_LEAST_SAMPLES, _LONG_SECONDS = 20, 10
+
+_log = logging.getLogger(__name__)
 
 Extractor = Callable[..., np.ndarray]  # Takes stored pixels, and a function to call with the number of rows done.
 
@@ -43,11 +51,17 @@ def feature_extractor(variables: Variables, model: ModelSettings, settings: Sett
     """Returns a function from stored pixels to the backbone's pooled output. It uses only this host's devices."""
     parallelism, precision = local_parallelism(), settings.train.precision
     backbone = build_backbone(model, dtype=precision, on_one_cpu=parallelism.is_one_cpu)
-    if parallelism.is_one_cpu and architecture_of(model.backbone).is_transformer:
+    if _runs_by_core(model):
         encode = functools.partial(_pooled, backbone, settings.data)
         return functools.partial(map_on_cores, encode, for_inference(variables, precision))
     mapper = RowMapper(functools.partial(_pooled, backbone, settings.data), parallelism.by_rows)
     return functools.partial(mapper, parallelism.replicate(variables))
+
+
+def _runs_by_core(model: ModelSettings) -> bool:
+    """ONNX Runtime uses the CPU, whatever devices there are."""
+    architecture = architecture_of(model)
+    return architecture.is_onnx or (architecture.runs_by_core and local_parallelism().is_one_cpu)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -60,15 +74,32 @@ class FrozenFeatures:
 
     def __init__(self, variables: Variables, fingerprint: str, model: ModelSettings, settings: Settings) -> None:
         self.variables, self._model, self._settings, data = variables, model, settings, settings.data
-        network = model.backbone + architecture_of(model.backbone).own_code, fingerprint, settings.train.precision
-        self._dependencies = (*data.decoding, data.image_size), network
+        network = description_of(model), architecture_of(model).own_code, fingerprint, settings.train.precision
+        self._dependencies = data.decoding, network
         self.parts = [self]
         if len(parts := settings_of_parts(model)) > 1:
-            own = [variables_under(part.backbone, variables) for part in parts]
             self.parts = [
                 FrozenFeatures(its, weights_fingerprint(its), part, settings)
-                for its, part in zip(own, parts, strict=True)
+                for its, part in zip(variables_of_parts(model, variables), parts, strict=True)
             ]
+
+    def announce(self, domains: Sequence[Domain | None]) -> None:
+        """Says how long extracting what the cache lacks will take, if that is long. It times a few of the images."""
+        seconds, most = 0.0, 0
+        for part in self.parts:
+            missing = [job.pixels for job in part.jobs(filter(None, domains))]
+            sample = rows_at_once(_runs_by_core(part._model), local_parallelism().by_rows)
+            if (count := sum(map(len, missing))) >= _LEAST_SAMPLES * sample:
+                work = functools.partial(part._extractor, concatenated(missing).selection(np.arange(sample)))
+                seconds += min(timeit.repeat(work, number=1, repeat=2)) * count / sample  # The first call compiles.
+                most = max(most, count)
+        if seconds >= _LONG_SECONDS:
+            faster = f" The fast choice is --config.model.backbone={FAST_BACKBONE}." * (
+                self._model.backbone != FAST_BACKBONE
+            )
+            _log.info(
+                "Extracting the features of %d images will take about %s.%s", most, duration_in_words(seconds), faster
+            )
 
     def of_images(self, role: str, domain: Domain) -> Rows:
         """Returns `[images, width]`, after extracting what the cache lacks."""

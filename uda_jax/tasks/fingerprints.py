@@ -12,7 +12,7 @@ from uda_jax.data.domain import Domains
 from uda_jax.data.folders import shared_start
 from uda_jax.errors import InputError
 from uda_jax.methods.own import own_fingerprints
-from uda_jax.models.backbones import architecture_of
+from uda_jax.models.backbones import ModelSettings, architecture_of
 from uda_jax.models.layers import Variables
 from uda_jax.storage.files import checksum, children, located
 
@@ -47,8 +47,8 @@ def of_files(key: str, value: str) -> dict[str, str]:
     return {FILES + key: digest(found)} if found else {}
 
 
-def of_own_code(methods: Iterable[str], backbone: str) -> dict[str, str]:
-    fingerprints, architecture = own_fingerprints(methods), architecture_of(backbone)
+def of_own_code(methods: Iterable[str], model: ModelSettings) -> dict[str, str]:
+    fingerprints, architecture = own_fingerprints(methods), architecture_of(model)
     if architecture.own_code:
         fingerprints["definitions_of_the backbone"] = architecture.own_code
         fingerprints["imports_of_the backbone"] = architecture.own_imports

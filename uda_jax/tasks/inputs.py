@@ -18,7 +18,8 @@ from uda_jax.data.rows import Rows
 from uda_jax.data.task import Labelled, Task
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
-from uda_jax.models.backbones import NO_WEIGHTS
+from uda_jax.models.architectures import NO_WEIGHTS
+from uda_jax.models.backbones import with_revisions
 from uda_jax.models.texts import part_with_texts
 from uda_jax.progress import progress_bar
 from uda_jax.settings.sections import Settings
@@ -55,6 +56,7 @@ class Inputs:
             )
         prior = class_prior(settings.data.class_prior, domains.classes, domains.source.labels)
         texts = class_texts(settings.data.class_descriptions, domains.classes)
+        settings = dataclasses.replace(settings, model=with_revisions(settings.model))
         return cls(settings, domains, backbone, earlier, prior, texts)
 
     @functools.cached_property
@@ -63,7 +65,7 @@ class Inputs:
         return {
             "backbone_weights": self.backbone.fingerprint,
             "starting_weights": weights_fingerprint(earlier.renamed_for(settings)) if earlier else "none",
-            **of_own_code((name for name, _ in settings.methods), settings.model.backbone),
+            **of_own_code((name for name, _ in settings.methods), settings.model),
             **of_files("model.weights", settings.model.weights or ""),
             **of_files("train.start_from", settings.train.start_from),
             **of_files("data.class_descriptions", settings.data.class_descriptions),
@@ -104,6 +106,8 @@ def load_inputs(settings: Settings, *, will_train: bool) -> Inputs:
 
 def load_task(inputs: Inputs) -> Task:
     settings, domains, earlier = inputs.settings, inputs.domains, inputs.earlier
+    if inputs.features:
+        inputs.features.announce([domains.source, domains.target, domains.test, domains.labelled])
     texts = earlier.model.class_texts if earlier and lacks_source(settings) else None
     if inputs.features and (texts is None or settings.data.class_descriptions):
         texts = inputs.features.of_texts(inputs.class_texts)

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import read_records
 from uda_jax.inference.exported_model import is_export, read_exported
 from uda_jax.inference.model_file import StoredModel, read_model
 from uda_jax.methods.network import backbone_variables
-from uda_jax.models.backbones import ModelSettings
+from uda_jax.models.backbones import AUTO_BACKBONE, ModelSettings, description_of
+from uda_jax.models.descriptions import Preprocessing
 from uda_jax.models.layers import Variables
+from uda_jax.settings.keys import Values
 from uda_jax.settings.sections import Settings
 from uda_jax.storage.files import located
 from uda_jax.tasks.fingerprints import weights_fingerprint
@@ -42,12 +45,28 @@ def read_start(name: str) -> EarlierModel:
     return EarlierModel(read_model(folder), record["fingerprints"]["backbone_weights"])
 
 
+def with_earlier_network(given: Values) -> Values:
+    """What a new run's config leaves open of the backbone and its input is taken from the model that it starts from."""
+    if not (name := given.get("train.start_from")):
+        return given
+    try:
+        model = read_start(name).model
+    except InputError as error:
+        raise InputError(f"train.start_from: {error}") from error
+    if given.get("model.backbone") == AUTO_BACKBONE:
+        given = given | {"model.backbone": model.config["model.backbone"]}
+    data, stored = model.section(DataSettings, "data"), model.section(ModelSettings, "model")
+    kept = {f"data.{key}": getattr(data, key) for key in Preprocessing.__annotations__}
+    kept |= {"data.crop_fraction": 1.0} if data.crop == "none" else {}
+    return kept | {"model.architecture": stored.architecture, "model.revisions": stored.revisions} | given
+
+
 def load_earlier_model(settings: Settings) -> EarlierModel | None:
     if not (name := settings.train.start_from):
         return None
     try:
         stored = (earlier := read_start(name)).model.section(ModelSettings, "model")
-        if stored.backbone != settings.model.backbone:
+        if description_of(stored) != description_of(settings.model):
             raise InputError(f"{name} trained a {stored.backbone}. Set model.backbone to that.")
         if not stored.freeze_backbone and stored.lora_rank != settings.model.lora_rank:
             raise InputError(f"{name} has model.lora_rank={stored.lora_rank}. Set it to that.")

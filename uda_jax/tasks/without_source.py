@@ -19,7 +19,7 @@ from uda_jax.inference.forward import Forward
 from uda_jax.inference.model import Model
 from uda_jax.inference.model_file import StoredModel
 from uda_jax.methods.registry import METHODS
-from uda_jax.models.backbones import NO_BACKBONE
+from uda_jax.models.architectures import NO_BACKBONE
 from uda_jax.progress import progress_bar
 from uda_jax.settings.sections import Settings
 

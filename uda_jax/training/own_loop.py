@@ -13,7 +13,8 @@ from uda_jax.data.settings import FEATURES
 from uda_jax.errors import InputError
 from uda_jax.methods.base import Batch, Stage
 from uda_jax.methods.registry import METHODS
-from uda_jax.models.backbones import check_backbone, initial_variables
+from uda_jax.models.backbones import initial_variables
+from uda_jax.models.checks import check_backbone
 from uda_jax.models.layers import Variables
 from uda_jax.settings.defaults import resolve
 from uda_jax.settings.keys import Config, custom_optimiser, flatten, to_settings

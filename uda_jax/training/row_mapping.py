@@ -16,7 +16,7 @@ from uda_jax.data.rows import Rows
 from uda_jax.models.layers import Variables
 
 ROWS_PER_DEVICE = 32
-_ROWS_PER_CORE = 2
+_ROWS_PER_CORE = 4
 
 Tree = TypeVar("Tree")  # A pytree of arrays.
 
@@ -55,17 +55,25 @@ def map_on_cores(
         return jax.tree.map(np.array, function(variables, inputs[indices]))
 
     starts = range(0, len(inputs), _ROWS_PER_CORE)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     chunks = []
     # Closing the results cancels the calls that have not begun, so an interrupted run stops at once.
     with (
-        ThreadPoolExecutor(cores) as pool,
+        ThreadPoolExecutor(_cores()) as pool,
         contextlib.closing(cast(Generator, pool.map(outputs_from, starts))) as results,
     ):
         for start, chunk in zip(starts, results, strict=True):
             chunks.append(chunk)
             on_rows_done(min(_ROWS_PER_CORE, len(inputs) - start))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(inputs)], *chunks)
+
+
+def rows_at_once(by_core: bool, by_rows: NamedSharding) -> int:
+    """The number of rows that keeps all cores busy in `map_on_cores`, or else all devices in a `RowMapper`."""
+    return _ROWS_PER_CORE * _cores() if by_core else ROWS_PER_DEVICE * by_rows.num_devices
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class RowMapper:

@@ -8,7 +8,9 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 
-from uda_jax.models.backbones import NO_WEIGHTS, architecture_of, build_backbone
+from uda_jax.models.architectures import NO_WEIGHTS
+from uda_jax.models.backbones import architecture_of, build_backbone
+from uda_jax.progress import duration_in_words
 from uda_jax.settings.sections import Settings
 
 _PASSES_PER_STEP = 3  # The gradients for the inputs and for the weights each cost as much as the forward pass.
@@ -22,12 +24,16 @@ _log = logging.getLogger(__name__)
 def announce_time_on_cpu(settings: Settings) -> None:
     """Tells the user, before any long work, how long fine-tuning would take on a CPU."""
     model = settings.model
-    meant_for_cpu = architecture_of(model.backbone).weights == NO_WEIGHTS
+    meant_for_cpu = architecture_of(model).weights == NO_WEIGHTS
     if jax.default_backend() == "cpu" and not (model.freeze_backbone or meant_for_cpu):
         _log.info(
             "There is no accelerator. On this CPU, fine-tuning %s for %d steps will take roughly %s. "
             "With --config.model.freeze_backbone=True, each image passes through it only once.",
-            *(model.backbone, settings.recipe.steps, _in_words(settings.recipe.steps * seconds_per_step(settings))),
+            *(
+                model.backbone,
+                settings.recipe.steps,
+                duration_in_words(settings.recipe.steps * seconds_per_step(settings)),
+            ),
         )
 
 
@@ -54,10 +60,3 @@ def _operations_per_second() -> float:
 
 def _operations(lowered: jax.stages.Lowered) -> float:
     return cast(dict[str, float], lowered.cost_analysis())["flops"]
-
-
-def _in_words(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return "a minute"
