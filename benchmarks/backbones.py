@@ -2,9 +2,9 @@
 
     python benchmarks/backbones.py --workdir=runs/backbones --data=data
 
-`--data` is as for real_shifts.py. A candidate is one or more parts joined by `+`. A part is a backbone, perhaps with one
-of the variants after a colon. The numbers of `auto` are those that were fitted without the task's dataset. `auto` draws
-no random numbers, so there are no seeds.
+`--data` is as for real_shifts.py. A candidate is one or more parts joined by `+`. A part is a backbone, perhaps with a
+variant after a colon. The numbers of `auto` are those that were fitted without the task's dataset. `auto` draws no
+random numbers, so there are no seeds.
 """
 
 import argparse

@@ -67,15 +67,15 @@ def bare_backbone(backbone: str, batch: int, steps: int) -> Stretch:
 
 def bare_bottleneck(steps: int) -> Stretch:
     """The limit for a step on cached features: a scan of only the bottleneck's two products and its update."""
-    rows, optimiser = jnp.asarray(_random.random((64, 2048), np.float32)), optax.sgd(1e-6, 0.9, nesterov=True)
+    batches, optimiser = jnp.asarray(_random.random((32, 64, 2048), np.float32)), optax.sgd(1e-6, 0.9, nesterov=True)
     kernel = jnp.asarray(_random.standard_normal((2048, 256), np.float32))
 
-    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], None]:
-        kernel, state = carry
+    def step(carry: tuple[Any, Any], number: jax.Array) -> tuple[tuple[Any, Any], None]:
+        (kernel, state), rows = carry, batches[number % len(batches)]
         changes, state = optimiser.update(rows.T @ (rows @ kernel) + 1e-3 * kernel, state)
         return (kernel + changes, state), None
 
-    scan = jax.jit(lambda kernel: jax.lax.scan(step, (kernel, optimiser.init(kernel)), length=steps)[0])
+    scan = jax.jit(lambda kernel: jax.lax.scan(step, (kernel, optimiser.init(kernel)), jnp.arange(steps))[0])
     return repeated(functools.partial(scan, kernel), 1, 64 * steps)
 
 

@@ -28,7 +28,7 @@ _VIEWS: list[Callable[[Image.Image], Image.Image]] = [
 
 @contextlib.contextmanager
 def merged_tokens() -> Iterator[None]:
-    """After three of the blocks, a quarter to a third of the patches join the most similar other (Bolya et al., 2023)."""
+    """After three of the blocks, over a fifth of the patches join the most similar other (Bolya et al., 2023)."""
 
     def after_a_block(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
         outputs = call(*arguments, **options)

@@ -1,5 +1,6 @@
 """Backbones by their name on the hub. The real client talks to a small server on this machine."""
 
+import hashlib
 import http.server
 import json
 import re
@@ -40,7 +41,8 @@ def hub(tmp_path, monkeypatch):
             if not (path := state.folder / commit / name).exists():
                 return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             state.asked += [name] * (self.command == "GET" and "Range" not in self.headers)
-            return self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{commit}{name}"'}, path.read_bytes())
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(path.read_bytes()).hexdigest()}
+            return self.answer(200, headers, path.read_bytes())
 
         do_HEAD = do_GET
 
@@ -56,15 +58,17 @@ def hub(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        use_port(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub_cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield state
         server.shutdown()
 
 
-def go_offline(monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_port()}")
+def use_port(monkeypatch, port):
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address := f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
 
 
 def test_a_run_keeps_to_the_commit_that_it_began_with(hub, make_config, tmp_path, monkeypatch):
@@ -83,7 +87,7 @@ def test_a_run_keeps_to_the_commit_that_it_began_with(hub, make_config, tmp_path
         config.model.backbone = name
         train_and_evaluate(config, tmp_path / commit)
         assert read_model(tmp_path / commit).config["model.revisions"] == f"{name}={commit}"
-    go_offline(monkeypatch)
+    use_port(monkeypatch, free_port())
     train_and_evaluate(config, tmp_path / "offline")
 
 
@@ -110,6 +114,6 @@ def test_each_failure_has_its_own_remedy_before_any_large_download(hub, monkeypa
         refused(message)
     hub.gated = True
     refused("gated model. Accept its terms at https://huggingface.co/lab/model")
-    go_offline(monkeypatch)
+    use_port(monkeypatch, free_port())
     refused("Check the network.*hf download lab/model")
     assert set(hub.asked) == {"config.json"}

@@ -91,7 +91,9 @@ def test_an_nnx_module_starts_from_its_weights_and_trains_a_copy(make_config, tm
     models.register("mine", module := InNnx(nnx.Rngs(0)))
     pixels = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
     features = uda_jax.extract_features(pixels, "mine", config={"data.image_size": 16, "data.crop": "none"})
-    train_and_evaluate(make_config(model__backbone="mine", train__backbone_rate=1.0), tmp_path / "run")
+    train_and_evaluate(
+        make_config(model__backbone="mine", model__freeze_backbone=False, train__backbone_rate=1.0), tmp_path / "run"
+    )
     module.eval()
     expected = module(evaluation_view(pixels, DataSettings(image_size=16))).mean(axis=(1, 2))
     np.testing.assert_allclose(features, expected, atol=1e-5)

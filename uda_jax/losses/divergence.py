@@ -25,6 +25,7 @@ from uda_jax.losses.rows import (
 # takes 512 MiB if the compiler stores it in full.
 _CPU_BLOCK_ENTRIES = 2**19
 _ACCELERATOR_BLOCK_ENTRIES = 2**27
+_LEAST_PROBABILITY = 1e-15  # A smaller one adds nothing, and the square of a ratio of two must not overflow.
 
 
 def js_divergence(
@@ -182,12 +183,15 @@ def _shares(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array
 
 
 def _shares_in_blocks(block_entries: int, rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
+    # As in `_log_over_mean`, the ratio q / p keeps the precision. This form needs no exponential for each pair.
+    rows, partners = (jnp.exp(logs).clip(min=_LEAST_PROBABILITY) for logs in (rows, partners))
+
     def sum_for_row(row_and_pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, row_pairs = row_and_pairs
-        return jnp.sum(jnp.where(row_pairs[None], _log_over_mean(row[:, None], partners.T), 0), axis=1)
+        return jnp.sum(row_pairs[None] * jnp.log((1 + partners.T / row[:, None]) / 2), axis=1)
 
     if len(rows) * partners.size <= block_entries:
         sums = jax.vmap(sum_for_row)((rows, pairs))
     else:
         sums = jax.lax.map(sum_for_row, (rows, pairs), batch_size=max(1, block_entries // partners.size))
-    return jnp.exp(rows) * sums / 2
+    return -rows * sums / 2

@@ -30,7 +30,7 @@ class _FromNnx(nn.Module):
             own[...] = held[kind, name][0].value
         if self.has_rng("dropout"):
             for _, key in nnx.to_flat_state(nnx.state(module, nnx.RngKey)):
-                key[...] = self.make_rng("dropout")
+                key.set_value(self.make_rng("dropout"))
         outputs = module(images, **({"train": train} if "train" in inspect.signature(module).parameters else {}))
         if self.is_mutable_collection("batch_stats"):
             for variable, own in (pair for (kind, _), pair in held.items() if kind == "batch_stats"):
