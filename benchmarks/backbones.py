@@ -3,8 +3,10 @@
     python benchmarks/backbones.py --workdir=runs/backbones --data=data
 
 `--data` is as for real_shifts.py. A candidate is one or more parts joined by `+`. A part is a backbone, perhaps with a
-variant after a colon. The numbers of `auto` are those that were fitted without the task's dataset. `auto` draws no
-random numbers, so there are no seeds.
+variant after a colon. Every variant sees whole images, as both parts of the default do.
+
+The numbers of `auto` are those that were fitted without the task's dataset. `auto` draws no random numbers, so there
+are no seeds.
 """
 
 import argparse
@@ -14,7 +16,6 @@ import functools
 import json
 import timeit
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shortcuts
@@ -38,20 +39,12 @@ from uda_jax.tasks.backbone_weights import load_backbone
 from uda_jax.tasks.features import FrozenFeatures, feature_extractor
 from uda_jax.training.precision import computing
 
-BEST = "dinov2_small+siglip2_base"
 CANDIDATES = [
-    *("dinov2_small", "dinov2_small:cropped", "facebook/dinov2-small", "facebook/dinov2-with-registers-small:whole"),
-    *("dinov2_small:augmented", "siglip2_base", BEST),
-    *("dinov2_small:merged", "dinov2_small:merged+siglip2_base:merged", "dinov2_small:int8"),
-    *("dinov2_small:unenlarged", "dinov2_small:unenlarged+siglip2_base:unenlarged"),
+    *("dinov2_small", "facebook/dinov2-small", "dinov2_small:whole", "dinov2_small:augmented"),
+    *("facebook/dinov2-with-registers-small", "timm/convnext_tiny.fb_in1k", "siglip2_base"),
+    *("dinov2_small+siglip2_base", "dinov2_small:whole+siglip2_base", "dinov2_small:int8+siglip2_base:int8"),
+    *("dinov2_small:merged+siglip2_base:merged", "dinov2_small:unenlarged+siglip2_base:unenlarged"),
 ]
-_CHANGES: dict[str, dict[str, Any]] = {
-    "whole": {"data.resize": "squash", "data.crop_fraction": 1.0},
-    "cropped": {
-        "data.crop_fraction": 0.875,
-        "data.interpolation": "bilinear",
-    },  # As the papers prepare a ResNet's input.
-}
 _PATCHES = {"merged": shortcuts.merged_tokens, "int8": shortcuts.int8_products}
 _TIMED_IMAGES = 32
 
@@ -63,7 +56,7 @@ class Part:
     variant: str
 
     def rows(self, folder: str, *, is_source: bool) -> Rows:
-        plain = dataclasses.replace(self, variant="")
+        plain = dataclasses.replace(self, variant="" if "siglip" in self.backbone else "whole")
         if self.variant == "unenlarged" and self.side(folder) == 224:
             return plain.rows(folder, is_source=is_source)
         if self.variant != "augmented":
@@ -77,7 +70,9 @@ class Part:
         )
 
     def settings(self, side: int) -> Settings:
-        changes = {"model.backbone": self.backbone, "data.image_size": side} | _CHANGES.get(self.variant, {})
+        changes = {"model.backbone": self.backbone, "data.image_size": side} | (
+            {"data.crop_fraction": 1.0} if self.variant else {}
+        )
         return settings_of(by_dotted_key(custom.get_config()) | changes)
 
     @functools.cache  # noqa: B019

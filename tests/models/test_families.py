@@ -64,7 +64,7 @@ def test_a_short_name_builds_what_its_repository_describes(name):
     described = from_description(describe(hub_weights_or_skip(row.weights)), row.weights)
     assert described.build() == row.build()
     assert (described.text_tower and described.text_tower()) == (row.text_tower and row.text_tower())
-    assert (described.preprocessing == row.preprocessing) == ("dinov2" not in name)
+    assert (described.preprocessing == row.preprocessing) == (name != "dinov2_small")
 
 
 @full

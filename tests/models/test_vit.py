@@ -52,7 +52,7 @@ def tiny(monkeypatch, make_config):
     build = functools.partial(
         real.build, width=8, form=BlockForm(heads=2, layer_scale=True), depth=3, patch=4, trained_grid=5
     )
-    changes = {"weights": "none", "sides": range(4, 99, 4), "preprocessing": BACKBONES["small_cnn"].preprocessing}
+    changes = {"weights": "none", "sides": range(4, 99, 4)}
     monkeypatch.setitem(BACKBONES, "dinov2_small", real._replace(build=build, **changes))
     return functools.partial(make_config, model__backbone="dinov2_small", train__steps=2)
 

@@ -90,9 +90,9 @@ def _transformer(weights: str, network: Fields, steps: Preprocessing, texts: Fie
     return from_description(description, weights)
 
 
-def _dinov2(weights: str, width: int) -> Architecture:
+def _dinov2(weights: str, width: int, steps: Preprocessing) -> Architecture:
     network = {"width": width, "patch": 14, "trained_grid": 37, "form": {"heads": width // 64, "layer_scale": True}}
-    return _transformer(weights, network, preprocessing(224, 224, "squash", "bicubic"))
+    return _transformer(weights, network, steps)
 
 
 def _siglip(weights: str, interpolation: str, texts: Fields) -> Architecture:
@@ -115,8 +115,9 @@ BACKBONES = {
         _AROUND_ZERO | {"form": {"epsilon": 1e-12}},
         preprocessing(224, 224, "squash", "bilinear"),
     )._replace(recipe={}),
-    "dinov2_small": _dinov2("facebook/dinov2-small", 384),
-    "dinov2_base": _dinov2("facebook/dinov2-base", 768),
+    # This alone departs from its repository, whose preprocessing has measured worse.
+    "dinov2_small": _dinov2("facebook/dinov2-small", 384, _AS_IN_THE_PAPERS),
+    "dinov2_base": _dinov2("facebook/dinov2-base", 768, preprocessing(224, 256, "shorter_side", "bicubic")),
     "siglip_base": _siglip("google/siglip-base-patch16-224", "bicubic", {}),
     "siglip2_base": _siglip("google/siglip2-base-patch16-224", "bilinear", {"vocabulary": 256_000, "padding": "<pad>"}),
 }

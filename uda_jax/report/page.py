@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jinja2
 import matplotlib
@@ -56,10 +57,14 @@ def write_report(runs: Sequence[FinishedRun], path: Location, pdf_folder: Locati
     if pdf_folder:
         OutputFolder("--figures", pdf_folder).check(f"{name}.pdf" for name in drawings)
     bar = progress_bar("Writing the report", len(drawings), "figure", iterable=drawings.items())
-    with bar, matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
+    with bar, ThreadPoolExecutor(1) as pool, matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
+        # Drawing uses only one core, so the model runs on its sample images meanwhile.
+        probing = pool.submit(lambda: [subject.probed for subject in subjects[:_IN_DETAIL]])
         # The browser draws the text with its own fonts, so characters that Matplotlib's font lacks do no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         for name, draw in bar:
+            if draw is figures.activation_maps:
+                probing.result()
             if figure := draw(subjects if name in _OF_ALL_RUNS else subjects[:_IN_DETAIL]):
                 svgs[name] = _data_url("svg+xml", _saved(figure.savefig, format="svg", metadata={"Date": None}))
                 if pdf_folder:

@@ -31,7 +31,7 @@ from uda_jax.settings.sections import Settings, TrainSettings
 # If the config leaves these open, a sweep's run keeps its own.
 SETTLED_AT_START = (
     *("train.precision", "model.freeze_backbone", "model.backbone", "model.architecture"),
-    *("data.crop", "data.crop_fraction", "data.interpolation"),
+    *("data.crop", "data.resize", "data.crop_fraction", "data.interpolation"),
 )
 _HOLDOUT = 0.1
 

@@ -66,7 +66,7 @@ def load_earlier_model(settings: Settings) -> EarlierModel | None:
         return None
     try:
         stored = (earlier := read_start(name)).model.section(ModelSettings, "model")
-        if description_of(stored) != description_of(settings.model):
+        if stored.backbone != settings.model.backbone and description_of(stored) != description_of(settings.model):
             raise InputError(f"{name} trained a {stored.backbone}. Set model.backbone to that.")
         if not stored.freeze_backbone and stored.lora_rank != settings.model.lora_rank:
             raise InputError(f"{name} has model.lora_rank={stored.lora_rank}. Set it to that.")
