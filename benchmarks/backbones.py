@@ -3,7 +3,7 @@
     python benchmarks/backbones.py --workdir=runs/backbones --data=data
 
 `--data` is as for real_shifts.py. A candidate is one or more parts joined by `+`. A part is a backbone, perhaps with a
-variant after a colon. Every variant sees whole images, as both parts of the default do.
+variant after a colon. Every variant is given whole images, as the default is.
 
 The numbers of `auto` are those that were fitted without the task's dataset. `auto` draws no random numbers, so there
 are no seeds.
@@ -40,10 +40,9 @@ from uda_jax.tasks.features import FrozenFeatures, feature_extractor
 from uda_jax.training.precision import computing
 
 CANDIDATES = [
-    *("dinov2_small", "facebook/dinov2-small", "dinov2_small:whole", "dinov2_small:augmented"),
-    *("facebook/dinov2-with-registers-small", "timm/convnext_tiny.fb_in1k", "siglip2_base"),
-    *("dinov2_small+siglip2_base", "dinov2_small:whole+siglip2_base", "dinov2_small:int8+siglip2_base:int8"),
-    *("dinov2_small:merged+siglip2_base:merged", "dinov2_small:unenlarged+siglip2_base:unenlarged"),
+    *("dinov2_small", "facebook/dinov2-small", "dinov2_small:whole", "dinov2_small:augmented", "dinov2_centre"),
+    *("siglip2_base", "siglip2_base+dinov2_small:whole", "siglip2_base+dinov2_centre"),
+    *(f"siglip2_base:{variant}+dinov2_centre:{variant}" for variant in ("merged", "unenlarged", "int8")),
 ]
 _PATCHES = {"merged": shortcuts.merged_tokens, "int8": shortcuts.int8_products}
 _TIMED_IMAGES = 32
@@ -56,7 +55,7 @@ class Part:
     variant: str
 
     def rows(self, folder: str, *, is_source: bool) -> Rows:
-        plain = dataclasses.replace(self, variant="" if "siglip" in self.backbone else "whole")
+        plain = dataclasses.replace(self, variant="whole" if self.backbone == "dinov2_small" else "")
         if self.variant == "unenlarged" and self.side(folder) == 224:
             return plain.rows(folder, is_source=is_source)
         if self.variant != "augmented":
@@ -70,9 +69,8 @@ class Part:
         )
 
     def settings(self, side: int) -> Settings:
-        changes = {"model.backbone": self.backbone, "data.image_size": side} | (
-            {"data.crop_fraction": 1.0} if self.variant else {}
-        )
+        changes: dict[str, Any] = {"model.backbone": self.backbone, "data.image_size": side}
+        changes |= {"data.crop_fraction": 1.0} if self.variant else {}
         return settings_of(by_dotted_key(custom.get_config()) | changes)
 
     @functools.cache  # noqa: B019
@@ -109,12 +107,12 @@ def _features(settings: Settings) -> FrozenFeatures:
 
 
 def joined(parts: list[Rows]) -> Rows:
-    """As a run joins them. Only the last part may have texts."""
+    """As a run joins them. Only the first part may have texts."""
     if len(parts) == 1:
         return parts[0]
     features = np.asarray(joined_features([part.features for part in parts]))
-    before = features.shape[1] - parts[-1].features.shape[1]
-    texts = {name: len(parts) ** 0.5 * np.pad(text, (before, 0)) for name, text in parts[-1].texts.items()}
+    after = features.shape[1] - parts[0].features.shape[1]
+    texts = {name: len(parts) ** 0.5 * np.pad(text, (0, after)) for name, text in parts[0].texts.items()}
     return Rows(features, parts[0].labels, texts)
 
 

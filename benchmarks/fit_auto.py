@@ -29,10 +29,11 @@ from uda_jax.feature_space.estimate import estimated_accuracy
 from uda_jax.feature_space.features import Features
 from uda_jax.feature_space.unknown import evidence_of, evidence_of_scores, unknown_probabilities
 from uda_jax.feature_space.vote import prepare
+from uda_jax.models.backbones import BEST_BACKBONE, FAST_BACKBONE
 from uda_jax.runtime.backend import keep_compiled_programs
 
 _ALL = "all"
-_COPIES = {"dinov2_small": 5, "siglip_base": 1}  # How many copies of each task a backbone contributes.
+_COPIES = {FAST_BACKBONE: 5, BEST_BACKBONE: 2}  # How many copies of each task a backbone contributes.
 _MOST_ROWS = 800  # Of each domain of a case, once the votes are fitted.
 _WEIGHTS = {"whole": 1.0, "unknown": 2.0}  # Any other case has 0.4.
 _COST = 0.045  # The share of the pairs' targets that rejection may make wrong, on average, though nothing is unknown.
@@ -72,8 +73,7 @@ def seen_by(fold: str, cases: Sequence[Case], values: Sequence[Any]) -> list[Any
 
 
 def weights_of(cases: Sequence[Case]) -> list[float]:
-    """The default backbone, which has no texts, counts twice as much as the other."""
-    return [_WEIGHTS.get(case.kind, 0.4) * (1 if case.texts is None else 0.5) for case in cases]
+    return [_WEIGHTS.get(case.kind, 0.4) for case in cases]
 
 
 def logistic(fold: str, cases: Sequence[Case], evidence: Arrays, truth: Arrays, shares: Arrays = ()) -> Any:

@@ -58,7 +58,7 @@ def test_the_logits_of_texts_equal_the_librarys(name, tmp_path):
 
 
 @full
-@pytest.mark.parametrize("name", [name for name, row in BACKBONES.items() if row.is_dense])
+@pytest.mark.parametrize("name", [name for name, row in BACKBONES.items() if row.is_dense and "centre" not in name])
 def test_a_short_name_builds_what_its_repository_describes(name):
     row = BACKBONES[name]
     described = from_description(describe(hub_weights_or_skip(row.weights)), row.weights)

@@ -28,17 +28,14 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            pattern = r"(?:/api/models)?/(\w+/\w+)(?:/(?:revision|resolve)/(\w+))?(?:/(.+))?"
+            pattern = r"/(\w+/\w+)/resolve/(\w+)/(.+)"
             if not (found := re.fullmatch(pattern, self.path.partition("?")[0])) or found[1] != "lab/model":
                 return self.answer(401, {"X-Error-Code": "RepoNotFound"})
-            if not (commit := state.branches.get(found[2] or "main")):
+            if not (commit := state.branches.get(found[2])):
                 return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-            if not (name := found[3]):
-                files = [{"rfilename": path.name} for path in (state.folder / commit).iterdir()]
-                return self.answer(200, {}, json.dumps({"id": found[1], "sha": commit, "siblings": files}).encode())
             if state.gated:
                 return self.answer(401, {"X-Error-Code": "GatedRepo"})
-            if not (path := state.folder / commit / name).exists():
+            if not (path := state.folder / commit / (name := found[3])).exists():
                 return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
             state.asked += [name] * (self.command == "GET" and "Range" not in self.headers)
             headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(path.read_bytes()).hexdigest()}

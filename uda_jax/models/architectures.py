@@ -22,6 +22,7 @@ from uda_jax.models.vit import VisionTransformer
 
 NO_BACKBONE = NO_WEIGHTS = "none"
 _AS_IN_THE_PAPERS = preprocessing(224, 256, "squash", "bilinear")
+_WHOLE = preprocessing(224, 224, "squash", "bilinear")
 # DINOv2's patch embedding has very small weights and large gradients. SGD destroys it, even at a hundredth of the
 # learning rate that suits a ResNet.
 _GENTLE_RECIPE = {"backbone_optimiser": "relative_adam", "backbone_rate": 0.01}
@@ -90,9 +91,9 @@ def _transformer(weights: str, network: Fields, steps: Preprocessing, texts: Fie
     return from_description(description, weights)
 
 
-def _dinov2(weights: str, width: int, steps: Preprocessing) -> Architecture:
+def _dinov2(weights: str, width: int, steps: Preprocessing, **changes: float) -> Architecture:
     network = {"width": width, "patch": 14, "trained_grid": 37, "form": {"heads": width // 64, "layer_scale": True}}
-    return _transformer(weights, network, steps)
+    return _transformer(weights, network | changes, steps)
 
 
 def _siglip(weights: str, interpolation: str, texts: Fields) -> Architecture:
@@ -113,10 +114,12 @@ BACKBONES = {
     "vit_b16": _transformer(
         "google/vit-base-patch16-224",
         _AROUND_ZERO | {"form": {"epsilon": 1e-12}},
-        preprocessing(224, 224, "squash", "bilinear"),
+        _WHOLE,
     )._replace(recipe={}),
-    # This alone departs from its repository, whose preprocessing has measured worse.
+    # These two depart from their repository, whose preprocessing has measured worse. The second is for joining to a
+    # backbone that sees whole images, so it crops them itself.
     "dinov2_small": _dinov2("facebook/dinov2-small", 384, _AS_IN_THE_PAPERS),
+    "dinov2_centre": _dinov2("facebook/dinov2-small", 384, _WHOLE, kept_share=0.875)._replace(sides=range(16, 1025)),
     "dinov2_base": _dinov2("facebook/dinov2-base", 768, preprocessing(224, 256, "shorter_side", "bicubic")),
     "siglip_base": _siglip("google/siglip-base-patch16-224", "bicubic", {}),
     "siglip2_base": _siglip("google/siglip2-base-patch16-224", "bilinear", {"vocabulary": 256_000, "padding": "<pad>"}),

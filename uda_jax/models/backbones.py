@@ -24,7 +24,7 @@ from uda_jax.models.weights import load_weights
 
 AUTO_BACKBONE, REGISTERED_WEIGHTS = "auto", "registered"
 # `model.backbone=auto` means the first, unless the backbone is to train or `model.weights` is set.
-BEST_BACKBONE, FAST_BACKBONE = "dinov2_small+siglip2_base", "dinov2_small"
+BEST_BACKBONE, FAST_BACKBONE = "siglip2_base+dinov2_centre", "dinov2_small"
 FILLED_IN = ("model.architecture", "model.revisions")  # A run sets these keys itself, when it begins.
 _LORA_RECIPE = {"backbone_optimiser": "adam", "backbone_rate": 0.03}
 _PAPER_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet101": "timm/resnet101.tv_in1k"}

@@ -36,9 +36,8 @@ def choose_file(source: str, names: Sequence[str]) -> str | None:
         return next((name for name in names if (_folder(source) / name).is_file()), None)
     if cached := next((name for name in names if _cached(source, name)), None):
         return cached
-    with _hub(source) as (api, repository, revision):
-        files = {file.rfilename for file in api.model_info(repository, revision=revision).siblings}
-    return next((name for name in names if name in files), None)
+    with _hub(source) as (_, repository, revision):
+        return next((name for name in names if _is_on_the_hub(repository, name, revision)), None)
 
 
 def fetch(source: str, name: str) -> Path:
@@ -92,6 +91,21 @@ def _cached(source: str, name: str) -> Path | None:
         if isinstance(path := huggingface_hub.try_to_load_from_cache(repository, name, revision=revision or None), str):
             return Path(path)
     return None
+
+
+def _is_on_the_hub(repository: str, name: str, revision: str | None) -> bool:
+    """The client's `file_exists` would also answer no for a wrong name or revision."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 404 or isinstance(
+            error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+        ):
+            raise
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ class VisionTransformer(DenseBackbone):
     width: int = 768
     depth: int = 12
     patch: int = 16
+    kept_share: float = 1.0  # It looks only at the middle of an image, with this share of its side.
     class_token: bool = True
     registers: int = 0
     trained_grid: int = 14  # The learned positions are for so many patches along each side.
@@ -43,6 +44,8 @@ class VisionTransformer(DenseBackbone):
 
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool, attention: Attention = NO_ATTENTION) -> Encoding:
+        margin = round(images.shape[1] * (1 - self.kept_share) / 2)
+        images = images[:, margin:-margin, margin:-margin] if margin else images
         tokens, by_token = self._embedded(images), self.pooling == "token"
         block = functools.partial(self._block, grid=images.shape[1] // self.patch)
         norm = functools.partial(layer_norm, "layernorm", self.form.epsilon)
