@@ -16,6 +16,7 @@ import functools
 import json
 import timeit
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shortcuts
@@ -61,7 +62,8 @@ class Part:
         if self.variant != "augmented":
             return self._stored(folder)
         both = [plain._stored(folder), *([self._stored(folder)] if is_source else [])]
-        return Rows(*(np.concatenate([rows[field] for rows in both]) for field in (0, 1)), both[0].texts)
+        features, labels = [rows.features for rows in both], [rows.labels for rows in both]
+        return Rows(np.concatenate(features), np.concatenate(labels), both[0].texts)
 
     def side(self, folder: str) -> int:
         return (
@@ -157,7 +159,7 @@ def main() -> None:
                 if arguments.choose:
                     score = reverse_validation(case.source, features_of(case).known, case.target)
                     chosen[task] = max(chosen.get(task, (-1, 0)), (score, by_task[task]), key=lambda pair: pair[0])
-            cells.append(np.mean([by_task[task] for task in tasks]))
+            cells.append(float(np.mean([by_task[task] for task in tasks])))
         cells += [images_per_second(parts, arguments.data)] if "speed" in arguments.columns else []
         print(f"| `{candidate}` | " + " | ".join(f"{cell:.1f}" for cell in cells) + " |", flush=True)
         (arguments.workdir / f"{candidate.replace('/', '_')}.json").write_text(json.dumps(by_task, indent=2))

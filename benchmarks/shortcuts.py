@@ -84,7 +84,7 @@ def int8_products() -> Iterator[None]:
 
 def augmented(pixels: np.ndarray) -> np.ndarray:
     """Each image is turned, mirrored, made grey, inverted or zoomed."""
-    return np.stack([_VIEWS[number % len(_VIEWS)](Image.fromarray(image)) for number, image in enumerate(pixels)])
+    return np.array([_VIEWS[number % len(_VIEWS)](Image.fromarray(image)) for number, image in enumerate(pixels)])
 
 
 def unenlarged_side(paths: list[str]) -> int:

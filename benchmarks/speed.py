@@ -199,9 +199,9 @@ def works(peer_python: str, data: str, *, gpu: bool, steps: int) -> dict[str, di
             OURS: ours("extraction", images=count, **{"model.backbone": backbone, "train.precision": precision})
         }
         for name, (runtime, its_precision) in peers.items():
-            work = {"make": f"with_{runtime}", "backbone": backbone, "precision": its_precision, "images": count}
+            options = {"make": f"with_{runtime}", "backbone": backbone, "precision": its_precision, "images": count}
             script = str(HERE / "peers" / "transformer_steps.py")
-            found[f"{backbone}-{precision}"][name] = Steady([peer_python, script, json.dumps(work)])
+            found[f"{backbone}-{precision}"][name] = Steady([peer_python, script, json.dumps(options)])
     folders = [f"{data}/pairs/fruit/{domain}" for domain in ("studio", "shop")]
     for (work, (backbone, *names)), precision in itertools.product(_FROM_FILES.items(), ("float32", "bfloat16")):
         own = {

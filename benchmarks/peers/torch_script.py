@@ -35,7 +35,7 @@ def main(source: str, target: str, precision: str, *names: str) -> None:
     @torch.inference_mode()
     def features(paths: list[Path]) -> np.ndarray:
         images = [Image.open(path).convert("RGB").resize((224, 224), Image.Resampling.BILINEAR) for path in paths]
-        pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
+        pixels = torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 255
         parts = (model(((pixels - mean) / std).to(dtype)).pooler_output for model, mean, std in models)
         return np.hstack([normalize(part.float().numpy()) for part in parts])
 

@@ -58,7 +58,7 @@ def test_no_image_and_no_weight_is_gathered_between_devices(make_config, eight_d
             assert kind == "all-reduce" or all(len(shape) < 4 for shape in shapes), (name, kind, shapes)
 
 
-@pytest.mark.parametrize("name", [name for name, architecture in BACKBONES.items() if architecture.is_transformer])
+@pytest.mark.parametrize("name", [name for name, architecture in BACKBONES.items() if architecture.is_dense])
 def test_no_transformer_asks_for_an_algorithm_that_a_t4_lacks(name):
     backbone, images = BACKBONES[name].build(depth=1, dtype="bfloat16"), np.zeros((2, 32, 32, 3), np.float32)
     variables = jax.eval_shape(lambda: backbone.init(jax.random.key(0), images, train=False))
