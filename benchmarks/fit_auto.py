@@ -33,9 +33,8 @@ from uda_jax.models.backbones import BEST_BACKBONE, FAST_BACKBONE
 from uda_jax.runtime.backend import keep_compiled_programs
 
 _ALL = "all"
-_COPIES = {FAST_BACKBONE: 5, BEST_BACKBONE: 2}  # How many copies of each task a backbone contributes.
 _MOST_ROWS = 800  # Of each domain of a case, once the votes are fitted.
-_WEIGHTS = {"whole": 1.0, "unknown": 2.0}  # Any other case has 0.4.
+_WEIGHTS = {"whole": 1.0, "unknown": 2.0, "with texts": 0.5}  # Any other kind has 0.4. The last is a factor.
 _COST = 0.045  # The share of the pairs' targets that rejection may make wrong, on average, though nothing is unknown.
 _INSIDE = np.array([0.92, 0.97])  # The share of the cases whose accuracy is not below, and not above, their range.
 _FALSE_ALARMS, _HARMLESS = 0.025, 0.02
@@ -73,7 +72,7 @@ def seen_by(fold: str, cases: Sequence[Case], values: Sequence[Any]) -> list[Any
 
 
 def weights_of(cases: Sequence[Case]) -> list[float]:
-    return [_WEIGHTS.get(case.kind, 0.4) for case in cases]
+    return [_WEIGHTS.get(case.kind, 0.4) * (1 if case.texts is None else _WEIGHTS["with texts"]) for case in cases]
 
 
 def logistic(fold: str, cases: Sequence[Case], evidence: Arrays, truth: Arrays, shares: Arrays = ()) -> Any:
@@ -210,10 +209,14 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--data", required=True)
     parser.add_argument("--keep-votes", action="store_true", help="fit only the other numbers, which is quicker")
+    parser.add_argument("--for-default", action="store_true", help="use the default backbone in place of SigLIP")
     arguments = parser.parse_args()
+    copies = {FAST_BACKBONE: 5} | ({BEST_BACKBONE: 2} if arguments.for_default else {"siglip_base": 1})  # Of each task.
+    if arguments.for_default:
+        _WEIGHTS["with texts"] = 1.0
     keep_compiled_programs()
-    benches = [Bench(arguments.workdir, arguments.data, backbone) for backbone in _COPIES]
-    closed = [case for bench in benches for case in closed_cases(bench, _COPIES[bench.backbone])]
+    benches = [Bench(arguments.workdir, arguments.data, backbone) for backbone in copies]
+    closed = [case for bench in benches for case in closed_cases(bench, copies[bench.backbone])]
     names = [*DATASETS, _ALL]
     if arguments.keep_votes:
         stored = json.loads(LEFT_OUT.read_text()) | {_ALL: fitted.NUMBERS}

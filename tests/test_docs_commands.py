@@ -47,7 +47,7 @@ def test_a_command_on_a_benchmark_has_valid_flags_and_settings(words, tmp_path):
     arguments, overrides = parse(words)
     if arguments.command == "sweep":
         assert main([*words, "--table_only", f"--workdir={tmp_path}"]) == 0
-    elif arguments.command != "check":
+    elif arguments.config:
         values = resolve(flatten(load_config(arguments.config, overrides)), {})
         assert values["data.source"] != values["data.target"]
 

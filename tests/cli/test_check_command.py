@@ -76,7 +76,9 @@ def test_a_wrong_loss_fails(check_only, monkeypatch, factor, results):
 def test_attention_that_is_wrong_in_bfloat16_fails(check_only, monkeypatch, factor, result):
     right = transformer._attention
     monkeypatch.setattr(
-        transformer, "_attention", lambda *inputs: right(*inputs) * (factor if inputs[0].dtype == "bfloat16" else 1)
+        transformer,
+        "_attention",
+        lambda *inputs, causal: right(*inputs) * (factor if inputs[0].dtype == "bfloat16" else 1),
     )
     assert check_only("_a_transformer_runs") == (int(factor != 1), [result])
 

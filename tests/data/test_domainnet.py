@@ -147,10 +147,13 @@ def test_a_download_is_tried_again_unless_the_server_lacks_the_file(site):
 
 
 def test_weights_that_cannot_be_had_are_refused_before_any_download_with_others_that_fit(site, tmp_path, capsys):
-    with mock.patch("huggingface_hub.try_to_load_from_cache", side_effect=OSError):
+    with (
+        mock.patch("huggingface_hub.try_to_load_from_cache"),
+        mock.patch("huggingface_hub.get_hf_file_metadata", side_effect=OSError),
+    ):
         assert main(["--config=scda_domainnet", f"--workdir={tmp_path / 'run'}"]) == 2
     error = capsys.readouterr().err
-    assert re.search(r"could not fetch .*resnet101.tv_in1k.*\n(.*\n)*  model.weights=timm/resnet101.a1_in1k", error)
+    assert re.search(r"Could not fetch .*resnet101.tv_in1k.*\n(.*\n)*  model.weights=timm/resnet101.a1_in1k", error)
     assert "model.backbone=resnet50 with model.weights=paper" in error
     assert not site.requests
 

@@ -121,7 +121,7 @@ def assert_onnx_equals_jax(function, shape):
     "name", [pytest.param(name, marks=[] if name == "dinov2_small" else full) for name in BACKBONES if name != "none"]
 )
 def test_every_backbone_converts_to_onnx(name):
-    options = {"depth": 2} if BACKBONES[name].is_transformer else {"depths": (1, 2, 1, 1)} if "resnet" in name else {}
+    options = {"depth": 2} if BACKBONES[name].is_dense else {"depths": (1, 2, 1, 1)} if "resnet" in name else {}
     backbone, side, random = BACKBONES[name].build(**options), 64 if name == "alexnet" else 32, np.random.default_rng(0)
     shapes = jax.eval_shape(lambda: backbone.init(jax.random.key(0), np.zeros((1, side, side, 3)), train=False))
 

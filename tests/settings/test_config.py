@@ -130,7 +130,8 @@ def test_custom_freezes_a_pretrained_backbone_on_any_hardware(monkeypatch, backe
 
 
 def test_dinov2_is_fine_tuned_more_gently_unless_the_rate_is_set():
-    changes = {}, {"model__backbone": "resnet50"}, {"train__backbone_rate": "0.5"}
+    trains = {"model__freeze_backbone": "False"}
+    changes = trains, {"model__backbone": "resnet50"}, trains | {"train__backbone_rate": "0.5"}
     assert [resolved("custom", **each)["train.backbone_rate"] for each in changes] == [0.01, 0.1, 0.5]
     assert [resolved("custom", **each)["train.backbone_optimiser"] for each in changes] == [
         "relative_adam",

@@ -39,7 +39,7 @@ def test_resizing_and_augmentation_are_stored_with_the_model(make_config, tmp_pa
     train_and_evaluate(make_config(**{f"data__{key}": value for key, value in chosen.items()}), tmp_path / "run")
     assert chosen.items() <= json.loads((tmp_path / "run" / "config.json").read_text())["config"]["data"].items()
     with pytest.raises(InputError, match=r"data.resize was pad and is now squash"):
-        train_and_evaluate(make_config(), tmp_path / "run")
+        train_and_evaluate(make_config(data__resize="squash"), tmp_path / "run")
 
 
 def test_skipped_images_are_named(make_config, folders, tmp_path, caplog):

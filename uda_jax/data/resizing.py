@@ -5,7 +5,6 @@ from typing import NamedTuple
 from PIL import Image, ImageOps
 
 MODES = ("squash", "crop", "pad", "shorter_side", "torchvision")
-# Pillow's numbers for these filters are their positions.
 INTERPOLATIONS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 _LONGEST = 32  # An image that is more than this many times as long as it is wide is not resized as a whole.
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from uda_jax.data.resizing import INTERPOLATIONS
+from PIL import Image
 
 Fields = dict[str, Any]  # Those of a Flax module, with those of its `BlockForm` under "form".
 
@@ -28,7 +28,7 @@ class UnsupportedError(Exception):
 
 
 def preprocessing(side: int, resized_to: int, resize: str, interpolation: str) -> Preprocessing:
-    if resized_to < side or interpolation not in INTERPOLATIONS:
+    if resized_to < side or interpolation.upper() not in Image.Resampling.__members__:
         raise UnsupportedError(f"images that are resized to {resized_to} ({interpolation}) and cropped to {side}")
     return Preprocessing(image_size=side, resize=resize, crop_fraction=side / resized_to, interpolation=interpolation)
 

@@ -6,7 +6,8 @@ That library leaves out of `config.json` whatever has its default value, so thos
 from collections.abc import Callable
 from typing import Any
 
-from uda_jax.data.resizing import INTERPOLATIONS
+from PIL import Image
+
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
 from uda_jax.models.descriptions import (
     Description,
@@ -88,7 +89,7 @@ def read_processor(source: str, usual: Config, side: int) -> tuple[Preprocessing
     else:
         side, keeps_shape = resized_to, False
     steps = preprocessing(
-        side, resized_to, "shorter_side" if keeps_shape else "squash", INTERPOLATIONS[config["resample"]]
+        side, resized_to, "shorter_side" if keeps_shape else "squash", Image.Resampling(config["resample"]).name.lower()
     )
 
     # Our pixels run from 0 to 1, so any other scale becomes part of the statistics.
