@@ -36,7 +36,7 @@ def remembered_arrays(config_record: Mapping[str, Any]) -> dict[str, np.ndarray]
 def result(stored: dict[str, Any]) -> dict[str, Any]:
     """Adds the entries that the run did not compute."""
     later = "estimated_accuracy", "before_adaptation", "estimated_shares", "chosen", "zero_shot_accuracy", "images"
-    return stored | {name: None for name in later if name not in stored}
+    return stored | {name: None for name in (*later, "estimated_per_class") if name not in stored}
 
 
 # Checkpoints. Version 1 has a checksum for each file, keeps the selected variables in a file of their own, and has no

@@ -122,6 +122,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     flag = command("report", "writes a run's report, or compares several")
     flag("--output", metavar="FILE.html", help="(default: in the workdir)")
     flag("--figures", metavar="FOLDER", help="also save each figure as a PDF")
+    flag("--input", help="images for which to draw activation maps: a folder, an archive, a list or one image")
 
     flag = command("export", "writes a model that runs without uda-jax")
     flag("--output", metavar="FOLDER", help="(default: in the workdir)")

@@ -54,6 +54,7 @@ class Result(TypedDict):
     estimated_accuracy: Estimate | None
     before_adaptation: BeforeAdaptation | None
     estimated_shares: dict[str, float] | None
+    estimated_per_class: dict[str, dict[str, float | None]] | None
     selection: Selection
     chosen: dict[str, object] | None
     zero_shot_accuracy: float | None

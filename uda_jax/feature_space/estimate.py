@@ -1,5 +1,6 @@
 """The accuracy that can be expected without target labels, and how far off that estimate may be."""
 
+from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -52,6 +53,17 @@ def estimated_accuracy(confidence: np.ndarray, deviation: np.ndarray) -> Estimat
     value, by_chance = confidence.mean(), 2 * np.sqrt(np.sum(confidence * (1 - confidence)) + 1) / len(confidence)
     interval = value + np.array([-1, 1]) * np.hypot(deviation * np.sqrt(max(value * (1 - value), 0.01)), by_chance)
     return {"value": float(value), "interval": interval.clip(0, 1).tolist()}
+
+
+def estimated_per_class(probabilities: np.ndarray, classes: Sequence[str]) -> dict[str, dict[str, float | None]]:
+    """Each class's recall and precision, if every image's class is drawn from its `probabilities`."""
+    predicted = probabilities.argmax(axis=1)
+    right = np.bincount(predicted, probabilities.max(axis=1), len(classes))
+    totals = {"recall": probabilities.sum(axis=0, dtype=float), "precision": np.bincount(predicted, None, len(classes))}
+    return {
+        name: {kind: float(right[label] / total[label]) if total[label] else None for kind, total in totals.items()}
+        for label, name in enumerate(classes)
+    }
 
 
 def is_uncertain(estimate: Estimate, num_classes: int) -> bool:

@@ -11,7 +11,7 @@ from uda_jax.evaluation.health import TARGET_ACCURACY, Record, warnings_of
 from uda_jax.evaluation.result_types import BeforeAdaptation, Result, TargetFigures
 from uda_jax.evaluation.scores import accuracy, gain, scores
 from uda_jax.evaluation.validation import metric_of
-from uda_jax.feature_space.estimate import Estimate, estimated_accuracy
+from uda_jax.feature_space.estimate import Estimate, estimated_accuracy, estimated_per_class
 from uda_jax.methods.registry import BASELINE, METHODS, classifier_class
 from uda_jax.results.calibration import Calibration, confidence_of
 from uda_jax.results.warnings import Warnings, harm_warnings, uncertain_warnings, unknown_warnings
@@ -59,6 +59,7 @@ def result_of(
         "estimated_accuracy": whole["estimated_accuracy"],
         "before_adaptation": _before_adaptation(inputs, calibration, deviation),
         "estimated_shares": dict(zip(classes, shares.tolist(), strict=True)),
+        "estimated_per_class": estimated_per_class(calibration.selected.probabilities, classes),
         "selection": {"validator": validator, "step": step, "score": at_selection.get(metric_of(validator))},
         "chosen": calibration.solution.decision._asdict() if decides else None,
         "zero_shot_accuracy": _zero_shot_accuracy(task, analysis.labels),
