@@ -1,7 +1,8 @@
 """The errors that a user can act on. The command line prints them without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class InputError(ValueError):
@@ -21,6 +22,15 @@ class Preempted(SystemExit):
     def __init__(self, message: str = "") -> None:
         super().__init__(message)
         self.code = 75  # EX_TEMPFAIL in sysexits.h.
+
+
+@contextlib.contextmanager
+def under_key(key: str) -> Iterator[None]:
+    """Begins the message of any `InputError` with the setting that caused it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from uda_jax.data.classes import matcher
 from uda_jax.data.stores import folder_at
 from uda_jax.data.tables import as_label, read_table
-from uda_jax.errors import InputError, unknown
+from uda_jax.errors import InputError, under_key, unknown
 from uda_jax.storage.files import located
 from uda_jax.storage.spreadsheets import from_cell
 
@@ -31,10 +31,8 @@ def _in_words(name: str) -> str:
 
 def _read(name: str, classes: Sequence[str]) -> dict[str, list[str]]:
     path = located(_KEY, name)
-    try:
+    with under_key(_KEY):
         table = read_table(folder_at(path.parent), path.name, ["text"], ["label"])
-    except InputError as error:
-        raise InputError(f"{_KEY}: {error}") from error
     labels, descriptions = table.find(["label"]), table.find(["text"])
     if labels is None or descriptions is None:
         raise InputError(f"{_KEY}: {name} has no header. {_FORM}")

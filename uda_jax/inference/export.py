@@ -22,8 +22,9 @@ from uda_jax.inference.exported_model import FILE
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_card import model_card
 from uda_jax.inference.model_file import HEAD, StoredModel, flattened, read_model
-from uda_jax.models.backbones import ModelSettings, architecture_of, without_paths
+from uda_jax.models.backbones import ModelSettings, architecture_of
 from uda_jax.models.layers import Variables
+from uda_jax.models.origins import without_paths
 from uda_jax.storage.files import Location
 from uda_jax.storage.outputs import OutputFolder
 from uda_jax.storage.versions import VERSIONS
@@ -70,8 +71,8 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
     description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
     description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
     description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
-    if architecture := stored.section(ModelSettings, "model").architecture:
-        description["architecture"] = json.loads(architecture)
+    if architecture := stored.section(ModelSettings, "model").descriptions:
+        description["architecture"] = architecture
     description["jax_version"] = jax.__version__
     description["settings"] = {
         key: value for key, value in stored.config.items() if key.startswith(f"{stored.classifier}.")

@@ -14,12 +14,12 @@ from uda_jax.models.architectures import NO_WEIGHTS
 from uda_jax.models.backbones import (
     ModelSettings,
     architecture_of,
-    is_from_hub,
     is_repository,
     pinned_weights,
     settings_of_parts,
     spelt_out,
 )
+from uda_jax.models.origins import is_from_hub
 
 
 def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:

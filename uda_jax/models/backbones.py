@@ -16,9 +16,9 @@ from uda_jax.errors import InputError, unknown
 from uda_jax.fields import bounded
 from uda_jax.models import onnx_backbone
 from uda_jax.models.architectures import BACKBONES, NO_BACKBONE, NO_WEIGHTS, Architecture, from_description
+from uda_jax.models.descriptions import Description
 from uda_jax.models.joined import Joined, part_name
 from uda_jax.models.layers import Backbone, Variables, variables_under
-from uda_jax.models.repositories import commit_of
 from uda_jax.models.transformer import LORA
 from uda_jax.models.weights import load_weights
 
@@ -46,6 +46,14 @@ class ModelSettings:
     architecture: str = ""  # JSON with a `Description` for each part that was read from a repository or a file.
     revisions: str = ""  # `NAME=COMMIT` for each of the weights that came from the hub, separated by commas.
 
+    @property
+    def descriptions(self) -> dict[str, Description]:
+        return json.loads(self.architecture or "{}")
+
+    @property
+    def commits(self) -> dict[str, str]:
+        return dict(pair.rpartition("=")[::2] for pair in self.revisions.split(","))
+
 
 def is_repository(name: str) -> bool:
     """Whether one of `parts_of` is a name on the hub or a path, and not a short name."""
@@ -68,7 +76,7 @@ def parts_of(backbone: str) -> list[str]:
 
 
 def architecture_of(settings: ModelSettings) -> Architecture:
-    parts = {name: _architecture_of_part(name, settings.architecture) for name in parts_of(settings.backbone)}
+    parts = {name: _architecture_of_part(name, settings.descriptions.get(name)) for name in parts_of(settings.backbone)}
     if len(parts) == 1:
         return next(iter(parts.values()))
     builds = tuple((part_name(name, number), part.build) for number, (name, part) in enumerate(parts.items()))
@@ -89,12 +97,12 @@ def architecture_of(settings: ModelSettings) -> Architecture:
 
 def description_of(settings: ModelSettings) -> list[object]:
     """What identifies the network of each part, wherever its files lie."""
-    described = json.loads(settings.architecture or "{}")
+    described = settings.descriptions
     return [described[name]["network"] if name in described else name for name in parts_of(settings.backbone)]
 
 
-def _architecture_of_part(name: str, architecture: str) -> Architecture:
-    if not (description := json.loads(architecture or "{}").get(name)):
+def _architecture_of_part(name: str, description: Description | None) -> Architecture:
+    if not description:
         return BACKBONES[name]
     return from_description(description, name if is_repository(name) else BACKBONES[name].weights)
 
@@ -136,45 +144,8 @@ def spelt_out(weights: str, backbone: str) -> str:
 
 def pinned_weights(settings: ModelSettings) -> str:
     """The weights of a single backbone, at the commit that the run began with."""
-    commit = _commits(settings).get(settings.weights)
+    commit = settings.commits.get(settings.weights)
     return f"{settings.weights.partition('@')[0]}@{commit}" if commit else settings.weights
-
-
-def with_revisions(settings: ModelSettings) -> ModelSettings:
-    """Records the commits of the weights, which must have been loaded."""
-    commits = {
-        part.weights: _commits(part).get(part.weights) or commit_of(part.weights)
-        for part in settings_of_parts(settings)
-        if is_repository(part.weights)
-    }
-    return dataclasses.replace(settings, revisions=",".join(f"{name}={its}" for name, its in commits.items() if its))
-
-
-def is_from_hub(settings: ModelSettings) -> bool:
-    """A relative path can look like a name on the hub, so only weights that were downloaded count."""
-    return settings.weights in _commits(settings) or bool(commit_of(settings.weights))
-
-
-def without_paths(settings: ModelSettings) -> ModelSettings:
-    """The backbone and its architecture for a model that is handed to others. No folder of the user's is named."""
-    names = {
-        part.backbone: f"own/backbone{number}"
-        if is_repository(part.backbone) and not _is_public(part)
-        else part.backbone
-        for number, part in enumerate(settings_of_parts(settings), start=1)
-    }
-    described = {names[name]: its for name, its in json.loads(settings.architecture or "{}").items()}
-    return dataclasses.replace(
-        settings, backbone="+".join(names.values()), architecture=json.dumps(described) if described else ""
-    )
-
-
-def _is_public(part: ModelSettings) -> bool:
-    return is_from_hub(dataclasses.replace(part, weights=part.backbone))
-
-
-def _commits(settings: ModelSettings) -> dict[str, str]:
-    return dict(pair.rpartition("=")[::2] for pair in settings.revisions.split(","))
 
 
 def trainable(settings: ModelSettings) -> Callable[[Sequence[str]], bool]:

@@ -1,12 +1,10 @@
 """Reads the description of a backbone that is named by a repository, a folder or an ONNX file."""
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 
-from uda_jax.errors import InputError
+from uda_jax.errors import InputError, under_key
 from uda_jax.models import from_timm, from_transformers, onnx_backbone
 from uda_jax.models.architectures import BACKBONES, NO_WEIGHTS, Architecture, from_description
 from uda_jax.models.backbones import ModelSettings, is_repository, settings_of_parts
@@ -32,10 +30,10 @@ def with_descriptions(model: ModelSettings, known: str, *, may_read_weights: boo
         if part.backbone in descriptions:
             found[part.backbone] = descriptions[part.backbone]
         elif is_repository(part.backbone):
-            with _under_key("model.backbone"):
+            with under_key("model.backbone"):
                 found[part.backbone] = describe(part.backbone)
         elif may_read_weights:
-            with _under_key("model.weights"):
+            with under_key("model.weights"):
                 found |= _of_other_weights(part)
     return dataclasses.replace(model, architecture=json.dumps(found) if found else "")
 
@@ -80,14 +78,6 @@ def _of_other_weights(part: ModelSettings) -> dict[str, Description]:
     if _sizes(from_description(description := describe(weights), weights)) != _sizes(row):
         raise InputError(f"{weights} is no {part.backbone}. Set model.backbone={weights} instead.")
     return {part.backbone: description}
-
-
-@contextlib.contextmanager
-def _under_key(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
 
 
 def _sizes(architecture: Architecture) -> list[object]:

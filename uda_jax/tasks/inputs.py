@@ -19,7 +19,7 @@ from uda_jax.data.task import Labelled, Task
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.scores import positions
 from uda_jax.models.architectures import NO_WEIGHTS
-from uda_jax.models.backbones import with_revisions
+from uda_jax.models.origins import with_revisions
 from uda_jax.models.texts import part_with_texts
 from uda_jax.progress import progress_bar
 from uda_jax.settings.sections import Settings

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from uda_jax.data.settings import DataSettings
-from uda_jax.errors import InputError
+from uda_jax.errors import InputError, under_key
 from uda_jax.evaluation.finished_run import read_records
 from uda_jax.inference.exported_model import is_export, read_exported
 from uda_jax.inference.model_file import StoredModel, read_model
@@ -49,10 +49,8 @@ def with_earlier_network(given: Values) -> Values:
     """What a new run's config leaves open of the backbone and its input is taken from the model that it starts from."""
     if not (name := given.get("train.start_from")):
         return given
-    try:
+    with under_key("train.start_from"):
         model = read_start(name).model
-    except InputError as error:
-        raise InputError(f"train.start_from: {error}") from error
     if given.get("model.backbone") == AUTO_BACKBONE:
         given = given | {"model.backbone": model.config["model.backbone"]}
     data, stored = model.section(DataSettings, "data"), model.section(ModelSettings, "model")
@@ -64,12 +62,10 @@ def with_earlier_network(given: Values) -> Values:
 def load_earlier_model(settings: Settings) -> EarlierModel | None:
     if not (name := settings.train.start_from):
         return None
-    try:
+    with under_key("train.start_from"):
         stored = (earlier := read_start(name)).model.section(ModelSettings, "model")
         if stored.backbone != settings.model.backbone and description_of(stored) != description_of(settings.model):
             raise InputError(f"{name} trained a {stored.backbone}. Set model.backbone to that.")
         if not stored.freeze_backbone and stored.lora_rank != settings.model.lora_rank:
             raise InputError(f"{name} has model.lora_rank={stored.lora_rank}. Set it to that.")
-    except InputError as error:
-        raise InputError(f"train.start_from: {error}") from error
     return earlier
