@@ -1,12 +1,10 @@
-"""Measures unknown classes, rare classes, calibration and the use of a few labels, and prints a Markdown table.
+"""Measures unknown classes, rare classes and calibration, and prints a Markdown table.
 
     python benchmarks/field_data.py unknown --workdir=runs/field --data=data --backbone=siglip_base
 
 `--data` is as for real_shifts.py. Target labels only build the cases, answer `to_label.csv` and score, except in the
 columns named oracle. Each task is measured with the numbers that were fitted without its dataset.
 """
-
-import csv
 
 import numpy as np
 from real_shifts import OFFICE, PAIRS, dataset_of, name_of
@@ -15,7 +13,6 @@ from shift_features import Bench, Finished
 from shift_tables import Figures, Tables, measure
 from sklearn.metrics import roc_auc_score
 
-import uda_jax
 from uda_jax.feature_space.arrays import one_hot, unit
 from uda_jax.feature_space.linear import Probe
 
@@ -161,29 +158,6 @@ def harm(bench: Bench, task: str, seed: int) -> Figures:
     return {"Gain of `consensus`": accuracy(run) - accuracy(before), "`harm`": warns(run, "harm")}
 
 
-def labels(bench: Bench, task: str, seed: int) -> Figures:
-    """A gain compares two models on the same images, which are those that got no label."""
-    (source, target), first = bench.domains(task), plain(bench, task, "auto", seed)
-    was_right = np.array(uda_jax.load(first.folder).predict(target.features).labels) == target.labels
-    with (first.folder / "to_label.csv").open(newline="") as file:
-        suggested = [int(row["path"]) for row in csv.DictReader(file)][:30]
-    figures = {"Without labels": 100 * was_right.mean()}
-    for name, rows in (
-        ("suggested", suggested),
-        ("random", np.random.default_rng(seed).permutation(len(was_right))[:30]),
-    ):
-        answers = first.folder / f"{name}.csv"
-        answers.write_text("path,label\n" + "".join(f"{row},{target.labels[row]}\n" for row in rows))
-        result = bench.run(f"{name}-{name_of(task)}", source, target, seed, data__target_labelled=str(answers)).result
-        accuracy, estimate = result["scores"]["accuracy"], result["estimated_accuracy"]
-        figures[f"Gain, 30 {name}"] = 100 * (accuracy - np.delete(was_right, rows).mean())
-        if name == "suggested":
-            figures["Estimate's error"] = 100 * abs(estimate["value"] - accuracy)
-            figures["In its range"] = 100.0 * (estimate["interval"][0] <= accuracy <= estimate["interval"][1])
-            figures["Range's width"] = 100 * float(np.ptp(estimate["interval"]))
-    return figures
-
-
 TABLES: Tables = {
     "unknown": (unknown, OFFICE),
     "unknown_third": (unknown_third, WITH_MANY_CLASSES),
@@ -192,7 +166,6 @@ TABLES: Tables = {
     "confidence": (confidence, PAIRS + OFFICE),
     "peers": (peers, PAIRS),
     "harm": (harm, PAIRS),
-    "labels": (labels, PAIRS),
 }
 
 

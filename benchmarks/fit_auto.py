@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from fit_labels import fit_labels
 from fit_vote import START, fit_vote
 from real_shifts import LEFT_OUT
 from scipy import special
@@ -26,7 +27,6 @@ from uda_jax.feature_space.adaptation import Scaled, solve
 from uda_jax.feature_space.checks import reverse_loss
 from uda_jax.feature_space.dominance import both_votes
 from uda_jax.feature_space.estimate import estimated_accuracy
-from uda_jax.feature_space.features import Features
 from uda_jax.feature_space.unknown import evidence_of, evidence_of_scores, unknown_probabilities
 from uda_jax.feature_space.vote import prepare
 from uda_jax.models.backbones import BEST_BACKBONE, FAST_BACKBONE
@@ -62,11 +62,6 @@ class Outcome(NamedTuple):
     reverse_loss: float
 
 
-def features_of(case: Case) -> Features:
-    source, labels, target = case.source, case.source_labels, case.target
-    return Features(source, labels, target, target[:0], labels[:0], case.num_classes, case.texts)
-
-
 def seen_by(fold: str, cases: Sequence[Case], values: Sequence[Any]) -> list[Any]:
     return [value for case, value in zip(cases, values, strict=True) if fold not in case.datasets]
 
@@ -88,7 +83,7 @@ def fit_dominance(cases: Sequence[Case], folds: Folds) -> None:
     """A case counts as much as choosing the better of the two votes gains on it."""
     evidence, gains = [], []
     for case in cases:
-        scaled = Scaled.of(features_of(case))
+        scaled = Scaled.of(case.features)
         *votes, its = both_votes(prepare(*scaled[1:]), folds[case.datasets[0]])
         evidence.append(its[None])
         gains.append(np.diff([np.mean(vote.logits.argmax(axis=1) == case.labels) for vote in votes]))
@@ -101,7 +96,7 @@ def fit_dominance(cases: Sequence[Case], folds: Folds) -> None:
 def fit_unknown(cases: Sequence[Case], folds: Folds) -> None:
     evidence, right = [], []
     for case in cases:
-        scaled = Scaled.of(features_of(case))
+        scaled = Scaled.of(case.features)
         prepared, voted = scaled.voted(folds[case.datasets[0]], None)
         evidence.append(evidence_of(scaled.source, scaled.known, prepared, voted.logits, scaled.names))
         right.append(voted.logits.argmax(axis=1) == case.labels)
@@ -133,7 +128,7 @@ def fit_confidence(cases: Sequence[Case], folds: Folds) -> None:
     """Also fits the limit of the `harm` warning."""
     outcomes = []
     for case in cases:
-        solution = solve(features := features_of(case), rejects=False, numbers=folds[case.datasets[0]])
+        solution = solve(features := case.features, rejects=False, numbers=folds[case.datasets[0]])
         both = solution.head.logits(case.target).argmax(axis=1), solution.unadapted
         margins = np.concatenate([np.column_stack(solution.head.margins(case.target, predicted)) for predicted in both])
         right = np.concatenate([predicted == case.labels for predicted in both])
@@ -171,7 +166,7 @@ def fit_confidence(cases: Sequence[Case], folds: Folds) -> None:
 def fit_deviation_if_rejecting(cases: Sequence[Case], folds: Folds) -> None:
     errors = []
     for case in cases:
-        probabilities = solve(features_of(case), rejects=True, numbers=folds[case.datasets[0]]).head(case.target)
+        probabilities = solve(case.features, rejects=True, numbers=folds[case.datasets[0]]).head(case.target)
         errors.append((probabilities.max(axis=1), np.mean(probabilities.argmax(axis=1) == case.labels)))
     fit_deviation("deviation_if_rejecting", cases, errors, folds)
 
@@ -195,8 +190,8 @@ def with_noise(case: Case) -> Case:
     return case._replace(kind="noise", target=case.source.mean(axis=0) + case.source.std(axis=0) * noise)
 
 
-def shortened(case: Case) -> Case:
-    order = np.random.default_rng(0).permutation(len(case.labels))[:_MOST_ROWS]
+def shortened(case: Case, rows: int = _MOST_ROWS) -> Case:
+    order = np.random.default_rng(0).permutation(len(case.labels))[:rows]
     return case._replace(target=case.target[order], labels=case.labels[order])
 
 
@@ -204,22 +199,11 @@ def rounded(numbers: dict[str, Any]) -> dict[str, Any]:
     return {name: np.round(np.asarray(values, float), 3).tolist() for name, values in sorted(numbers.items())}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--workdir", type=Path, required=True)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--keep-votes", action="store_true", help="fit only the other numbers, which is quicker")
-    parser.add_argument("--for-default", action="store_true", help="use the default backbone in place of SigLIP")
-    arguments = parser.parse_args()
-    copies = {FAST_BACKBONE: 5} | ({BEST_BACKBONE: 2} if arguments.for_default else {"siglip_base": 1})  # Of each task.
-    if arguments.for_default:
-        _WEIGHTS["with texts"] = 1.0
-    keep_compiled_programs()
-    benches = [Bench(arguments.workdir, arguments.data, backbone) for backbone in copies]
+def fit_without_labels(benches: Sequence[Bench], copies: dict[str, int], stored: Folds | None) -> Folds:
+    """If numbers are `stored`, the votes keep theirs."""
     closed = [case for bench in benches for case in closed_cases(bench, copies[bench.backbone])]
     names = [*DATASETS, _ALL]
-    if arguments.keep_votes:
-        stored = json.loads(LEFT_OUT.read_text()) | {_ALL: fitted.NUMBERS}
+    if stored:
         folds = {name: {key: numbers[key] for key in START} for name, numbers in stored.items()}
     else:
         votes = fit_vote(closed, names)
@@ -238,6 +222,27 @@ def main() -> None:
     fit_unknown(with_unknown, folds)
     fit_confidence([*closed, *(with_noise(case) for case in closed[::16])], folds)
     fit_deviation_if_rejecting(with_unknown[::3], folds)
+
+    return folds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--workdir", type=Path, required=True)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--keep-votes", action="store_true", help="fit only the other numbers, which is quicker")
+    parser.add_argument("--only-labels", action="store_true", help="fit only the numbers for a few labels")
+    parser.add_argument("--for-default", action="store_true", help="use the default backbone in place of SigLIP")
+    arguments = parser.parse_args()
+    copies = {FAST_BACKBONE: 5} | ({BEST_BACKBONE: 2} if arguments.for_default else {"siglip_base": 1})  # Of each task.
+    if arguments.for_default:
+        _WEIGHTS["with texts"] = 1.0
+    keep_compiled_programs()
+    benches = [Bench(arguments.workdir, arguments.data, backbone) for backbone in copies]
+    folds = json.loads(LEFT_OUT.read_text()) | {_ALL: dict(fitted.NUMBERS)}
+    if not arguments.only_labels:
+        folds = fit_without_labels(benches, copies, folds if arguments.keep_votes else None)
+    fit_labels([shortened(case, 400) for case in closed_cases(benches[0], 2)], folds)
 
     entries = "".join(f'    "{name}": {values},\n' for name, values in rounded(folds.pop(_ALL)).items())
     Path(fitted.__file__).write_text(_MODULE.format(entries=entries))

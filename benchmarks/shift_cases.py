@@ -8,6 +8,8 @@ import numpy as np
 from real_shifts import OFFICE, PAIRS, dataset_of
 from shift_features import Bench, Rows
 
+from uda_jax.feature_space.features import Features
+
 DATASETS = list(dict.fromkeys(map(dataset_of, PAIRS + OFFICE)))
 
 
@@ -32,6 +34,11 @@ class Case(NamedTuple):
     @property
     def num_classes(self) -> int:
         return int(self.source_labels.max()) + 1
+
+    @property
+    def features(self) -> Features:
+        source, labels, target = self.source, self.source_labels, self.target
+        return Features(source, labels, target, target[:0], labels[:0], self.num_classes, self.texts)
 
 
 def thinned(target: Rows, shares: np.ndarray, random: np.random.Generator) -> Rows:

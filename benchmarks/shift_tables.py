@@ -22,7 +22,7 @@ def print_table(figures: dict[str, list[Figures]]) -> None:
     print("| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
     for title, tasks in ((title, tasks) for title, tasks in rows.items() if tasks):
         by_seed = [
-            np.mean([[figure[column] for figure in figures[task]] for task in tasks], axis=0) for column in columns
+            np.nanmean([[figure[column] for figure in figures[task]] for task in tasks], axis=0) for column in columns
         ]
         print(f"| {title} | " + " | ".join(mean_and_spread(list(column)) for column in by_seed) + " |")
 

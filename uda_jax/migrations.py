@@ -108,6 +108,11 @@ def model_description(stored: dict[str, Any]) -> dict[str, Any]:
     return {"columns": [], **stored}
 
 
+def export_description(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 lists under `preprocessing` also the steps that the exported function does itself."""
+    return {"built_in": {}, "thresholds": {}, **stored}
+
+
 def head(arrays: Mapping[str, Array]) -> AnyHead:
     return EarlierHead(**arrays) if "calibration" in arrays else Head.from_arrays(arrays)
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 
 from tests.methods.test_consensus import domains
 from uda_jax.evaluation.scores import scores
-from uda_jax.feature_space import suggestions
+from uda_jax.feature_space import fitted, suggestions
 from uda_jax.feature_space.arrays import one_hot, unit
 from uda_jax.feature_space.class_names import skill
 from uda_jax.feature_space.class_statistics import ClassStatistics
@@ -56,7 +56,7 @@ def test_smoothing_keeps_a_constant_and_stays_within_clusters():
 def test_a_label_is_passed_on_to_its_cluster_alone():
     labels = np.arange(90) % 3
     guess, known = one_hot(np.array([1, 1, 2])[labels], 3), one_hot(labels[:6], 3)
-    found = corrected(guess, 10 * one_hot(labels, 8) + random(90, 8), known)
+    found = corrected([guess], 10 * one_hot(labels, 8) + random(90, 8), np.arange(6), known, fitted.NUMBERS)
     np.testing.assert_array_equal(found.probabilities.argmax(axis=1), labels)
     np.testing.assert_array_equal(found.left_out.argmax(axis=1), labels[:6])
 
@@ -100,7 +100,7 @@ def test_the_coverage_curve_begins_with_the_surest_image():
 
 def test_the_first_images_to_label_cover_the_uncertain_clusters_and_every_fifth_is_random():
     _, _, target, labels = domains(shift=0, width=30)
-    chosen = suggestions.choose(target, np.where(labels < 3, 0.5, 0.99))
+    chosen = suggestions.choose(target, np.where(labels < 3, 0.5, 0.99), target[:0])
     assert sorted(labels[row] for row, _ in chosen[:3]) == [0, 1, 2]
     assert len({row for row, _ in chosen}) == len(chosen) == 100
     assert [row for row, reason in chosen if reason == "random"] == [row for row, _ in chosen[4::5]] == [*range(20)]
@@ -108,7 +108,7 @@ def test_the_first_images_to_label_cover_the_uncertain_clusters_and_every_fifth_
 
 @pytest.mark.parametrize("images", [0, 1, 5, 7])
 def test_a_small_target_is_listed_in_full(images):
-    chosen = suggestions.choose(np.ones((images, 3)), np.ones(images))
+    chosen = suggestions.choose(np.ones((images, 3)), np.ones(images), np.ones((0, 3)))
     assert sorted(row for row, _ in chosen) == [*range(images)]
 
 

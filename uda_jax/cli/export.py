@@ -15,5 +15,12 @@ def run(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
     finished = open_finished(arguments.workdir[0])
     folder = output_folder("--output", arguments.output or finished.folder / "export")
     with elapsed_shown("Exporting"):
-        names = export(finished, folder, arguments.checkpoint, onnx=arguments.onnx, adaptable=arguments.adaptable)
+        names = export(
+            finished,
+            folder,
+            arguments.checkpoint,
+            onnx=arguments.onnx,
+            adaptable=arguments.adaptable,
+            recall=arguments.recall,
+        )
     show(f"{', '.join(names)} are in {folder}")

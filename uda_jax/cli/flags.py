@@ -105,14 +105,16 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     flag("--jobs", type=int, metavar="N", help="how many runs train at once (default: one on each accelerator)")
     flag("--table_only", "--table-only", action="store_true", help="count and tabulate, but do not train")
 
-    flag = command("predict", "labels new images with a finished run, and scores them if they have labels")
+    recall = {"action": "append", "metavar": "CLASS:SHARE", "help": "find so much of a class, such as defective:0.95"}
+    flag = command("predict", "labels new images with a run or an export, and scores them if they have labels")
     flag("--input", required=True, help="a folder, an archive, a list or one image")
     flag("--output", metavar="FILE.csv", help="(default: print the table)")
     flag("--checkpoint", default="selected", metavar="selected|last")
     flag("--top_k", "--top-k", type=int, default=1, metavar="K", help="how many classes to list")
     flag("--min_confidence", "--min-confidence", type=float, default=0.0, metavar="P", help="no label below this")
+    flag("--recall", **recall)
     flag("--features", nargs="?", const="features.npz", metavar="FILE.npz", help="also save the features")
-    flag("--scores", metavar="FILE.json", help="save the scores, by class too")
+    flag("--scores", metavar="FILE.json", help="save the test for drift, and any scores")
     flag("--skip_unreadable", "--skip-unreadable", action="store_true", help="go on without damaged images")
 
     flag = command("adapt", "adapts a finished or exported model to new images, without its source", hosts=True)
@@ -127,6 +129,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     flag = command("export", "writes a model that runs without uda-jax")
     flag("--output", metavar="FOLDER", help="(default: in the workdir)")
     flag("--checkpoint", default="selected", metavar="selected|last")
+    flag("--recall", **recall)
     flag("--onnx", action="store_true", help="also write ONNX, which needs the onnx extra")
     flag("--adaptable", action="store_true", help="also store the class statistics for adapt")
 

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import logging
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,9 +22,10 @@ from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.result_types import Scores
 from uda_jax.evaluation.scores import gain, positions, scores
 from uda_jax.evaluation.summary import gain_in_words, scores_in_words
-from uda_jax.inference.model import Model, load
+from uda_jax.inference.model import Model, load, read_stored
 from uda_jax.inference.model_file import FILE
 from uda_jax.inference.predictions import Predictions, cells, header
+from uda_jax.inference.recall import with_recall
 from uda_jax.methods.registry import BASELINE
 from uda_jax.progress import progress_bar
 from uda_jax.settings.keys import Values
@@ -44,7 +46,7 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
     if fixed := [key for key in overrides if key not in _FOR_READING]:
         raise InputError(f"predict uses the run's own settings. Leave out --config.{fixed[0]}.")
     start_alone(options)
-    model = load(workdir := options.workdir[0], options.checkpoint)
+    model = Model(with_recall(read_stored(workdir := options.workdir[0], options.checkpoint), options.recall)[0])
     changes: Values = {key.removeprefix("data."): value for key, value in overrides.items()}
     model._data = dataclasses.replace(model._data, **changes)
     classes = model.classes
@@ -57,15 +59,13 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         labels = [label and (label if label in classes else UNKNOWN) for label in listing.labels]
         listing = listing._replace(labels=labels) if isinstance(listing, FeatureFile) else listing.labelled(labels)
     outputs = _outputs(options, listing)
-    if options.scores and set(classes).isdisjoint(listing.labels):
-        raise InputError("--scores needs labels. Give --input as class folders, or as a list with labels.")
 
     def write(name: str, content: bytes) -> None:
         OutputFolder(f"--{name}", outputs[name].parent).write({outputs[name].name: content})
 
     predictions = _predicted(model, listing, options, "Predicting")
     columns = header(options.top_k)
-    rows = cells(predictions.paths, predictions.probabilities, classes, options.top_k, options.min_confidence)
+    rows = cells(predictions, options.top_k, options.min_confidence)
     if "output" in outputs:
         write("output", as_csv(columns, rows))
     else:
@@ -76,11 +76,7 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         write("features", file.getvalue())
 
     _log.info("Predicted %d images with the model from step %d.", len(predictions.paths), model.step)
-    if model._is_calibrated:
-        expected = 100 * predictions.confidence.mean()
-        _log.info("If they are like the run's target, about %.0f%% of the labels are right.", expected)
-    else:
-        _log.info("This model's confidence is uncalibrated, and usually too high. Train it again to calibrate it.")
+    _say_how_far_to_trust(predictions, model, workdir, options.input)
     if options.min_confidence:
         _log.info(
             "%d images have a confidence below --min_confidence, so their label is blank.",
@@ -90,10 +86,30 @@ def run(options: argparse.Namespace, overrides: dict[str, str]) -> None:
         _log.info("%s", scores_in_words(result))
         if change := result.get("gain"):
             _log.info("%s", gain_in_words(change))
-        if "scores" in outputs:
-            write("scores", json.dumps({"format_version": VERSIONS["scores"], **result}, indent=2).encode() + b"\n")
+    if "scores" in outputs:
+        content = {"format_version": VERSIONS["scores"], **(result or {}), "drift": predictions.drift}
+        write("scores", json.dumps(content, indent=2).encode() + b"\n")
     if outputs:
         _log.info("Wrote %s", ", ".join(map(str, outputs.values())))
+
+
+def _say_how_far_to_trust(predictions: Predictions, model: Model, workdir: str, images: str) -> None:
+    drift, expected = predictions.drift, 100 * predictions.confidence.mean()
+    if not model._is_calibrated:
+        _log.info("This model's confidence is uncalibrated, and usually too high. Train it again to calibrate it.")
+    elif not drift:
+        _log.info("This model has no summary of its target, so it cannot tell whether the images are like it.")
+    elif drift["detected"]:
+        _log.warning(
+            "These images differ from the run's target (p = %.1g), so the model's accuracy on them is not known. If "
+            "they are of the model's classes, adapt it to them: uda-jax adapt %s --output=NEW_RUN",
+            *(drift["p_value"], shlex.join([f"--workdir={workdir}", f"--input={images}"])),
+        )
+    else:
+        _log.info(
+            "These images look like the run's target (p = %.2f), so about %.0f%% of the labels should be right.",
+            *(drift["p_value"], expected),
+        )
 
 
 def _read_input(model: Model, name: str) -> Listing | FeatureFile:
@@ -135,18 +151,18 @@ def _scored(
 ) -> Scores | None:
     """Scores the predictions against the input's labels. Returns None if no image has a label that the model knows.
 
-    `--min_confidence` does not affect the scores. If the run has a baseline, it is scored on the same images to give
-    the gain.
+    `--min_confidence` does not affect the scores, but `--recall` does. If the run has a baseline, it is scored on the
+    same images to give the gain, for which neither model has a threshold.
     """
     classes: Sequence[str] = predictions.classes
     if unknown := in_order(set(filter(None, listing.labels)) - set(classes)):
         _log.warning("The model does not know these classes, so their images get no score: %s", first_few(unknown))
     labels = positions(_labels_of(listing, predictions.paths), classes)
-    predicted, baseline = predictions.probabilities.argmax(axis=1), located("The workdir", workdir) / BASELINE
+    predicted, baseline = predictions.indices, located("The workdir", workdir) / BASELINE
     result = scores(predicted, labels, classes, model._has_unknown)
     if result and (baseline / FILE).exists():
         unadapted = load(baseline, options.checkpoint)
         unadapted._data = model._data
         before = _predicted(unadapted, listing, options, "Before adaptation")
-        result["gain"] = gain(before.probabilities.argmax(axis=1), predicted, labels)
+        result["gain"] = gain(before.indices, predictions.probabilities.argmax(axis=1), labels)
     return result

@@ -61,6 +61,7 @@ class Domains:
     classes: Sequence[str]
     has_unknown: bool = False  # If set, every label that is not among `classes` is `UNKNOWN`.
     labelled: Domain | None = None  # The target images whose labels may train. They have none in `target` and `test`.
+    random: frozenset[str] = frozenset()  # The hashes of those that were drawn at random.
     # If there are several targets, the path and the hash of each one's scored images.
     scored_apart: Mapping[str, frozenset[tuple[str, str]]] = dataclasses.field(default_factory=dict)
     columns: Sequence[str] = ()  # The names of the features, in the order that every domain has them in.

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +22,14 @@ from uda_jax.storage.files import Location, located
 
 _KEY = "data.target_labelled"
 _CHECKSUM = "sha-"
-_Reader = Callable[[Domains], list[Domain]]
+_RANDOM = "random"  # The `reason` that marks a line of a table as part of a random sample.
 
 _log = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    parts: Sequence[Domain]
+    random: Sequence[Domain] = ()  # Those of their images that were drawn at random.
 
 
 def row_checksum(content_hash: str) -> str:
@@ -38,7 +44,9 @@ def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
     def with_labelled(domains: Domains) -> Domains:
         if not readers:
             return domains
-        parts = [part for name, read in readers.items() for part in _labelled(name, read(domains), domains, settings)]
+        found = {name: read(domains) for name, read in readers.items()}
+        parts = [part for name, its in found.items() for part in _labelled(name, its.parts, domains, settings)]
+        random = frozenset(text for its in found.values() for part in its.random for text in part.hashes)
         if any(part.pixels.row_shape != domains.target.pixels.row_shape for part in parts):
             raise InputError(f"{_KEY}: its features have another width than the target's. Compute them in one way.")
         labelled = _respelt(_once_each(joined(parts)), domains, settings)
@@ -53,12 +61,12 @@ def locate_labelled(settings: DataSettings) -> Callable[[Domains], Domains]:
             return dataclasses.replace(domain, labels=labels)
 
         target, test = unscored(domains.target), domains.test and unscored(domains.test)
-        return dataclasses.replace(domains, target=target, test=test, labelled=labelled)
+        return dataclasses.replace(domains, target=target, test=test, labelled=labelled, random=random & hashes)
 
     return with_labelled
 
 
-def _reader(name: str, settings: DataSettings) -> _Reader:
+def _reader(name: str, settings: DataSettings) -> Callable[[Domains], _Found]:
     def reading_for(domains: Domains) -> Reading:
         return Reading(
             _KEY, settings, [*domains.classes, UNKNOWN, *aliases_in(settings.class_aliases)], domains.columns
@@ -67,23 +75,32 @@ def _reader(name: str, settings: DataSettings) -> _Reader:
     if feature_files.is_feature_file(name, settings):
         if settings.has_images:
             raise InputError(f"{_KEY}: {name} holds features, but this run works on images. Give images, or a list.")
-        return lambda domains: [feature_files.as_domain(feature_files.read_features(reading_for(domains), name))]
+        return lambda domains: _Found(
+            [feature_files.as_domain(feature_files.read_features(reading_for(domains), name))]
+        )
     if not name.lower().startswith(own_data.TFDS):
         path = located(_KEY, name)
         if own_data.is_text_table(path):
             table = lists.text_table(folder_at(path.parent), path.name, Reading(_KEY, settings))
             if not (lines := [line for line in lists.lines_of(table, Reading(_KEY, settings)) if line.label]):
                 raise _no_labels(name)
-            return lambda domains: _listed(path, _followed(table, lines, domains.target), reading_for(domains), domains)
+            return lambda domains: _of_table(path, table, lines, reading_for(domains), domains)
     listing, written_out = own_data.listing_of(Reading(_KEY, settings), name)
     if not settings.has_images:
         raise InputError(f"{_KEY}: {name} holds images, but this run works on features. Give an .npz file, or a list.")
 
-    def decoded(domains: Domains) -> list[Domain]:
+    def decoded(domains: Domains) -> _Found:
         named = listing if written_out else folders.label_by_known_classes(listing, reading_for(domains).classes)
-        return _prepared(named, settings)
+        return _Found(_prepared(named, settings))
 
     return decoded
+
+
+def _of_table(path: Location, table: Table, lines: Sequence[lists.Line], reading: Reading, domains: Domains) -> _Found:
+    lines, column = _followed(table, lines, domains.target), table.find(["reason"])
+    reasons = {} if column is None else dict(zip(table.numbers, table.columns[column], strict=True))
+    random = [line for line in lines if reasons.get(line.number, "").strip().lower() == _RANDOM]
+    return _Found(*(_listed(path, each, reading, domains) for each in (lines, random)))
 
 
 def _followed(table: Table, lines: Sequence[lists.Line], target: Domain) -> list[lists.Line]:

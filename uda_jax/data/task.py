@@ -25,7 +25,8 @@ class Task(NamedTuple):
     source: Labelled
     target: Rows
     scored: Rows  # The images whose predictions are reported: the target's test set, or else the whole target.
-    labelled: Labelled  # The images of `data.target_labelled`. The label `num_classes` means unknown.
+    labelled: Labelled  # The images of `data.target_labelled`, but for `random`. The label `num_classes` means unknown.
+    random: Labelled  # Those that are a random sample. They measure the model, so no network trains on their labels.
     monitored: Labelled  # The source's own images, on which an evaluation measures the accuracy.
     held_out: Labelled  # Source images that never train, for the validators that need some.
     target_ids: np.ndarray  # The position of each row of `target` in the target as the user gave it.
@@ -38,4 +39,4 @@ class Task(NamedTuple):
     def of(cls, source: Labelled, target: Rows, num_classes: int) -> "Task":
         """A task with nothing but two domains."""
         none, ids = source.selection(slice(0)), np.arange(len(target))
-        return cls(num_classes, source, target, target, none, source, none, ids, np.zeros(0), None, {})
+        return cls(num_classes, source, target, target, none, none, source, none, ids, np.zeros(0), None, {})

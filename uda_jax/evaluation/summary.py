@@ -7,6 +7,8 @@ from uda_jax.evaluation.result_types import Gain, Result, Scores
 from uda_jax.evaluation.validation import AUTO, LAST
 from uda_jax.feature_space.estimate import Estimate, says_nothing
 
+_GOOD_RECALL = 0.9
+
 
 def task_in_words(result: Result) -> str:
     task = f"{result['source']} -> {result['target']}" if result["source"] else f"{result['target']} (no source data)"
@@ -48,7 +50,9 @@ def estimate_in_words(result: Result) -> list[str]:
         return bool(estimate and not says_nothing(estimate))
 
     lines, estimate = [], result["estimated_accuracy"]
-    if is_informative(estimate):
+    if estimate and "random_labels" in estimate:
+        lines.append(interval_in_words(estimate))
+    elif is_informative(estimate):
         lines.append(f"The accuracy is estimated at {in_words(estimate)}, without the labels that score it.")
     elif estimate:
         lines.append("There is no estimate of the accuracy, because without labels the evidence is too weak.")
@@ -67,6 +71,30 @@ def estimate_in_words(result: Result) -> list[str]:
         estimated = [f"estimated at {in_words(its)}"] if is_informative(its) else []
         lines.append(", ".join([f"{name} alone: {target['images']} images", *measured, *estimated]) + ".")
     return lines
+
+
+def interval_in_words(estimate: Estimate) -> str:
+    (low, high), count = estimate["interval"], estimate["random_labels"]
+    return (
+        f"The accuracy is estimated at {estimate['value']:.0%}. By your {count} random label{'s' * (count > 1)}, it is "
+        f"between {low:.0%} and {high:.0%} (95% confidence interval). About {estimate['labels_to_halve']} more random "
+        "labels would halve that range."
+    )
+
+
+def missed_in_words(result: Result) -> list[str]:
+    """Returns one line on the class with the lowest recall, if many of its images are missed."""
+    scores, estimate = result["scores"], result["estimated_accuracy"]
+    is_estimated = estimate and not says_nothing(estimate)
+    per_class = scores["per_class"] if scores else result["estimated_per_class"] if is_estimated else None
+    recalls = {name: its["recall"] for name, its in (per_class or {}).items() if its["recall"] is not None}
+    name = min(recalls, key=recalls.__getitem__, default="")
+    if recalls.get(name, 1) >= _GOOD_RECALL:
+        return []
+    return [
+        f"The class {name!r} is missed most often: {'only' if scores else 'by the estimate, only'} {recalls[name]:.0%} "
+        "of its images are found. To find more, at the cost of false alarms, give --recall to predict or export."
+    ]
 
 
 def scores_in_words(scores: Scores) -> str:

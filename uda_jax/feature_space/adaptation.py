@@ -4,23 +4,24 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize
 
 from uda_jax.feature_space import fitted
-from uda_jax.feature_space.arrays import Array, margin, namespace, one_hot, sigmoid, softmax, unit
+from uda_jax.feature_space.arrays import Array, margin, one_hot, softmax, unit
 from uda_jax.feature_space.class_names import Names, names_of
-from uda_jax.feature_space.decision import Decision, decision_of
+from uda_jax.feature_space.decision import Decision, decision_of, with_labels
 from uda_jax.feature_space.dominance import best_vote
+from uda_jax.feature_space.drift import TargetSummary, summarise
 from uda_jax.feature_space.estimate import after_labels, evidence_of_task, expected_accuracy, shift_to_mean
-from uda_jax.feature_space.features import Features
-from uda_jax.feature_space.few_labels import MOST_LABELS, corrected
-from uda_jax.feature_space.head import Head, Linear, Rejector, fit_classifier, fit_clusters
+from uda_jax.feature_space.features import MOST_LABELS, Features
+from uda_jax.feature_space.few_labels import corrected, regressed
+from uda_jax.feature_space.head import Head, Linear, fit_classifier, fit_clusters, fit_rejector
+from uda_jax.feature_space.random_labels import Checked
 from uda_jax.feature_space.scaling import Scaler, fit_scaler, narrowed, widened
 from uda_jax.feature_space.unknown import evidence_of, unknown_probabilities
 from uda_jax.feature_space.vote import Numbers, Prepared, Voted, prepare, vote
 
-_SOFTENING = 4.0  # The vote is nearly certain of every image, which a few labels could not overrule.
 _RULED_OUT = -100.0  # The score of a class that the prior excludes.
+_FOLDS = 5
 
 
 class Solution(NamedTuple):
@@ -30,10 +31,11 @@ class Solution(NamedTuple):
     unadapted: np.ndarray  # The target's classes by a linear classifier that knows only the source.
     unknown: np.ndarray  # For each target image, the probability that it is of no class, even if none is rejected.
     evidence: np.ndarray  # From `evidence_of_task`.
+    checked: Checked | None = None  # If there are random labels.
 
 
 class Scaled(NamedTuple):
-    """The two domains as the vote takes them. The target begins with the images that the user labelled."""
+    """The two domains as the vote takes them. The target is that of `Features.whole_target`."""
 
     scaler: Scaler
     source: Array
@@ -44,7 +46,7 @@ class Scaled(NamedTuple):
     @classmethod
     def of(cls, features: Features) -> "Scaled":
         source, known, scaler = features.source, features.known, fit_scaler(features.source, features.target)
-        target = namespace(features.target).concat([features.labelled[:MOST_LABELS], features.target])
+        target = features.whole_target()[0]
         names = None if features.class_texts is None else names_of(source, known, target, features.class_texts)
         return cls(scaler, narrowed(scaler(source)), known, narrowed(scaler(target)), names)
 
@@ -56,14 +58,47 @@ class Scaled(NamedTuple):
         return prepared, best_vote(prepared, numbers) if prior is None else vote(prepared, numbers, prior)
 
 
+class Unlabelled(NamedTuple):
+    """All that is found without the user's labels. It is most of the work, and serves any choice of them."""
+
+    features: Features
+    numbers: Numbers
+    rejects: bool
+    scaled: Scaled
+    prepared: Prepared
+    voted: Voted
+    unknown: np.ndarray
+    summary: TargetSummary | None
+
+    @classmethod
+    def of(cls, features: Features, rejects: bool, unknown: np.ndarray | None, numbers: Numbers) -> "Unlabelled":
+        scaled = Scaled.of(features)
+        prepared, voted = scaled.voted(numbers, features.prior)
+        if unknown is None:
+            evidence = evidence_of(scaled.source, scaled.known, prepared, voted.logits, scaled.names)
+            unknown = unknown_probabilities(evidence, numbers)
+        unknown, summary = (
+            np.pad(unknown, (0, len(scaled.target) - len(unknown))),
+            summarise(scaled.scaler(features.target)),
+        )
+        return cls(features, numbers, rejects, scaled, prepared, voted, unknown, summary)
+
+
 def label_target(features: Features) -> tuple[Array, Names | None]:
     """The part of `solve` that has fixed shapes, and so runs under `jit`. It returns the target's probabilities."""
-    scaled, labels = Scaled.of(features), features.labels[:MOST_LABELS]
-    guess = softmax(logits := scaled.voted(fitted.NUMBERS, features.prior)[1].logits)
-    if len(labels):
-        known = one_hot(labels, features.num_classes)
-        guess = corrected(softmax(logits / _SOFTENING), scaled.target, known).probabilities
-    return guess[len(labels) :], scaled.names
+    scaled, numbers, places = Scaled.of(features), fitted.NUMBERS, features.whole_target()[1]
+    prepared, voted = scaled.voted(numbers, features.prior)
+    guess = softmax(voted.logits)
+    if len(places):
+        known = one_hot(features.labels[:MOST_LABELS], features.num_classes)
+        guess = corrected(guesses_of(prepared, voted, numbers), scaled.target, places, known, numbers).probabilities
+    return guess[: len(features.target)], scaled.names
+
+
+def guesses_of(prepared: Prepared, voted: Voted, numbers: Numbers) -> list[Array]:
+    """The probabilities with and without adapting. The vote is nearly certain of every image, so it is softened."""
+    of_vote, of_probe = numbers["label_guesses"]
+    return [softmax(of_vote * voted.logits), softmax(of_probe * prepared.plain_scores)]
 
 
 def solve(
@@ -77,101 +112,86 @@ def solve(
         unknown: For each target image, the probability that it is of no class, if other features have shown that.
         numbers: The fitted numbers. Only their own benchmark gives any but the shipped ones.
     """
-    numbers, classes, labels = numbers or fitted.NUMBERS, features.num_classes, features.labels[:MOST_LABELS]
-    scaled, count = Scaled.of(features), len(labels)
-    prepared, voted = scaled.voted(numbers, features.prior)
-    unadapted = prepared.probe.plain(scaled.target).argmax(axis=1)
-    unknown = _unknown(scaled, prepared, voted, labels, numbers, unknown)
+    unlabelled = Unlabelled.of(features, rejects, unknown, numbers or fitted.NUMBERS)
+    return solve_with_labels(unlabelled, features.whole_target()[1], features.labels[:MOST_LABELS], features.num_random)
+
+
+def solve_with_labels(unlabelled: Unlabelled, places: np.ndarray, labels: np.ndarray, num_random: int) -> Solution:
+    """`places` are the labelled rows of the whole target. The first `num_random` of them were drawn at random.
+
+    Those teach like all others. To check the result, each is also predicted by a solution that lacks its label.
+    """
+    solution, count = _taught(unlabelled, places, labels, places[:0])[0], min(num_random, len(places))
+    if not count:
+        return solution
+    rows, predicted, probabilities = unlabelled.features.whole_target()[0], [], []
+    for fold in np.array_split(np.arange(count), min(count, _FOLDS)):
+        without, classes = _taught(unlabelled, np.delete(places, fold), np.delete(labels, fold), places[fold])
+        predicted.append(classes[places[fold]])
+        probabilities.append(without.head(rows[places[fold]]))
+    return solution._replace(checked=Checked(labels[:count], np.concat(predicted), np.concat(probabilities)))
+
+
+def _taught(
+    unlabelled: Unlabelled, places: np.ndarray, labels: np.ndarray, unseen: np.ndarray
+) -> tuple[Solution, np.ndarray]:
+    """Also returns the class of each row. The head is not fitted to the `unseen` rows, so they are as new images."""
+    features, numbers, rejects, scaled, prepared, voted, unknown, summary = unlabelled
+    classes, size, unadapted = features.num_classes, len(features.target), prepared.plain_scores.argmax(axis=1)
+    if len(labels):
+        guess, known = np.stack([1 - unknown, unknown], axis=1), one_hot(labels == classes, 2)
+        unknown = regressed([guess], scaled.target, places, known, numbers).probabilities[:, 1]
 
     # Rejected images would pull the known classes about, so the vote is taken again without them.
     rejected = rejects & (unknown >= 0.5)
     kept = ~rejected | rejected.all()
     if not kept.all():
         prepared, voted = scaled.voted(numbers, features.prior, kept)
-    guess, taught = softmax(voted.logits), labels[kept[:count]]
-    # An image that is labelled unknown is kept only if all images are rejected, or if a copy of it has a class.
-    taught = taught[: int(np.argmin(np.append(taught < classes, False)))]
+    guess, rows = softmax(voted.logits), features.whole_target()[0][kept]
+    decision, slopes = decision_of(prepared, voted, guess.argmax(axis=1), scaled.names), np.array(numbers["margins"])
+    teaches = kept[places] & (labels < classes)
+    taught, at = labels[teaches], np.cumsum(kept)[places[teaches]] - 1
     if len(taught):
-        guess, left_out = corrected(softmax(voted.logits / _SOFTENING), scaled.target[kept], one_hot(taught, classes))
+        guesses, known = guesses_of(prepared, voted, numbers), one_hot(taught, classes)
+        guess, left_out, weights = corrected(guesses, scaled.target[kept], at, known, numbers)
+        decision = with_labels(decision, weights, float(np.mean(guess.argmax(axis=1) != voted.logits.argmax(axis=1))))
+        slopes[0] *= weights.sum()  # The source's probe says no more of the confidence than of the labels.
 
     given = np.full(len(kept), classes)
     given[~rejected] = guess.argmax(axis=1)[~rejected[kept]]
-    evidence = evidence_of_task(prepared, voted)
-    head = _head(scaled, features, prepared, voted, given, guess, kept, unknown if rejects else None)
+    seen = ~np.isin(np.arange(len(kept)), unseen)
+    seen |= not (seen & kept).any()
+    head = _head(unlabelled._replace(prepared=prepared, voted=voted, unknown=unknown), given, guess, kept, seen)
     # The margins rank the predictions, and the task's evidence sets the mean confidence in those of the vote.
-    rows, head = (
-        np.concat([features.labelled[:count], features.target])[kept],
-        head._replace(slopes=np.array(numbers["margins"])),
-    )
+    head, evidence = head._replace(slopes=slopes, summary=summary), evidence_of_task(prepared, voted)
     accuracy = expected_accuracy(evidence, np.array(numbers["accuracy"]), prepared)
     head = head._replace(offset=shift_to_mean(head.log_odds(rows, guess.argmax(axis=1)), accuracy))
     deviation = np.array(numbers["deviation_if_rejecting" if rejected.any() else "deviation"])
     if len(taught):
         guessed = left_out.argmax(axis=1)
-        expected = (
-            head.slopes @ [head.margins(rows[: len(taught)], guessed)[0], margin(left_out, guessed) / 2] + head.offset
-        )
+        expected = slopes @ [head.margins(rows[at], guessed)[0], margin(left_out, guessed) / 2] + head.offset
         change, deviation = after_labels(expected, guessed == taught, deviation)
         head = head._replace(offset=head.offset + change)
-    decision = decision_of(prepared, voted, guess.argmax(axis=1), scaled.names)
     head = jax.tree.map(lambda array: np.asarray(array, np.float32, order="C"), head)
-    return Solution(head, decision, deviation, unadapted[count:], unknown[count:], evidence)
+    return Solution(head, decision, deviation, unadapted[:size], unknown[:size], evidence), given
 
 
-def _unknown(
-    scaled: Scaled, prepared: Prepared, voted: Voted, labels: np.ndarray, numbers: Numbers, given: np.ndarray | None
-) -> np.ndarray:
-    is_unknown = labels == scaled.known.shape[1]
-    if given is not None:
-        return np.concat([is_unknown, given])
-    evidence = evidence_of(scaled.source, scaled.known, prepared, voted.logits, scaled.names)
-    unknown = unknown_probabilities(evidence, numbers)
-    if not len(labels):
-        return unknown
-    return corrected(np.stack([1 - unknown, unknown], axis=1), scaled.target, one_hot(is_unknown, 2))[0][:, 1]
-
-
-def _head(
-    scaled: Scaled,
-    features: Features,
-    prepared: Prepared,
-    voted: Voted,
-    labels: np.ndarray,
-    guess: np.ndarray,
-    kept: np.ndarray,
-    unknown: np.ndarray | None,
-) -> Head:
+def _head(found: Unlabelled, labels: np.ndarray, guess: np.ndarray, kept: np.ndarray, seen: np.ndarray) -> Head:
     """It lacks its slopes and its offset. `labels` are for the whole target, and `guess` is for its `kept` rows."""
-    scaler, probe, classes, width = scaled.scaler, prepared.probe, features.num_classes, features.target.shape[1]
-    whole_target = scaler(np.concat([features.labelled[:MOST_LABELS], features.target]))
-    shift = voted.excess / scaled.known.sum(axis=0).clip(min=1) @ scaled.known.T
+    features, scaled, probe = found.features, found.scaled, found.prepared.probe
+    scaler, width = scaled.scaler, features.target.shape[1]
+    whole_target = scaler(features.whole_target()[0])
+    shift = found.voted.excess / scaled.known.sum(axis=0).clip(min=1) @ scaled.known.T
     source = scaled.source if scaled.source.shape[1] == width else scaler(features.source)
     centre = whole_target[kept].mean(axis=0, keepdims=True) - shift @ source
-    rows = narrowed(unit(whole_target - centre))
+    rows = narrowed(unit(whole_target[seen] - centre))
     # The source counts both as it is, so that the model keeps it, and as it would be in the target.
     sources = [narrowed(unit(source - middle)) for middle in (centre, source.mean(axis=0, keepdims=True))]
-    classifier, left_out = fit_classifier(
-        sources, features.source_labels, rows, labels, classes + (unknown is not None)
-    )
+    columns = features.num_classes + found.rejects
+    classifier, left_out = fit_classifier(sources, features.source_labels, rows, labels[seen], columns)
     if features.prior is not None:
         classifier.bias[0, np.flatnonzero(features.prior == 0)] = _RULED_OUT
-    rejector = None if unknown is None else _rejector(classifier(rows), left_out[kept], unknown)
-    parts = classifier, Linear(probe.weights, probe.frequencies), fit_clusters(rows[kept], guess)
+    rejector = fit_rejector(classifier(rows), left_out[kept[seen]], found.unknown[seen]) if found.rejects else None
+    parts = classifier, Linear(probe.weights, probe.frequencies), fit_clusters(rows[kept[seen]], guess[seen[kept]])
     classifier, of_probe, clusters = (part._replace(weights=widened(part.weights, width)) for part in parts)
     return Head(scaler, centre, classifier, of_probe, clusters, None, 0.0, rejector)
-
-
-def _rejector(scores: np.ndarray, left_out: np.ndarray, unknown: np.ndarray) -> Rejector:
-    """On each side of the threshold, the mean probability of `unknown` stays what the evidence gave."""
-    rejector = Rejector(np.median(left_out[:, :-1].max(axis=1)) / 2, None)
-    lead = rejector.lead(scores)
-
-    def slope(side: np.ndarray, sign: int) -> float:
-        def excess(slope: float) -> float:
-            return sign * (sigmoid(slope * lead[side]).mean() - unknown[side].mean())
-
-        if not side.any() or excess(20) < 0:
-            return 20.0 if side.any() else 5.0
-        return 0.5 if excess(0.5) > 0 else optimize.brentq(excess, 0.5, 20)
-
-    return rejector._replace(slopes=np.array([slope(lead < 0, -1), slope(lead >= 0, 1)]))

@@ -13,7 +13,8 @@ class Decision(NamedTuple):
     """How the target was adapted to.
 
     Attributes:
-        candidate: The simplest of `source_only`, `dominant_class`, `centred` and `consensus` that describes the result.
+        candidate: The simplest of `source_only`, `dominant_class`, `centred` and `consensus` that describes the result,
+            or `labels` if the user's labels have overruled them all.
         reason: The same in sentences.
         evidence: The figures from which that follows.
     """
@@ -51,3 +52,22 @@ def decision_of(prepared: Prepared, voted: Voted, predicted: Array, names: Names
     if names and names.weight:
         reason += " The class names voted too, because they classify the source well."
     return Decision("consensus", reason, evidence)
+
+
+def with_labels(decision: Decision, weights: Array, changed: float) -> Decision:
+    """`weights` say how far the vote and the unadapted classifier counted, in the light of the user's labels."""
+    adapted, unadapted = map(float, weights)
+    evidence = decision.evidence | {
+        "changed_by_labels": changed,
+        "adapted_weight": adapted,
+        "unadapted_weight": unadapted,
+    }
+    effect = f"Your labels changed {changed:.0%} of the predictions."
+    if adapted + unadapted < 0.25:
+        return Decision(
+            "labels", f"The source says little that your labels bear out, so they decide. {effect}", evidence
+        )
+    if unadapted > adapted:
+        reason = f"A classifier that knows only the source fits your labels better than the adapted one. {effect}"
+        return Decision("source_only", reason, evidence)
+    return Decision(decision.candidate, f"{decision.reason} {effect}", evidence)

@@ -1,7 +1,7 @@
 """The accuracy that can be expected without target labels, and how far off that estimate may be."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from scipy import optimize, special
@@ -17,6 +17,9 @@ _WIDEST = 0.5  # A wider range says nothing.
 class Estimate(TypedDict):
     value: float
     interval: list[float]
+    # If the range is a confidence interval: the labels that it rests on, and how many more would halve it.
+    random_labels: NotRequired[int]
+    labels_to_halve: NotRequired[int]
 
 
 def evidence_of_task(prepared: Prepared, voted: Voted) -> np.ndarray:

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize
 
 from uda_jax.feature_space.arrays import Array, margin, mean_row, namespace, one_hot, sigmoid, unit
+from uda_jax.feature_space.drift import TargetSummary
 from uda_jax.feature_space.linear import Ridge
 from uda_jax.feature_space.scaling import Scaler
 
@@ -54,6 +56,7 @@ class Head(NamedTuple):
     slopes: Array  # [2]
     offset: Array  # A scalar.
     rejector: Rejector | None = None
+    summary: TargetSummary | None = None  # Of the target's scaled features.
 
     def __call__(self, features: Array) -> Array:
         """Returns the probabilities `[rows, classes]`. If it can reject, there is one more column, for `unknown`."""
@@ -80,9 +83,22 @@ class Head(NamedTuple):
         return self.slopes[0] * by_probe + self.slopes[1] * by_clusters + self.offset
 
     def probabilities(self, features: Array, logits: Array) -> Array:
-        """Calibrates `logits`, and adds the column for `unknown` if the head can reject."""
-        known = tempered(logits, self.log_odds(features, logits.argmax(axis=1)))
-        return with_unknown(known, self.unknown(features)) if self.rejector else known
+        """Calibrates `logits`, and adds the column for `unknown` if the head can reject.
+
+        The probabilities of an image that is unlike all of the target's are made nearly equal, unless it is rejected.
+        """
+        found = tempered(logits, self.log_odds(features, logits.argmax(axis=1)))
+        found = with_unknown(found, self.unknown(features)) if self.rejector else found
+        if not self.summary:
+            return found
+        kept = self.summary.familiarity(self.scaler(features))
+        if self.rejector:
+            kept = namespace(found).where(found[:, -1:] >= 0.5, 1, kept)
+        return kept * found + (1 - kept) / found.shape[1]
+
+    def for_drift(self, features: Array) -> dict[str, Array]:
+        """The `coordinates` that `TargetSummary.drift` takes, if there is a summary."""
+        return {"coordinates": self.summary.coordinates(self.scaler(features))} if self.summary else {}
 
     def as_arrays(self) -> dict[str, Array]:
         parts = {name: part for name, part in self._asdict().items() if part is not None}
@@ -91,6 +107,7 @@ class Head(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Head":
         kinds = {"scaler": Scaler, "classifier": Linear, "probe": Linear, "clusters": Linear, "rejector": Rejector}
+        kinds["summary"] = TargetSummary
         parts: dict[str, Array] = {
             name: kinds[name](**array) if name in kinds else array for name, array in arrays.items()
         }
@@ -141,6 +158,22 @@ def fit_classifier(
 def fit_clusters(rows: np.ndarray, guess: np.ndarray) -> Linear:
     weights = Ridge.on(rows - mean_row(rows)).weights(guess - mean_row(guess))
     return Linear(weights, mean_row(guess) - mean_row(rows) @ weights)
+
+
+def fit_rejector(scores: np.ndarray, left_out: np.ndarray, unknown: np.ndarray) -> Rejector:
+    """On each side of the threshold, the mean probability of `unknown` stays what the evidence gave."""
+    rejector = Rejector(np.median(left_out[:, :-1].max(axis=1)) / 2, None)
+    lead = rejector.lead(scores)
+
+    def slope(side: np.ndarray, sign: int) -> float:
+        def excess(slope: float) -> float:
+            return sign * (sigmoid(slope * lead[side]).mean() - unknown[side].mean())
+
+        if not side.any() or excess(20) < 0:
+            return 20.0 if side.any() else 5.0
+        return 0.5 if excess(0.5) > 0 else optimize.brentq(excess, 0.5, 20)
+
+    return rejector._replace(slopes=np.array([slope(lead < 0, -1), slope(lead >= 0, 1)]))
 
 
 def _with_ones(rows: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from uda_jax.feature_space.decision import Decision
 from uda_jax.feature_space.estimate import Estimate, estimated_accuracy, is_uncertain
 from uda_jax.feature_space.features import MOST_IMAGES, Features
 from uda_jax.feature_space.head import Head
+from uda_jax.feature_space.random_labels import guaranteed, within
 
 
 class Adaptation(NamedTuple):
@@ -41,6 +42,7 @@ def adapt(
     prior: ArrayLike | None = None,
     labelled: ArrayLike | None = None,
     labels: ArrayLike | None = None,
+    labels_are_random: bool = False,
     class_texts: ArrayLike | None = None,
 ) -> Adaptation:
     """Finds a classifier for the target's features. It trains no network, and draws no seed.
@@ -53,6 +55,8 @@ def adapt(
         prior: `[classes]`, how frequent each class is in the target, if that is known.
         labelled: `[rows, width]`, the features of a few target images that have labels.
         labels: `[rows]`, those labels. With `unknown_classes`, the number of classes means unknown.
+        labels_are_random: Whether `labelled` was drawn from the target at random. The range of the estimated accuracy
+            is then a 95% confidence interval.
         class_texts: `[classes, width]`, embeddings of the class names whose products with features of length 1 are
             logits.
 
@@ -84,10 +88,15 @@ def adapt(
 
     sample = target[np.linspace(0, len(target) - 1, min(len(target), MOST_IMAGES)).round().astype(int)]
     shares = None if shares is None else shares / shares.sum()
-    solution = solve(Features(source, source_labels, sample, rows, given, classes, texts, shares), unknown_classes)
+    features = Features(
+        source, source_labels, sample, rows, given, classes, texts, shares, len(rows) if labels_are_random else 0
+    )
+    solution = solve(features, unknown_classes)
     (probabilities,) = in_blocks(lambda block: (solution.head(block),), target)
-    estimate = estimated_accuracy(probabilities.max(axis=1), solution.deviation)
-    return Adaptation(probabilities, solution.head, solution.decision, estimate, is_uncertain(estimate, classes))
+    guessed = estimated_accuracy(probabilities.max(axis=1), solution.deviation)
+    estimate = guaranteed(guessed, solution.checked)
+    uncertain = is_uncertain(within(guessed, estimate), classes)
+    return Adaptation(probabilities, solution.head, solution.decision, estimate, uncertain)
 
 
 def _checked(name: str, values: ArrayLike, shape: tuple[int | str, ...]) -> np.ndarray:

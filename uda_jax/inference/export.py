@@ -5,7 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from flax import traverse_util
 from uda_jax import migrations
 from uda_jax.data.bands import parse_bands
 from uda_jax.data.intensities import parse_range
+from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.imagenet import IMAGENET_MEAN, IMAGENET_STD
@@ -22,6 +23,7 @@ from uda_jax.inference.exported_model import FILE
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_card import model_card
 from uda_jax.inference.model_file import HEAD, StoredModel, flattened, read_model
+from uda_jax.inference.recall import with_recall
 from uda_jax.models.backbones import ModelSettings, architecture_of
 from uda_jax.models.layers import Variables
 from uda_jax.models.origins import without_paths
@@ -36,7 +38,15 @@ _WITHOUT_LOCATIONS = {"jax_traceback_in_locations_limit": 0, "jax_include_full_t
 _log = logging.getLogger(__name__)
 
 
-def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, adaptable: bool = False) -> list[str]:
+def export(
+    run: FinishedRun,
+    folder: Location,
+    checkpoint: str,
+    *,
+    onnx: bool,
+    adaptable: bool = False,
+    recall: Sequence[str] = (),
+) -> list[str]:
     """Writes the exported files to `folder`, and returns their names.
 
     All files are built in memory first, so a failed conversion writes nothing.
@@ -45,7 +55,7 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
         raise InputError("--onnx needs onnx and onnxruntime. Install the onnx extra: pip install '.[onnx]'.")
     outputs = OutputFolder("--output", folder, is_ours=_holds_an_export(folder), record="checksums.json")
     outputs.check(name for name in _FILES if onnx or name != "model.onnx")
-    stored = _to_hand_over(read_model(run.folder, checkpoint), adaptable)
+    stored, threshold = with_recall(_to_hand_over(read_model(run.folder, checkpoint), adaptable), recall)
     forward = Forward(stored)
     data, weights = forward.data, forward.weights
     if not data.has_images:
@@ -54,29 +64,6 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
             "Use uda-jax predict or uda_jax.load instead."
         )
     shape = data.stored_side, data.stored_side, 3
-    preprocessing = {
-        "resize": data.resize,
-        "resize_to": data.stored_side,
-        "filter": data.interpolation,
-        "centre_crop_to": data.image_size,
-        "divide_by": 255,
-        "mean": IMAGENET_MEAN,
-        "std": IMAGENET_STD,
-    }
-    if shown := parse_range(data.intensity_range):
-        preprocessing["intensity_range"] = shown
-    if bands := parse_bands(data.bands):
-        preprocessing["bands"] = bands
-    description = {"format_version": VERSIONS["export"], "classes": stored.predicted_classes}
-    description |= {"preprocessing": preprocessing, "calibrated": stored.head is not None}
-    description["head_input"] = "backbone" if stored.config["model.freeze_backbone"] else "features"
-    description |= {"backbone": stored.config["model.backbone"], "method": run.result["method"], "step": stored.step}
-    if architecture := stored.section(ModelSettings, "model").descriptions:
-        description["architecture"] = architecture
-    description["jax_version"] = jax.__version__
-    description["settings"] = {
-        key: value for key, value in stored.config.items() if key.startswith(f"{stored.classifier}.")
-    }
 
     def one_image(pixels: jax.Array) -> dict[str, jax.Array]:
         return {name: rows[0] for name, rows in forward(weights, pixels[None]).items()}
@@ -85,6 +72,7 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
     batches = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
     with _without_source_locations():
         exported = jax.export.export(jax.jit(jax.vmap(one_image)), platforms=("cpu", "cuda", "tpu"))(batches)
+    description = _description(run, stored, jax.tree.unflatten(exported.out_tree, exported.out_avals))
     files = {
         "model.jax": bytes(exported.serialize()),
         **({"model.onnx": _as_onnx(Forward(stored, "float32"))} if onnx else {}),
@@ -93,12 +81,38 @@ def export(run: FinishedRun, folder: Location, checkpoint: str, *, onnx: bool, a
             _used_weights(forward, weights, shape) | flattened(stored.memory | {HEAD: weights.get(HEAD, {})}),
             {name: json.dumps(value) for name, value in description.items()},
         ),
-        "MODEL_CARD.md": model_card(run, stored, onnx=onnx).encode(errors="replace"),
+        "MODEL_CARD.md": model_card(run, stored, threshold, onnx=onnx).encode(errors="replace"),
     }
     outputs.write(files)
     if not onnx and (stale := folder / "model.onnx").exists():
         _log.warning("%s is from an earlier export, and may be of another model. Add --onnx to renew it.", stale)
     return list(files)
+
+
+def _description(run: FinishedRun, stored: StoredModel, outputs: dict[str, jax.ShapeDtypeStruct]) -> dict[str, object]:
+    """The content of `model.json`. The caller does what `preprocessing` says, and the function what `built_in` says."""
+    data, descriptions = stored.section(DataSettings, "data"), stored.section(ModelSettings, "model").descriptions
+    optional = {"intensity_range": parse_range(data.intensity_range), "bands": parse_bands(data.bands)}
+    preprocessing = {"resize": data.resize, "resize_to": data.stored_side, "filter": data.interpolation}
+    return {
+        "format_version": VERSIONS["export"],
+        "classes": stored.predicted_classes,
+        "inputs": {"pixels": {"shape": ["batch", data.stored_side, data.stored_side, 3], "dtype": "uint8"}},
+        "outputs": {
+            name: {"shape": ["batch", *its.shape[1:]], "dtype": its.dtype.name} for name, its in outputs.items()
+        },
+        "thresholds": stored.thresholds,
+        "preprocessing": preprocessing | {name: value for name, value in optional.items() if value},
+        "built_in": {"centre_crop_to": data.image_size, "divide_by": 255, "mean": IMAGENET_MEAN, "std": IMAGENET_STD},
+        "calibrated": stored.head is not None,
+        "head_input": "backbone" if stored.config["model.freeze_backbone"] else "features",
+        "backbone": stored.config["model.backbone"],
+        **({"architecture": descriptions} if descriptions else {}),
+        "method": run.result["method"],
+        "step": stored.step,
+        "jax_version": jax.__version__,
+        "settings": {key: value for key, value in stored.config.items() if key.startswith(f"{stored.classifier}.")},
+    }
 
 
 def _to_hand_over(stored: StoredModel, adaptable: bool) -> StoredModel:

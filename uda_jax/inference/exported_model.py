@@ -1,4 +1,4 @@
-"""Reads an export's `weights.safetensors` back, so that an exported model can be adapted."""
+"""Reads an export's `weights.safetensors` back, so that an exported model can predict and be adapted."""
 
 import json
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 import safetensors
 from flax import traverse_util
 
-from uda_jax.inference.model_file import HEAD, MEMORY, StoredModel, with_parts
+from uda_jax import migrations
+from uda_jax.inference.model_file import HEAD, MEMORY, SCORES, StoredModel, with_parts
 from uda_jax.models.architectures import NO_WEIGHTS
 from uda_jax.models.layers import variables_under
 from uda_jax.models.transformer import LORA
@@ -18,7 +19,8 @@ FILE = "weights.safetensors"
 
 
 def is_export(folder: Location) -> bool:
-    return (folder / FILE).is_file()
+    """A workdir into which a model was exported is still a workdir."""
+    return (folder / FILE).is_file() and not (folder / "config.json").exists()
 
 
 def read_exported(folder: Location) -> StoredModel:
@@ -30,14 +32,14 @@ def read_exported(folder: Location) -> StoredModel:
     ):
         description, names = {name: json.loads(text) for name, text in file.metadata().items()}, file.keys()
         checked_version(description["format_version"], "export", path)
-        return _model(description, {name: file.get_tensor(name) for name in names})
+        return _model(migrations.export_description(description), {name: file.get_tensor(name) for name in names})
 
 
 def _model(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> StoredModel:
     """The description does not give the layers' widths, so they are taken from the arrays."""
-    with_layers = {path.split("/")[1] for path in arrays if not path.startswith((HEAD, MEMORY))} - {"backbone"}
+    with_layers = {path.split("/")[1] for path in arrays if not path.startswith((HEAD, MEMORY, SCORES))} - {"backbone"}
     (classifier,) = with_layers or [description["method"]]
-    steps, frozen = description["preprocessing"], description.get("head_input") == "backbone"
+    steps, frozen = description["preprocessing"] | description["built_in"], description.get("head_input") == "backbone"
 
     def narrowest(*parts: str, axis: slice = slice(1, 2)) -> int:
         kernels = (array for path, array in arrays.items() if all(part in path for part in parts) and array.ndim == 2)
@@ -66,4 +68,15 @@ def _model(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Stored
     for kind in backbone:
         del variables[kind]["backbone"]
     classes = description["classes"][: -1 if "rejector" in variables.get(HEAD, {}) else None]
-    return with_parts(StoredModel(config, classifier, classes, 1, description["step"], variables, backbone))
+    return with_parts(
+        StoredModel(
+            config,
+            classifier,
+            classes,
+            1,
+            description["step"],
+            variables,
+            backbone,
+            thresholds=description["thresholds"],
+        )
+    )

@@ -80,13 +80,15 @@ class Forward:
 
         return on_padded
 
-    def __call__(self, weights: Variables, pixels: jax.Array) -> dict[str, jax.Array]:
+    def __call__(self, weights: Variables, pixels: jax.Array, *, for_drift: bool = False) -> dict[str, jax.Array]:
+        """With `for_drift`, a head with a summary of its target also gives each image's `coordinates` in that."""
         outputs, for_head = self._outputs(weights, evaluation_view(pixels, self.data))
         if HEAD not in weights:
             return {"probabilities": jax.nn.softmax(outputs.logits), "features": outputs.features}
         with jax.default_matmul_precision("highest"):
             head = migrations.head(jax.tree.map(jnp.asarray, weights[HEAD]))
-            return {"probabilities": head.probabilities(for_head, outputs.logits), "features": outputs.features}
+            found = {"probabilities": head.probabilities(for_head, outputs.logits), "features": outputs.features}
+            return found | (head.for_drift(for_head) if for_drift and isinstance(head, Head) else {})
 
     def logits(self, weights: Variables, inputs: jax.Array) -> jax.Array:
         return self._outputs(weights, evaluation_view(inputs, self.data))[0].logits

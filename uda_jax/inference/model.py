@@ -21,6 +21,7 @@ from uda_jax.data.in_memory import NewImage
 from uda_jax.data.new_images import decoded, list_new_images
 from uda_jax.errors import InputError
 from uda_jax.feature_space.head import Head
+from uda_jax.inference.exported_model import is_export, read_exported
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_file import StoredModel, read_model
 from uda_jax.inference.predictions import Predictions
@@ -43,7 +44,8 @@ class Model:
         self._is_calibrated, self._has_unknown = stored.head is not None, len(self.classes) > len(stored.classes)
         # The keys that chose the run's own rows and folders say nothing of new images.
         self._data = dataclasses.replace(forward.data, root="", target_root="", target_rows="")
-        self._columns = stored.columns
+        self._columns, self._thresholds = stored.columns, stored.thresholds
+        self._summary = stored.head.summary if isinstance(stored.head, Head) else None
         reads_its_input = stored.config["model.freeze_backbone"]
         self._width = stored.head.centre.shape[1] if reads_its_input and isinstance(stored.head, Head) else None
         if isinstance(stored.head, Head) and stored.is_closed_form and not self._data.has_images:
@@ -51,7 +53,7 @@ class Model:
                 _without_compiling, stored.head
             )
         else:
-            self._forward = forward.on_batches(forward)
+            self._forward = forward.on_batches(functools.partial(forward, for_drift=True))
 
     def predict(self, images: NewImage | Iterable[NewImage]) -> Predictions:
         """Classifies images, which are resized and cropped as in the run's evaluations.
@@ -111,26 +113,37 @@ class Model:
             paths += names
         if not paths:
             raise InputError("There is no image to predict. Give at least one readable image.")
-        return Predictions(self.classes, paths, **jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
+        outputs = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        drift = self._summary.drift(outputs.pop("coordinates")) if self._summary else None
+        return Predictions(self.classes, paths, **outputs, drift=drift, thresholds=self._thresholds)
 
 
 def _without_compiling(head: Head, features: np.ndarray) -> dict[str, np.ndarray]:
     """At one size, a row is rounded alike whether or not it comes alone."""
     padded = features.take(range(max(len(features), ROWS_PER_DEVICE)), axis=0, mode="clip")
-    return {"probabilities": head(padded)[: len(features)], "features": head.rows(padded)[: len(features)]}
+    outputs = {"probabilities": head(padded), "features": head.rows(padded)} | head.for_drift(padded)
+    return {name: rows[: len(features)] for name, rows in outputs.items()}
 
 
 def load(workdir: str | os.PathLike[str], checkpoint: str = "selected") -> Model:
-    """Loads the model of a finished run.
+    """Loads the model of a finished run, or an export.
 
-    Only `model.safetensors` is read. The training data is not needed, and nothing is downloaded.
+    Only the file of its weights is read. The training data is not needed, and nothing is downloaded.
 
     Args:
-        workdir: The run's folder, on a disk or under `gs://`.
+        workdir: The run's folder or the export's, on a disk or under `gs://`.
         checkpoint: `selected` for the checkpoint that the run's validator chose, or `last` for the last step.
 
     Raises:
-        InputError: If the folder holds no finished run.
+        InputError: If the folder holds neither a finished run nor an export.
     """
+    return Model(read_stored(workdir, checkpoint))
+
+
+def read_stored(workdir: str | os.PathLike[str], checkpoint: str) -> StoredModel:
     with failures_as_os_errors():
-        return Model(read_model(located("The workdir", workdir), checkpoint))
+        if not is_export(folder := located("The workdir", workdir)):
+            return read_model(folder, checkpoint)
+        if checkpoint != "selected":
+            raise InputError(f"{folder} is an export, which holds only one model. Leave out the checkpoint.")
+        return read_exported(folder)

@@ -22,7 +22,7 @@ from uda_jax.models.backbones import (
 from uda_jax.models.origins import is_from_hub
 
 
-def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:
+def model_card(run: FinishedRun, stored: StoredModel, threshold: str, *, onnx: bool) -> str:
     data = stored.section(DataSettings, "data")
     targets = {f"Target {number}": target for number, target in enumerate(run.result.get("targets", {}).values(), 1)}
     result = run.result | {"targets": targets}
@@ -39,6 +39,7 @@ def model_card(run: FinishedRun, stored: StoredModel, *, onnx: bool) -> str:
         results=results,
         is_benchmark=data.dataset not in ("custom", FEATURES),
         weights=map(_weights, settings_of_parts(stored.section(ModelSettings, "model"))),
+        threshold=threshold,
         onnx=onnx,
         version=uda_jax.__version__,
         jax_version=jax.__version__,

@@ -6,7 +6,7 @@ been deleted.
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from uda_jax import migrations
 from uda_jax.data.domain import UNKNOWN
 from uda_jax.errors import InputError, unknown
 from uda_jax.feature_space.class_statistics import ClassStatistics
+from uda_jax.feature_space.random_labels import TargetScores
 from uda_jax.models.layers import Variables
 from uda_jax.settings.keys import Values
 from uda_jax.storage.files import Location, on_disk
@@ -26,7 +27,7 @@ from uda_jax.storage.versions import VERSIONS, checked_version, reading
 
 FILE = "model.safetensors"
 CHECKPOINTS = ("selected", "last")
-HEAD, MEMORY = "head", "memory"  # These are stored like two more Flax collections.
+HEAD, MEMORY, SCORES = "head", "memory", "scores"  # These are stored like three more Flax collections.
 _Section = TypeVar("_Section")
 _DESCRIBED = ("config", "classes", "num_targets", "columns")
 
@@ -45,6 +46,8 @@ class StoredModel:
     statistics: ClassStatistics | None = None
     class_texts: np.ndarray | None = None
     columns: Sequence[str] = ()  # The names of the features, if the model was trained on a table that names them.
+    scores: TargetScores | None = None  # `--recall` needs them.
+    thresholds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # An export may have one, by class.
 
     @property
     def is_closed_form(self) -> bool:
@@ -53,8 +56,10 @@ class StoredModel:
 
     @property
     def memory(self) -> Variables:
+        """What the model keeps of its data, beside its weights and its head."""
         memory = self.statistics._asdict() if self.statistics else {}
-        return {MEMORY: memory | ({} if self.class_texts is None else {"class_texts": self.class_texts})}
+        memory |= {} if self.class_texts is None else {"class_texts": self.class_texts}
+        return {MEMORY: memory, SCORES: self.scores._asdict() if self.scores else {}}
 
     @property
     def predicted_classes(self) -> list[str]:
@@ -80,7 +85,10 @@ def with_parts(model: StoredModel) -> StoredModel:
     head, memory = migrations.head(variables.pop(HEAD)) if HEAD in variables else None, variables.pop(MEMORY, {})
     texts = memory.pop("class_texts", None)
     statistics = ClassStatistics(**memory) if memory else None
-    return dataclasses.replace(model, variables=variables, head=head, statistics=statistics, class_texts=texts)
+    scores = TargetScores(**variables.pop(SCORES)) if SCORES in variables else None
+    return dataclasses.replace(
+        model, variables=variables, head=head, statistics=statistics, class_texts=texts, scores=scores
+    )
 
 
 def model_bytes(selected: StoredModel, last: StoredModel) -> bytes:

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from uda_jax.feature_space import fitted
 from uda_jax.feature_space.arrays import unit
 from uda_jax.feature_space.class_names import names_of
-from uda_jax.feature_space.features import Features
-from uda_jax.feature_space.few_labels import MOST_LABELS, corrected
+from uda_jax.feature_space.features import MOST_LABELS, Features
+from uda_jax.feature_space.few_labels import corrected
 from uda_jax.feature_space.neighbours import mutual_neighbours
 from uda_jax.fields import bounded
 from uda_jax.methods import voting
@@ -125,7 +126,8 @@ class Consensus(Classifier):
             by_names, names_weight = names_of(features.source, known, rows, features.class_texts)
         guess = voting.probabilities(source, known, target, graph, shares, balance, names_weight * by_names)
         if count:
-            guess = corrected(guess, unit(rows), jax.nn.one_hot(features.labels, classes)).probabilities[count:]
+            given = jnp.arange(count), jax.nn.one_hot(features.labels, classes)
+            guess = corrected([guess], unit(rows), *given, fitted.NUMBERS).probabilities[count:]
         is_gated = settings.gated and not count
         weight = jnp.log(graph.separation / _MIXED) / math.log(_APART / _MIXED) if is_gated else 1.0
         # It never decreases, because successful adaptation itself mixes the domains and lowers the separation.

@@ -13,9 +13,10 @@ from scipy import special
 from uda_jax.data.task import Task
 from uda_jax.evaluation.validation import RowOutputs, Sample
 from uda_jax.feature_space.adaptation import Solution, solve
-from uda_jax.feature_space.estimate import shift_to_mean
+from uda_jax.feature_space.estimate import after_labels, shift_to_mean
 from uda_jax.feature_space.features import Features
 from uda_jax.feature_space.head import Head
+from uda_jax.feature_space.random_labels import Checked
 from uda_jax.models.layers import Variables
 from uda_jax.settings.sections import Settings
 from uda_jax.tasks.inputs import Inputs, pretrained_reader
@@ -32,6 +33,7 @@ class ModelOutputs(NamedTuple):
     scored: RowOutputs
     features: Features  # The head's input: a frozen backbone's features, or those of the classification layer.
     logits: np.ndarray  # For `features.target`.
+    random: RowOutputs | None  # The head's input and the logits, for the random labels that a network was not given.
 
     @property
     def predicted(self) -> np.ndarray:
@@ -51,6 +53,7 @@ class Calibrated(NamedTuple):
     head: Head
     probabilities: np.ndarray  # For the scored images.
     accepted: np.ndarray  # Marks the rows of `outputs.features.target` that are not rejected.
+    checked: Checked | None
 
 
 class Calibration(NamedTuple):
@@ -73,7 +76,11 @@ def outputs_of(settings: Settings, task: Task, fitted: Fitted) -> FitOutputs:
         else:
             features = features_of(settings, task, lambda rows: model.outputs(rows).features, target=target.features)
         variables = as_numpy(flax.serialization.to_state_dict(model.variables))
-        return ModelOutputs(model.step, variables, model.scored, features, target.logits[:size])
+        random = None
+        if len(rows := task.random.rows) and not settings.is_closed_form:
+            random = model.outputs(rows)
+            random = random._replace(features=rows[:]) if settings.model.freeze_backbone else random
+        return ModelOutputs(model.step, variables, model.scored, features, target.logits[:size], random)
 
     last = run(fitted.last)
     selected = last if fitted.selected is fitted.last else run(fitted.selected)
@@ -105,15 +112,27 @@ def calibrate(inputs: Inputs, task: Task, outputs: FitOutputs) -> Calibration:
             accuracy = confidence_of(solution.head, pretrained.target, model.predicted)[accepted].mean()
             change = shift_to_mean(head.log_odds(own.target, model.predicted)[accepted], accuracy)
             head = head._replace(offset=np.asarray(head.offset + change, np.float32))
+        checked = solution.checked
+        if model.random:
+            head, checked = _measured(head, model.random, task.random.labels, solution.deviation)
         parts = [
             head.probabilities(rows[:] if frozen else model.scored.features[part], model.scored.logits[part])
             for part, rows in task.scored.in_parts()
         ]
-        return Calibrated(model, head, np.concatenate(parts), accepted), solution
+        return Calibrated(model, head, np.concatenate(parts), accepted, checked), solution
 
     best, solution = calibrated(selected)
     last = best if outputs.last is selected else calibrated(outputs.last)[0]
     return Calibration(best, last, outputs.sample, outputs.num_targets, solution, reference)
+
+
+def _measured(head: Head, random: RowOutputs, labels: np.ndarray, deviation: np.ndarray) -> tuple[Head, Checked]:
+    """Checks the model against random labels, and then adjusts its mean confidence to them."""
+    probabilities, predicted = head.probabilities(*random), random.logits.argmax(axis=1)
+    known = labels < random.logits.shape[1]
+    change, _ = after_labels(head.log_odds(random.features, predicted)[known], (predicted == labels)[known], deviation)
+    head = head._replace(offset=np.asarray(head.offset + change, np.float32))
+    return head, Checked(labels, probabilities.argmax(axis=1), head.probabilities(*random))
 
 
 def confidence_of(head: Head, features: np.ndarray, predicted: np.ndarray) -> np.ndarray:

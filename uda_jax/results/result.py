@@ -12,6 +12,7 @@ from uda_jax.evaluation.result_types import BeforeAdaptation, Result, TargetFigu
 from uda_jax.evaluation.scores import accuracy, gain, scores
 from uda_jax.evaluation.validation import metric_of
 from uda_jax.feature_space.estimate import Estimate, estimated_accuracy, estimated_per_class
+from uda_jax.feature_space.random_labels import guaranteed, within
 from uda_jax.methods.registry import BASELINE, METHODS, classifier_class
 from uda_jax.results.calibration import Calibration, confidence_of
 from uda_jax.results.warnings import Warnings, harm_warnings, uncertain_warnings, unknown_warnings
@@ -40,6 +41,8 @@ def result_of(
         }
 
     whole = figures(np.ones(len(analysis.labels), bool))
+    guessed = whole["estimated_accuracy"]
+    estimate = guessed and guaranteed(guessed, calibration.selected.checked)
     shares = np.bincount(analysis.predicted, minlength=len(classes)) / len(analysis.predicted)
     at_selection = next(record for record in records if record["step"] == step)
     decides = classifier_class(settings.methods[0][0]).has_closed_form
@@ -53,17 +56,17 @@ def result_of(
         "images": {
             "source": len(domains.source.paths),
             "target": len(domains.target.paths),
-            "labelled_target": len(task.labelled.rows),
+            "labelled_target": len(task.labelled.rows) + len(task.random.rows),
         },
         "accuracy": _accuracies(domains, calibration, analysis, records) if whole["scores"] else None,
-        "estimated_accuracy": whole["estimated_accuracy"],
+        "estimated_accuracy": estimate,
         "before_adaptation": _before_adaptation(inputs, calibration, deviation),
         "estimated_shares": dict(zip(classes, shares.tolist(), strict=True)),
         "estimated_per_class": estimated_per_class(calibration.selected.probabilities, classes),
         "selection": {"validator": validator, "step": step, "score": at_selection.get(metric_of(validator))},
         "chosen": calibration.solution.decision._asdict() if decides else None,
         "zero_shot_accuracy": _zero_shot_accuracy(task, analysis.labels),
-        "warnings": _warnings(inputs, calibration, records, whole["estimated_accuracy"], shares),
+        "warnings": _warnings(inputs, calibration, records, guessed and estimate and within(guessed, estimate), shares),
         "classes": classes,
         "scores": whole["scores"],
     }

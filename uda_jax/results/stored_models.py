@@ -4,6 +4,7 @@ import dataclasses
 
 from uda_jax.data.task import Task
 from uda_jax.feature_space.class_statistics import ClassStatistics
+from uda_jax.feature_space.random_labels import TargetScores
 from uda_jax.inference.model_file import StoredModel
 from uda_jax.results.calibration import Calibrated, Calibration
 from uda_jax.settings.keys import values_of
@@ -26,8 +27,15 @@ def stored_models(inputs: Inputs, task: Task, calibration: Calibration) -> tuple
         statistics=_class_statistics(inputs, selected) if frozen else None,
         class_texts=task.class_texts,
         columns=list(domains.columns),
+        scores=TargetScores.of(selected.probabilities, selected.checked),
     )
-    last_model = dataclasses.replace(model, step=last.outputs.step, variables=last.outputs.variables, head=last.head)
+    last_model = dataclasses.replace(
+        model,
+        step=last.outputs.step,
+        variables=last.outputs.variables,
+        head=last.head,
+        scores=TargetScores.of(last.probabilities, last.checked),
+    )
     return model, last_model
 
 

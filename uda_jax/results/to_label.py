@@ -20,9 +20,10 @@ class Suggestion(NamedTuple):
 def suggestions_of(domains: Domains, model: Calibrated) -> list[Suggestion]:
     features, logits = model.outputs.features.target, model.outputs.logits
     _, distinct = np.unique(domains.target.hashes[: len(features)], return_index=True)
-    candidates = distinct[domains.is_unlabelled(domains.target)[distinct]]
+    is_unlabelled, rows = domains.is_unlabelled(domains.target)[distinct], model.head.rows(features)
+    candidates = distinct[is_unlabelled]
     probabilities = model.head.probabilities(features[candidates], logits[candidates])
-    chosen = choose(model.head.rows(features[candidates]), probabilities.max(axis=1))
+    chosen = choose(rows[candidates], probabilities.max(axis=1), rows[distinct[~is_unlabelled]])
     return [Suggestion(int(candidates[row]), reason, probabilities[row]) for row, reason in chosen]
 
 

@@ -18,10 +18,13 @@ def uncertain_warnings(estimate: Estimate | None, num_classes: int, rejected: fl
     if not (estimate and is_uncertain(estimate, num_classes)):
         return []
     rejection = f" Some of the {rejected:.0%} that were called unknown may belong to a class." if rejected else ""
+    advice = "label about 30 images in label.html or to_label.csv"
+    if count := estimate.get("labels_to_halve"):
+        advice = f"label more images in label.html or to_label.csv, about {count} of them random ones"
     message = (
-        "Without labels, there is too little evidence to say whether this model works. It may be right on as few as "
-        f"{estimate['interval'][0]:.0%} of the target images.{rejection} Before you rely on it, fill in about 30 rows "
-        "of to_label.csv, and run again with that file as data.target_labelled."
+        "There is too little evidence to say whether this model works. It may be right on as few as "
+        f"{estimate['interval'][0]:.0%} of the target images.{rejection} Before you rely on it, {advice}, and run "
+        "again with the file as data.target_labelled."
     )
     return [{"kind": "uncertain", "message": message}]
 

@@ -30,6 +30,7 @@ def of_data(domains: Domains) -> dict[str, str]:
         fingerprints |= {f"{role}_images": images, f"{role}_classes": classes}
     given, paths = domains.labelled, domains.scored.paths
     fingerprints[LABELLED] = digest([list(given.hashes), list(given.labels)]) if given else "none"
+    fingerprints["random_labels"] = digest(sorted(domains.random))
     shared = len(shared_start(path.split("/")[:-1] for path in (min(paths), max(paths))))
     return fingerprints | {NAMES: digest([path.split("/", shared)[-1] for path in paths])}
 

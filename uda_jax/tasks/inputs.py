@@ -124,7 +124,9 @@ def load_task(inputs: Inputs) -> Task:
         task = task._replace(scored=inputs.rows("test set", domains.test))
     if given := domains.labelled:
         labels = positions(given.labels, domains.predicted_classes)
-        task = task._replace(labelled=Labelled(inputs.rows("labelled images", given), labels))
+        labelled = Labelled(inputs.rows("labelled images", given), labels)
+        is_random = np.array([text in domains.random for text in given.hashes])
+        task = task._replace(labelled=labelled.selection(~is_random), random=labelled.selection(is_random))
     return task._replace(class_prior=np.array(inputs.class_prior), class_texts=texts, variables=variables)
 
 
@@ -147,7 +149,8 @@ def describe_run(settings: Settings, domains: Domains) -> None:
         "Target: %d images%s, %d of them with a label to score against.", len(domains.target.paths), test_set, labelled
     )
     if domains.labelled:
-        _log.info("%d labelled target images will train, and are not scored.", len(domains.labelled.paths))
+        random = f" {len(domains.random)} of them are a random sample." if domains.random else ""
+        _log.info("%d target images have your labels, and are not scored.%s", len(domains.labelled.paths), random)
     trained = "low-rank layers in" if model.lora_rank else "part of" if model.frozen_blocks else "all of"
     extent = "frozen" if model.freeze_backbone else trained
     network = f"{extent} {model.backbone} (weights: {settings.train.start_from or model.weights})"

@@ -36,7 +36,7 @@ class EarlierModel(NamedTuple):
 
 
 def read_start(name: str) -> EarlierModel:
-    if is_export(folder := located("The workdir", name)) and not (folder / "config.json").exists():
+    if is_export(folder := located("The workdir", name)):
         model = read_exported(folder)
         return EarlierModel(model, weights_fingerprint(model.frozen_backbone))
     record, result = read_records(folder)

@@ -38,8 +38,11 @@ def features_of(
     most = max(size, _SOURCE_VALUES // target.shape[1]) if settings.model.freeze_backbone else size
     of_classes = [np.flatnonzero(task.source.labels == label)[:_PER_CLASS] for label in range(task.num_classes)]
     source = task.source.selection(np.union1d(np.arange(len(task.source.rows))[:most], np.concatenate(of_classes)))
-    labelled = task.labelled.selection(slice(size))
-    of_source, of_labelled = (read(rows) if len(rows) else target[:0] for rows in (source.rows, labelled.rows))
+    # A solution in closed form can be found again without some labels, so it learns from the random ones too.
+    random = task.random.selection(slice(size if settings.is_closed_form else 0))
+    parts = source, random, task.labelled.selection(slice(size))
+    of_source, *of_labelled = (read(part.rows) if len(part.rows) else target[:0] for part in parts)
+    labelled = np.concatenate(of_labelled), np.concatenate([part.labels for part in parts[1:]])
     texts = task.class_texts if vars(settings.methods[0][1]).get("class_names", True) else None
     prior = task.class_prior.astype(np.float32) if len(task.class_prior) else None
-    return Features(of_source, source.labels, target, of_labelled, labelled.labels, task.num_classes, texts, prior)
+    return Features(of_source, source.labels, target, *labelled, task.num_classes, texts, prior, len(random.rows))
