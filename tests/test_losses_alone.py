@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.losses.cases import OBJECTIVE_NAMES
 from tests.support import REPOSITORY
 from uda_jax import losses
 
@@ -25,7 +26,7 @@ from uda_jax import losses, reverse_gradient
 assert losses.__file__.startswith(site), losses.__file__
 assert jax.grad(reverse_gradient)(1.0) == -1
 cases = runpy.run_path(table)
-for case in [*cases["LOSSES"], cases["PROTOTYPES"]]:
+for case in [*cases["LOSSES"], cases["PROTOTYPES"], *cases["OBJECTIVES"]]:
     results = case.value_and_gradients(cases["batch"]())
     assert all(numpy.isfinite(values).all() for values in results.values()), case.id
     print(case.name)
@@ -47,4 +48,4 @@ def test_every_loss_runs_with_only_jax_and_its_dependencies(tmp_path):
     # With -S, Python sees only its standard library and `site`.
     command = [sys.executable, "-S", "-c", SCRIPT, site, REPOSITORY / "tests" / "losses" / "cases.py"]
     ran = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
-    assert set(ran.split()) >= set(losses.__all__)
+    assert set(ran.split()) >= set(losses.__all__) - OBJECTIVE_NAMES | {"scda", "pfan"}

@@ -68,11 +68,21 @@ def padded(arrays, padding):
     return arrays | filled
 
 
+def assert_close(actual, expected):
+    assert actual.keys() == expected.keys()
+    for key, values in expected.items():
+        tolerance = 1e-6 + 1e-5 * np.max(np.abs(values))
+        np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=tolerance, equal_nan=False, err_msg=key)
+
+
 def total(result):
-    """One number from a scalar, a tuple of terms or an array of rows, in which terms and columns cannot swap."""
+    """One number from a scalar, a tuple of terms or an array of rows, in which terms and columns cannot swap.
+
+    A result for maps has three leading dimensions.
+    """
     if isinstance(result, tuple):
         return sum(weight * term for weight, term in enumerate(result, 1))
-    return (result * np.arange(1, result.shape[1] + 1) if result.ndim == 2 else result).sum()
+    return (result * np.arange(1, result.shape[-1] + 1) if result.ndim in (2, 4) else result).sum()
 
 
 class Case:
@@ -119,6 +129,19 @@ def aligned_prototypes(features, target_features, labels, *, mask=None, axis_nam
     target = prototypes.update(target, a - b, selection.labels, mask=selection.selected, **options)
     both = source.present & target.present
     return losses.prototype_alignment(source.centres, target.centres, mask=both, reduction="mean")
+
+
+def scda(source, source_labels, target, *, source_mask=None, target_mask=None, axis_name=None):
+    """The head is the identity, so it can be given any padding."""
+    options = {"source_mask": source_mask, "target_mask": target_mask, "axis_name": axis_name}
+    return losses.scda_loss(lambda rows: rows, source, source_labels, target, 0.3, **options)[0]
+
+
+def pfan(logits, source, source_labels, target, *, source_mask=None, target_mask=None, axis_name=None):
+    options = {"source_mask": source_mask, "target_mask": target_mask, "axis_name": axis_name}
+    state = losses.pfan_state(logits.shape[-1], source.shape[-1])
+    state, _, _ = losses.pfan_round(state, source, source_labels, target, **options)
+    return losses.pfan_loss(state, lambda rows: rows[:, 0], logits, source, source_labels, target, 0.3, **options)[0]
 
 
 PROJECTIONS = tuple(np.random.default_rng(0).normal(size=(2, 6, 5)).astype(np.float32))
@@ -178,3 +201,6 @@ VARIANTS = [
     Case(losses.prototype_alignment, "source source_2", reduction="mean"),
 ]
 PROTOTYPES = Case(aligned_prototypes, "source source_2 labels")
+OBJECTIVES = [Case(scda, "source labels target"), Case(pfan, "source_2 source labels target")]
+OBJECTIVE_NAMES = {"scda_loss", "pfan_loss", "pfan_round", "pfan_state", "PfanState"}
+PAIRWISE = [case for case in LOSSES if "key" in inspect.signature(case.loss).parameters and not case.options]

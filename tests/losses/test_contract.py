@@ -5,6 +5,7 @@ The quick tests share one compiled program for each case. Whatever needs another
 
 import doctest
 import functools
+import inspect
 import subprocess
 import sys
 
@@ -19,8 +20,12 @@ from tests.losses import formulas
 from tests.losses.cases import (
     AXES,
     LOSSES,
+    OBJECTIVE_NAMES,
+    OBJECTIVES,
+    PAIRWISE,
     PROTOTYPES,
     VARIANTS,
+    assert_close,
     batch,
     floats,
     padded,
@@ -30,28 +35,23 @@ from tests.losses.cases import (
     value_and_gradients,
 )
 from uda_jax import losses, prototypes, reverse_gradient
-from uda_jax.losses import divergence
+from uda_jax.losses import blocks
 
-CASES = [*LOSSES, PROTOTYPES, *VARIANTS]
-BY_ID = {case.id: case for case in CASES}
+CASES = [*LOSSES, PROTOTYPES, *VARIANTS, *OBJECTIVES]
+COMPOSED = [PROTOTYPES, *OBJECTIVES]  # Each has its own tests of values and errors.
 
 
 def each_case(where=lambda case: True):
     marked = [
-        pytest.param(case, id=case.id, marks=[pytest.mark.full] * (case in VARIANTS)) for case in CASES if where(case)
+        pytest.param(case, id=case.id, marks=[pytest.mark.full] * (case in VARIANTS + OBJECTIVES))
+        for case in CASES
+        if where(case)
     ]
     return pytest.mark.parametrize("case", marked)
 
 
 every_case = each_case()
 every_case_of_rows = each_case(lambda case: case.name != "weight_overlap")
-
-
-def assert_close(actual, expected):
-    assert actual.keys() == expected.keys()
-    for key, values in expected.items():
-        tolerance = 1e-6 + 1e-5 * np.max(np.abs(values))
-        np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=tolerance, equal_nan=False, err_msg=key)
 
 
 def assert_finite(results):
@@ -63,10 +63,10 @@ def without_masks(arrays):
 
 
 def test_the_table_has_every_loss():
-    assert {case.name for case in LOSSES} == set(losses.__all__)
+    assert {case.name for case in LOSSES} | OBJECTIVE_NAMES == set(losses.__all__)
 
 
-@each_case(lambda case: case is not PROTOTYPES)
+@each_case(lambda case: case not in COMPOSED)
 def test_value_and_gradients_are_those_of_the_formula_on_the_real_rows(case):
     arrays = batch()
     results = case.value_and_gradients(arrays)
@@ -119,7 +119,7 @@ def test_an_empty_selection_gives_zero_and_no_gradient(case, rows):
 
 @each_case(lambda case: "target_mask" in case.masks)
 def test_with_one_domain_empty_only_the_others_own_terms_are_left(case):
-    has_such_terms = case.name.startswith(("batch_spectral", "margin", "symmetric", "prediction"))
+    has_such_terms = case.name.startswith(("batch_spectral", "margin", "symmetric", "prediction", "scda", "pfan"))
     for mask in ("source_mask", "target_mask"):
         results = case.value_and_gradients(batch() | {mask: np.zeros(16, bool)})
         assert_finite(results)
@@ -243,10 +243,11 @@ def test_a_split_batch_needs_no_masks(case, how, eight_devices):
 
 @pytest.mark.full
 @pytest.mark.parametrize("how", WAYS)
-def test_pdd_in_blocks_may_be_split_over_devices(how, eight_devices, monkeypatch):
-    case, arrays = BY_ID["prediction_distribution_discrepancy"], batch()
+@pytest.mark.parametrize("case", PAIRWISE, ids=lambda case: case.id)
+def test_a_loss_in_blocks_may_be_split_over_devices(case, how, eight_devices, monkeypatch):
+    arrays = batch()
     expected = case.value_and_gradients(arrays)
-    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", 64)
+    monkeypatch.setattr(blocks, "_CPU_BLOCK_ENTRIES", 64)
     assert_close(split_over_devices(case, how, arrays), expected)
 
 
@@ -255,7 +256,7 @@ def assert_named(name, call):
         jax.eval_shape(call)
 
 
-@each_case(lambda case: case is not PROTOTYPES)
+@each_case(lambda case: case not in COMPOSED)
 def test_an_argument_of_the_wrong_rank_is_named(case):
     for name in (*case.keys, *case.masks):
         assert_named(name, functools.partial(case.call, batch(), **{name: np.float32(1)}))
@@ -267,7 +268,7 @@ def test_an_argument_of_the_wrong_rank_is_named(case):
         ("target_logits", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x[:, :2])),
         ("source_mask", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x, source_mask=y[1:])),
         ("temperature", lambda x, y: losses.prediction_distribution_discrepancy(x, y, x, temperature=0)),
-        ("logits", lambda x, y: losses.mutual_information(x[None])),
+        ("logits", lambda x, y: losses.mutual_information(x[0])),
         ("logits_q", lambda x, y: losses.js_divergence(x, x[:1])),
         ("target_prototypes", lambda x, y: losses.prototype_alignment(x, x[:1])),
         ("reduction", lambda x, y: losses.prototype_alignment(x, x, reduction="max")),
@@ -287,6 +288,19 @@ def test_an_argument_of_the_wrong_rank_is_named(case):
         ("projections", lambda x, y: losses.multilinear_map(x, x, projections=(x.T, x.T[:, :1]))),
         ("source_logits", lambda x, y: losses.symmetric_confusion(x[:, :3], y, x[:, :3])),
         ("subsets", lambda x, y: losses.correction_discrepancy(x, x, y, x > 0)),
+        ("source_labels", lambda x, y: losses.prediction_distribution_discrepancy(x.reshape(2, 8, 6), y, x)),
+        ("mask", lambda x, y: losses.entropy(x.reshape(2, 8, 6), mask=y.reshape(8, 2))),
+        ("source_mask", lambda x, y: losses.domain_cross_entropy(x, x, source_mask=x[0])),
+        ("num_pairs", lambda x, y: losses.discriminative_clustering(x, y, key=jax.random.key(0), num_pairs=0)),
+        ("key", lambda x, y: losses.maximum_mean_discrepancy(x, x, estimator="linear", key=jax.random.key(0))),
+        ("progress", lambda x, y: losses.scda_loss(jnp.sin, x, y, x, 200)),
+        ("progress", lambda x, y: losses.scda_loss(jnp.sin, x, y, x, np.int32(1))),
+        ("source_features", lambda x, y: losses.pfan_round(losses.pfan_state(6, 2), x, y, x)),
+        ("source_logits", lambda x, y: losses.pfan_loss(losses.pfan_state(3, 6), jnp.sin, x, x, y, x, 0.5)),
+        (
+            "pretraining",
+            lambda x, y: losses.pfan_loss(losses.pfan_state(6, 6), jnp.sin, x, x, y, x, 0.5, pretraining=1),
+        ),
         ("labels", lambda x, y: prototypes.initialise(x, y[1:], 4)),
         ("features", lambda x, y: prototypes.update(prototypes.initialise(x, y, 4), x[:, :2], y)),
         ("target_features", lambda x, y: prototypes.select(x[:, :2], prototypes.initialise(x, y, 4), 0.5)),
@@ -309,7 +323,12 @@ def test_importing_the_losses_loads_nothing_heavier_than_jax():
 @pytest.mark.full
 @pytest.mark.parametrize(
     "documented",
-    [*(getattr(losses, name) for name in losses.__all__), reverse_gradient, prototypes],
+    [
+        *filter(
+            inspect.isfunction, (getattr(module, name) for module in (losses, prototypes) for name in module.__all__)
+        ),
+        reverse_gradient,
+    ],
     ids=lambda x: x.__name__,
 )
 def test_the_examples_in_docstrings_run(documented):

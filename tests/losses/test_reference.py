@@ -7,7 +7,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 
 from uda_jax import losses
-from uda_jax.losses import divergence, reference
+from uda_jax.losses import blocks, reference
 
 
 def reference_cases():
@@ -17,14 +17,14 @@ def reference_cases():
         name = f"{case['function']}: {case['note'][:30]}"
         marks = [pytest.mark.full] * (case["function"] in seen)
         seen.add(case["function"])
-        yield pytest.param(case, divergence._CPU_BLOCK_ENTRIES, id=name, marks=marks)
+        yield pytest.param(case, blocks._CPU_BLOCK_ENTRIES, id=name, marks=marks)
         if case["function"] == "prediction_distribution_discrepancy":
             yield pytest.param(case, 150, id=f"{name}, in blocks", marks=marks)
 
 
 @pytest.mark.parametrize(("case", "block_entries"), list(reference_cases()))
 def test_value_and_gradient_equal_the_reference(case, block_entries, monkeypatch):
-    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", block_entries)
+    monkeypatch.setattr(blocks, "_CPU_BLOCK_ENTRIES", block_entries)
     value, gradients = reference.value_and_gradients(case)
     np.testing.assert_allclose(value, case["value"], atol=1e-5, rtol=1e-4)
     for gradient, expected in zip(gradients, case["grads"].values(), strict=True):
@@ -50,8 +50,8 @@ def test_js_divergence_has_the_gradient_of_its_formula():
 
 @pytest.mark.parametrize("block_entries", [150, 2**27])
 def test_pdd_is_the_same_in_an_accelerators_blocks(monkeypatch, block_entries):
-    monkeypatch.setattr(divergence, "_CPU_BLOCK_ENTRIES", 1)
-    monkeypatch.setattr(divergence, "_ACCELERATOR_BLOCK_ENTRIES", block_entries)
+    monkeypatch.setattr(blocks, "_CPU_BLOCK_ENTRIES", 1)
+    monkeypatch.setattr(blocks, "_ACCELERATOR_BLOCK_ENTRIES", block_entries)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, cpu, default: default(*arguments))
     case = reference.reference_cases()[0]
     value, gradients = reference.value_and_gradients(case)

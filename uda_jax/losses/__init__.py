@@ -1,7 +1,10 @@
 """Domain adaptation losses as pure functions of arrays. Importing them needs only JAX.
 
-Every loss works under `jit`, `grad`, `vmap` and sharding, and computes in at least float32. A row is one example of a
-batch. If a batch is padded, pass a mask that is true for the real rows: the result is then that of the unpadded batch,
+Every loss works under `jit`, `grad`, `vmap` and sharding, and computes in at least float32. A row is one vector along
+the last axis: an example, a pixel or a token. Arrays may have any leading dimensions, written `...`, and the two
+domains' may differ. Labels and masks have the leading shape of their array.
+
+If a batch is padded, pass a mask that is true for the real rows: the result is then that of the unpadded batch,
 whatever values the padding holds. Under `shard_map` or `pmap`, pass `axis_name`: the loss is then computed over the
 global batch, and every device gets the same value. A row whose label is no class, such as -1 or 255, counts as padding.
 """
@@ -17,10 +20,13 @@ from uda_jax.losses.entropies import certainty, class_imbalance, entropy
 from uda_jax.losses.information import mutual_information
 from uda_jax.losses.mmd import joint_maximum_mean_discrepancy, maximum_mean_discrepancy
 from uda_jax.losses.moments import correlation_alignment, mean_discrepancy
+from uda_jax.losses.pfan import PfanState, pfan_loss, pfan_round, pfan_state
+from uda_jax.losses.scda import scda_loss
 from uda_jax.losses.spectral import batch_nuclear_norm, batch_spectral_penalty
 from uda_jax.losses.symmetric import symmetric_classification, symmetric_confusion
 
 __all__ = [
+    "PfanState",
     "batch_nuclear_norm",
     "batch_spectral_penalty",
     "certainty",
@@ -39,8 +45,12 @@ __all__ = [
     "minimum_class_confusion",
     "multilinear_map",
     "mutual_information",
+    "pfan_loss",
+    "pfan_round",
+    "pfan_state",
     "prediction_distribution_discrepancy",
     "prototype_alignment",
+    "scda_loss",
     "symmetric_classification",
     "symmetric_confusion",
     "weight_overlap",

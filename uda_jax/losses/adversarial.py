@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.rows import check_same_rows, global_sum, masked_rows, masked_weights
+from uda_jax.losses.rows import check_same_rows, global_sum, masked_rows
 
 
 def multilinear_map(
@@ -26,14 +26,14 @@ def multilinear_map(
     The gradient flows to both inputs. CDAN itself passes `stop_gradient(probabilities)`.
 
     Args:
-        features: `[rows, width]`.
-        probabilities: `[rows, classes]`.
+        features: `[..., width]`.
+        probabilities: `[..., classes]`.
         projections: `A_f`, `[width, m]`, and `A_p`, `[classes, m]`. CDAN draws their entries once, from N(0, 1).
-        mask: `[rows]`, true for real rows. The others give 0.
+        mask: `[...]`, true for real rows. The others give 0.
         axis_name: Has no effect. The rows are independent, so each device gets the values of its own rows.
 
     Returns:
-        `[rows, classes · width]`, ordered by class and then by feature. With projections, `[rows, m]`.
+        `[..., classes · width]`, ordered by class and then by feature. With projections, `[..., m]`.
 
     Example:
         >>> multilinear_map(jnp.array([[4.0, 8.0]]), jnp.array([[0.25, 0.75]])).tolist()
@@ -43,12 +43,12 @@ def multilinear_map(
         Long et al., "Conditional Adversarial Domain Adaptation", NeurIPS 2018.
     """
     del axis_name
-    features, mask = masked_rows("features", features, "mask", mask, axes="rows, width")
+    features, mask = masked_rows("features", features, "mask", mask, axes="rows, ..., width")
     check_same_rows("probabilities", probabilities, "features", features)
     probabilities, _ = masked_rows("probabilities", probabilities, "mask", mask)
-    (rows, width), classes = features.shape, probabilities.shape[1]
+    width, classes = features.shape[-1], probabilities.shape[-1]
     if projections is None:
-        return (probabilities[:, :, None] * features[:, None, :]).reshape(rows, classes * width)
+        return (probabilities[..., None] * features[..., None, :]).reshape(*mask.shape, classes * width)
     shapes = [jnp.shape(projection) for projection in projections]
     size = shapes[0][-1] if shapes and shapes[0] else 0
     if shapes != [(width, size), (classes, size)]:
@@ -76,13 +76,14 @@ def domain_cross_entropy(
     from `reverse_gradient(features)`.
 
     Args:
-        source_scores: `[source rows]`, the discriminator's logits for "source". Or `[source rows, ...]`, for several
-            discriminators, whose cross-entropies are averaged.
-        target_scores: `[target rows]` or `[target rows, ...]`, also logits for "source".
-        source_weights: `[source rows]`, at least 0; 1 by default. In the numerator they keep their gradient.
-        target_weights: `[target rows]`, the same for the target.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_scores: `[...]`, the discriminator's logits for "source". Further dimensions may hold the logits of
+            several discriminators, whose cross-entropies are averaged.
+        target_scores: `[...]`, also logits for "source".
+        source_weights: At least 0, and 1 by default. In the numerator they keep their gradient. They have the shape of
+            the scores or of their first dimensions, such as one weight for each pixel or for each image.
+        target_weights: The same for the target.
+        source_mask: True for real rows. It too has the shape of the scores or of their first dimensions.
+        target_mask: The same for the target.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -106,11 +107,23 @@ def _mean_of_domain(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns one domain's weighted mean cross-entropy, and whether any of its rows has a weight above 0."""
     name, scores = f"{domain}_scores", jnp.asarray(scores)
-    if scores.ndim == 0:
-        raise ValueError(f"{name} must have shape [rows] or [rows, ...], but is a scalar.")
-    scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
-    scores, mask = masked_rows(name, scores, f"{domain}_mask", mask, axes="rows, ...")
-    weights = masked_weights(f"{domain}_weights", weights, name, scores, mask)
-    costs = jnp.mean(jax.nn.softplus(-scores if domain == "source" else scores), axis=-1)
+    if scores.ndim == 0 or 0 in scores.shape[1:]:
+        raise ValueError(f"{name} must have shape [rows] or [rows, ...], but has shape {scores.shape}.")
+
+    def for_each_score(kind: str, values: ArrayLike | None) -> jax.Array:
+        if values is None:
+            return jnp.ones_like(scores)
+        values = jnp.asarray(values)
+        if values.ndim == 0 or values.shape != scores.shape[: values.ndim]:
+            raise ValueError(
+                f"{domain}_{kind} must have the shape of {name}, {scores.shape}, or of its first dimensions, "
+                f"but has shape {values.shape}."
+            )
+        return jnp.expand_dims(values, range(values.ndim, scores.ndim)) * jnp.ones_like(scores)
+
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    mask = for_each_score("mask", mask).astype(bool)
+    scores, weights = jnp.where(mask, scores, 0), jnp.where(mask, for_each_score("weights", weights), 0)
+    costs = jax.nn.softplus(-scores if domain == "source" else scores)
     total, weight = global_sum((jnp.sum(weights * costs), jax.lax.stop_gradient(jnp.sum(weights))), axis_name)
     return total / jnp.where(weight == 0, 1, weight), weight != 0

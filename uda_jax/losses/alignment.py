@@ -23,9 +23,9 @@ def prototype_alignment(
         L = Σ_k ‖source_prototypes[k] − target_prototypes[k]‖²
 
     Args:
-        source_prototypes: `[classes, width]`.
-        target_prototypes: `[classes, width]`.
-        mask: `[classes]`, true for the classes to include. If there are none, the result is 0.
+        source_prototypes: `[..., classes, width]`.
+        target_prototypes: `[..., classes, width]`.
+        mask: `[..., classes]`, true for the classes to include. If there are none, the result is 0.
         reduction: `"sum"` as above, or `"mean"` over those classes and the width, as in MSTN's code. The sum grows
             with the number of classes and the width, and can easily become much larger than a cross-entropy.
         axis_name: The axis of `shard_map` or `pmap` over which the *classes* are split. Leave it out for prototypes
@@ -43,7 +43,7 @@ def prototype_alignment(
     """
     if reduction not in ("sum", "mean"):
         raise ValueError(f"reduction must be 'sum' or 'mean', but is {reduction!r}.")
-    source, counted = masked_rows("source_prototypes", source_prototypes, "mask", mask, axes="classes, width")
+    source, counted = masked_rows("source_prototypes", source_prototypes, "mask", mask, axes="..., classes, width")
     if jnp.shape(target_prototypes) != source.shape:
         raise ValueError(
             f"target_prototypes must have shape {source.shape}, as source_prototypes has, "

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.kernels import squared_distances
+from uda_jax.losses.kernels import map_distances, paired_distances
 from uda_jax.losses.rows import labelled_rows, masked_rows, mean_of_rows, one_per_row, replicated, whole_batch
+from uda_jax.losses.sampling import NUM_PAIRS, can_draw, draw_real_pairs
 
 _IGNORED = 255  # The label with which segmentation marks the pixels to ignore.
 
@@ -18,6 +19,8 @@ def discriminative_clustering(
     *,
     margin: ArrayLike = 30.0,
     num_classes: int | None = None,
+    key: jax.Array | None = None,
+    num_pairs: int = NUM_PAIRS,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> jax.Array:
@@ -28,12 +31,14 @@ def discriminative_clustering(
         L = mean_ij (δ_ij if labels[i] == labels[j] else max(0, margin − δ_ij))
 
     Args:
-        vectors: `[rows, width]`. CAT uses the logits.
-        labels: `[rows]`, integers: true labels or pseudo-labels. A row whose label is no class is ignored.
+        vectors: `[..., width]`. CAT uses the logits.
+        labels: `[...]`, integers: true labels or pseudo-labels. A row whose label is no class is ignored.
         margin: The `δ` beyond which rows of different classes cost nothing.
         num_classes: The number of classes, which the width of `vectors` need not tell. Without it, a negative label is
             no class. Neither is 255, unless `vectors` is wide enough to hold a logit for such a class.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        key: A random key. With it, the result is an unbiased estimate from a sample of the pairs.
+        num_pairs: The size of that sample.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -46,13 +51,23 @@ def discriminative_clustering(
     Reference:
         Deng et al., "Cluster Alignment with a Teacher for Unsupervised Domain Adaptation", ICCV 2019.
     """
-    vectors, mask = masked_rows("vectors", vectors, "mask", mask, axes="rows, width")
+    vectors, mask = masked_rows("vectors", vectors, "mask", mask, axes="rows, ..., width")
     labels = one_per_row("labels", labels, "vectors", vectors)
     if num_classes is None:
-        mask &= (labels.astype(int) != _IGNORED) | (vectors.shape[1] > _IGNORED)
+        mask &= (labels.astype(int) != _IGNORED) | (vectors.shape[-1] > _IGNORED)
         num_classes = jnp.iinfo(jnp.int32).max
     vectors, mask = labelled_rows(vectors, mask, labels, num_classes)
-    vectors, labels, mask = whole_batch(vectors, labels, mask, axis_name=axis_name)
-    distances = squared_distances(vectors, mask) / vectors.shape[1]
-    costs = jnp.where(labels[:, None] == labels, distances, jax.nn.relu(margin - distances))
-    return replicated(mean_of_rows(costs.ravel(), (mask[:, None] & mask).ravel(), None), axis_name)
+    vectors, labels, mask = whole_batch(vectors, labels, mask=mask, axis_name=axis_name)
+
+    def costs(distances: jax.Array, same_class: jax.Array) -> jax.Array:
+        distances /= vectors.shape[1]
+        return jnp.where(same_class, distances, jax.nn.relu(margin - distances))
+
+    def mean_cost(position: jax.Array, distances: jax.Array) -> jax.Array:
+        return mean_of_rows(costs(distances, labels[position] == labels), mask, None)
+
+    if key is not None and can_draw(num_pairs, mask):
+        first, second = draw_real_pairs(key, mask, num_pairs, distinct=False)
+        sample = costs(paired_distances(vectors, first, second), labels[first] == labels[second])
+        return replicated(jnp.where(jnp.any(mask), jnp.mean(sample), 0), axis_name)
+    return replicated(mean_of_rows(map_distances(mean_cost, [vectors], mask), mask, None), axis_name)

@@ -33,10 +33,10 @@ def minimum_class_confusion(
     class, including a class that is absent from the target.
 
     Args:
-        logits: `[rows, classes]`, of the target.
+        logits: `[..., classes]`, of the target.
         temperature: `T`, above 0.
         prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -53,7 +53,7 @@ def minimum_class_confusion(
     check_above_zero("temperature", temperature)
     logits = logits / temperature
     p = jax.nn.softmax(logits)
-    weighted = jax.lax.stop_gradient(1 + certainty(logits))[:, None] * p
+    weighted = jax.lax.stop_gradient(1 + certainty(logits))[..., None] * p
     # Each p_i sums to 1, so the diagonal and the row sums of M can be computed without building M.
     diagonal, mass = mean_of_rows(weighted * p, mask, axis_name), mean_of_rows(weighted, mask, axis_name)
     purity = jnp.sum(class_shares(prior, logits) * diagonal / jnp.maximum(mass, _LEAST_MASS))

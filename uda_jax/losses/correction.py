@@ -1,13 +1,16 @@
 """DCAN's regulariser of its correction blocks."""
 
+import functools
 from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.kernels import SCALES, bandwidth_for, gaussians, squared_distances
+from uda_jax.losses.estimators import contrasts
+from uda_jax.losses.kernels import SCALES, bandwidth_for, gaussians, map_distances
 from uda_jax.losses.rows import check_same_shape, labelled_rows, masked_rows, one_per_row, replicated, whole_batch
+from uda_jax.losses.sampling import NUM_PAIRS, can_draw, draw_groups, draw_pairs
 
 
 def correction_discrepancy(
@@ -18,6 +21,8 @@ def correction_discrepancy(
     *,
     scales: Sequence[float] = SCALES,
     bandwidth: ArrayLike | None = None,
+    key: jax.Array | None = None,
+    num_pairs: int = NUM_PAIRS,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> jax.Array:
@@ -32,14 +37,16 @@ def correction_discrepancy(
     when each set has one row.
 
     Args:
-        rows: `[rows, width]`, the source's activations before the correction.
+        rows: `[..., width]`, the source's activations before the correction.
         corrected_rows: The same shape, the activations after the correction.
-        labels: `[rows]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
-        subsets: `[classes, rows]`, true where a row is in a class's subset.
+        labels: `[...]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
+        subsets: `[classes, ...]`, true where a row is in a class's subset.
         scales: One factor of the bandwidth for each kernel, above 0.
         bandwidth: A squared distance, above 0. By default the mean over all ordered pairs of the real rows of both
             arguments: one value for all classes, held constant.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        key: A random key. With it, the result is an unbiased estimate from a sample of the pairs.
+        num_pairs: The size of that sample.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split. That is the *second* axis of
             `subsets`.
 
@@ -55,23 +62,39 @@ def correction_discrepancy(
     Reference:
         Li et al., "Domain Conditioned Adaptation Network", AAAI 2020.
     """
-    rows, mask = masked_rows("rows", rows, "mask", mask, axes="rows, width")
+    rows, mask = masked_rows("rows", rows, "mask", mask, axes="rows, ..., width")
     check_same_shape("corrected_rows", corrected_rows, "rows", rows)
     labels, subsets = one_per_row("labels", labels, "rows", rows), jnp.asarray(subsets)
-    if subsets.shape[1:] != (len(rows),) or len(subsets) == 0:
-        raise ValueError(f"subsets must have shape [classes, {len(rows)}], but has shape {subsets.shape}.")
+    if subsets.shape[1:] != mask.shape or len(subsets) == 0:
+        leading = ", ".join(map(str, mask.shape))
+        raise ValueError(f"subsets must have shape [classes, {leading}], but has shape {subsets.shape}.")
     classes = len(subsets)
     rows, mask = labelled_rows(rows, mask, labels, classes)
     corrected_rows, _ = masked_rows("corrected_rows", corrected_rows, "mask", mask)
     rows, corrected_rows, labels, drawn, mask = whole_batch(
-        rows, corrected_rows, labels, subsets.T.astype(bool), mask, axis_name=axis_name
+        rows, corrected_rows, labels, jnp.moveaxis(subsets, 0, -1).astype(bool), mask=mask, axis_name=axis_name
     )
 
     pooled, pooled_mask = jnp.concatenate([rows, corrected_rows]), jnp.concatenate([mask, mask])
-    kernel = gaussians(squared_distances(pooled, pooled_mask), scales, bandwidth_for(pooled, pooled_mask, bandwidth))
-    # Column k weighs the pooled rows so that their embeddings add up to the difference of class k's two means.
+    kernel = functools.partial(gaussians, scales=scales, bandwidth=bandwidth_for(pooled, pooled_mask, bandwidth))
     sets = jnp.stack([labels[:, None] == jnp.arange(classes), drawn]) & mask[:, None]
     sizes = jnp.sum(sets, axis=1, keepdims=True)
-    shares = (sets & jnp.all(sizes > 0, axis=0)).astype(kernel.dtype) / jnp.maximum(sizes, 1)
-    weights = jnp.concatenate([shares[0], -shares[1]])
-    return replicated(jnp.sum(weights * jnp.matmul(kernel, weights, precision="highest")) / (2 * classes), axis_name)
+    compared = jnp.all(sizes > 0, axis=(0, 1))
+    if key is not None and can_draw(num_pairs, mask):
+        class_key, before_key, after_key = jax.random.split(key, 3)
+        groups = draw_groups(class_key, compared.astype(pooled.dtype), num_pairs)
+        before = draw_pairs(before_key, sets[0].T, groups, distinct=False)
+        first, second = draw_pairs(after_key, sets[1].T, groups, distinct=False)
+        sample = contrasts(kernel, [pooled], before, (len(rows) + first, len(rows) + second))
+        total = jnp.sum(compared) * jnp.mean(sample)
+    else:
+        # Column k weighs the pooled rows so that their embeddings add up to the difference of class k's two means.
+        shares = (sets & compared).astype(pooled.dtype) / jnp.maximum(sizes, 1)
+        weights = jnp.concatenate([shares[0], -shares[1]])
+        products = map_distances(
+            lambda position, distances: jnp.matmul(kernel(distances), weights, precision="highest"),
+            [pooled],
+            pooled_mask,
+        )
+        total = jnp.sum(weights * products)
+    return replicated(total / (2 * classes), axis_name)

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from uda_jax.losses.blocks import map_in_blocks
 from uda_jax.losses.rows import (
     LOG_ZERO,
+    as_rows,
     at_labels,
     check_same_shape,
     masked_domains,
     masked_rows,
     mean_of_rows,
     unbounded_log_probabilities,
-    unsharded,
 )
 
 
@@ -40,15 +41,15 @@ def margin_disparity_discrepancy(
     it, so compute the auxiliary logits from `reverse_gradient(features)`. The main head's logits get no gradient.
 
     Args:
-        source_logits: `[source rows, classes]`, of the main head.
+        source_logits: `[..., classes]`, of the main head.
         source_aux_logits: The same shape, of the auxiliary head.
-        target_logits: `[target rows, classes]`, of the main head.
+        target_logits: `[..., classes]`, of the main head.
         target_aux_logits: The same shape, of the auxiliary head.
         margin: The weight of the source's term.
         offset: Bounds a target row's cost at `−log offset`, as in Transfer-Learning-Library. With 0 the logarithm is
             exact. The cost then has no upper bound, but it is always finite.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -95,9 +96,9 @@ def classifier_discrepancy(
         L = mean_ik |p_ik − q_ik|
 
     Args:
-        first_logits: `[rows, classes]`.
+        first_logits: `[..., classes]`.
         second_logits: The same shape.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -124,7 +125,7 @@ def weight_overlap(first_kernel: ArrayLike, second_kernel: ArrayLike) -> jax.Arr
     It is a function of parameters and not of a batch, so it takes neither a mask nor `axis_name`.
 
     Args:
-        first_kernel: `W₁`, `[inputs, width]`.
+        first_kernel: `W₁`, `[..., width]`. All leading dimensions are inputs, as in a convolution's kernel.
         second_kernel: `W₂`, the same shape.
 
     Returns:
@@ -137,10 +138,12 @@ def weight_overlap(first_kernel: ArrayLike, second_kernel: ArrayLike) -> jax.Arr
     Reference:
         Saito et al., "Asymmetric Tri-training for Unsupervised Domain Adaptation", ICML 2017.
     """
-    first, _ = masked_rows("first_kernel", first_kernel, "", None, axes="inputs, width")
+    first, mask = masked_rows("first_kernel", first_kernel, "", None, axes="inputs, ..., width")
     check_same_shape("second_kernel", second_kernel, "first_kernel", first)
     second, _ = masked_rows("second_kernel", second_kernel, "", None)
-    return jnp.sum(jnp.abs(unsharded(first) @ unsharded(second).T)) / max(len(first), 1)
+    first, second, _ = as_rows(first, second, mask=mask)
+    overlaps = map_in_blocks(lambda row: jnp.sum(jnp.abs(row @ second.T)), first, partners=len(second))
+    return jnp.sum(overlaps) / max(len(first), 1)
 
 
 def _log_probability_of_others(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -148,8 +151,8 @@ def _log_probability_of_others(logits: jax.Array, labels: jax.Array) -> jax.Arra
 
     It sums the probabilities of the other classes, because the subtraction would round to 0 for a confident row.
     """
-    classes = logits.shape[1]
+    classes = logits.shape[-1]
     if classes == 1:
-        return jnp.full_like(logits[:, 0], LOG_ZERO)
-    others = labels[:, None] != jnp.arange(classes)
+        return jnp.full_like(logits[..., 0], LOG_ZERO)
+    others = labels[..., None] != jnp.arange(classes)
     return jax.nn.logsumexp(jnp.where(others, unbounded_log_probabilities(logits), -jnp.inf), axis=-1)

@@ -1,30 +1,28 @@
 """The Jensen-Shannon divergence, and SCDA's PDD, which averages it over pairs of images of the same class."""
 
-import functools
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from uda_jax.losses.blocks import map_in_blocks
 from uda_jax.losses.rows import (
+    as_rows,
     check_above_zero,
     check_same_shape,
-    global_mean,
     global_rows,
+    global_sum,
     labelled_rows,
     log_probabilities,
     masked_domains,
     masked_rows,
     one_per_row,
-    unsharded,
+    replicated,
 )
+from uda_jax.losses.sampling import NUM_PAIRS, can_draw, draw_groups, draw_pairs
 
-# PDD is computed in blocks of about this many [row, row, class] entries. On a CPU, a block should fit in the
-# processor's cache. An accelerator would be idle between small blocks, so its limit is set by memory instead: a block
-# takes 512 MiB if the compiler stores it in full.
-_CPU_BLOCK_ENTRIES = 2**19
-_ACCELERATOR_BLOCK_ENTRIES = 2**27
 _LEAST_PROBABILITY = 1e-15  # A smaller one adds nothing, and the square of a ratio of two must not overflow.
 
 
@@ -68,6 +66,8 @@ def prediction_distribution_discrepancy(
     *,
     temperature: ArrayLike = 10.0,
     threshold: ArrayLike = 0.8,
+    key: jax.Array | None = None,
+    num_pairs: int = NUM_PAIRS,
     source_mask: ArrayLike | None = None,
     target_mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
@@ -83,13 +83,16 @@ def prediction_distribution_discrepancy(
     them, so compute the logits from `reverse_gradient(features)` and subtract the terms from the loss.
 
     Args:
-        source_logits: `[source rows, classes]`.
-        source_labels: `[source rows]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
-        target_logits: `[target rows, classes]`.
+        source_logits: `[..., classes]`.
+        source_labels: `[...]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
+        target_logits: `[..., classes]`.
         temperature: `T`, above 0.
         threshold: A target row is confident if its largest probability, at temperature 1, is at least this.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        key: A random key. With it, each term is an unbiased estimate from a sample of its pairs. The pairs are drawn
+            within each class, and a class gets the share of the sample that it has of all pairs.
+        num_pairs: The size of each term's sample.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split. Pairs are formed across devices.
 
     Returns:
@@ -109,33 +112,75 @@ def prediction_distribution_discrepancy(
         "logits", source_logits, target_logits, source_mask, target_mask
     )
     source_labels = one_per_row("source_labels", source_labels, "source_logits", source_logits)
-    source_logits, source_mask = labelled_rows(source_logits, source_mask, source_labels, source_logits.shape[1])
+    source_logits, source_mask = labelled_rows(source_logits, source_mask, source_labels, source_logits.shape[-1])
     check_above_zero("temperature", temperature)
-    source_logits, source_labels, source_mask, target_logits, target_mask = map(
-        unsharded, (source_logits, source_labels, source_mask, target_logits, target_mask)
-    )
-
-    pseudo_labels = jnp.argmax(target_logits, axis=-1)
     confident = target_mask & (jnp.max(jax.nn.softmax(target_logits), axis=-1) >= threshold)
-    positions = jnp.arange(len(source_labels))
-    if axis_name is not None:
-        positions += jax.lax.axis_index(axis_name) * len(source_labels)
+    source = _Rows.of(source_logits, source_labels, source_mask)
+    target = _Rows.of(target_logits, jnp.argmax(target_logits, axis=-1), confident)
 
-    # Each device pairs its own source rows with the rows of all devices, so every pair is counted once.
-    def pairs_with(labels: jax.Array, mask: jax.Array) -> jax.Array:
-        same_class = source_labels[:, None] == global_rows(labels, axis_name)
-        return same_class & source_mask[:, None] & global_rows(mask, axis_name)
+    # The counts are floats, because two maps already have more pairs than int32 can hold.
+    sources, targets = global_sum((source.class_sizes(), target.class_sizes()), axis_name)
+    intra_pairs, inter_pairs = sources * (sources - 1) / 2, sources * targets
+    if key is not None and can_draw(num_pairs, source_mask, target_mask):
+        source, target = source.gathered(axis_name), target.gathered(axis_name)
+        intra_key, inter_key = jax.random.split(key)
+        intra = replicated(_sampled_js(intra_key, source, None, intra_pairs, num_pairs, temperature), axis_name)
+        inter = replicated(_sampled_js(inter_key, source, target, inter_pairs, num_pairs, temperature), axis_name)
+    else:
+        intra, inter = _summed_js(source, target, temperature, axis_name)
+        intra, inter = intra / jnp.maximum(jnp.sum(intra_pairs), 1), inter / jnp.maximum(jnp.sum(inter_pairs), 1)
+    return jnp.square(temperature) * intra, jnp.square(temperature) * inter
 
-    intra_pairs = pairs_with(source_labels, source_mask) & (positions[:, None] < global_rows(positions, axis_name))
-    inter_pairs = pairs_with(pseudo_labels, confident)
-    source = log_probabilities(source_logits / temperature)
-    target = log_probabilities(target_logits / temperature)
 
-    def discrepancy(partners: jax.Array, pairs: jax.Array) -> jax.Array:
-        total = _sum_js_over_pairs(source, global_rows(partners, axis_name), pairs)
-        return jnp.square(temperature) * global_mean(total, jnp.sum(pairs), axis_name)
+class _Rows(NamedTuple):
+    """One domain's rows, and the class within which each is paired."""
 
-    return discrepancy(source, intra_pairs), discrepancy(target, inter_pairs)
+    logits: jax.Array  # [rows, classes]
+    labels: jax.Array  # [rows], and -1 for a row that is in no pair.
+
+    @classmethod
+    def of(cls, logits: jax.Array, labels: jax.Array, mask: jax.Array) -> "_Rows":
+        logits, labels, mask = as_rows(logits, labels, mask=mask)
+        return cls(logits, jnp.where(mask, labels.astype(int), -1))
+
+    def members(self) -> jax.Array:
+        return jnp.arange(self.logits.shape[1])[:, None] == self.labels
+
+    def class_sizes(self) -> jax.Array:
+        return jnp.sum(self.members(), axis=1).astype(self.logits.dtype)
+
+    def gathered(self, axis_name: Hashable | None) -> "_Rows":
+        return _Rows(global_rows(self.logits, axis_name), global_rows(self.labels, axis_name))
+
+
+def _sampled_js(
+    key: jax.Array, source: _Rows, target: _Rows | None, pairs: jax.Array, num_pairs: int, temperature: ArrayLike
+) -> jax.Array:
+    """Estimates the mean JS across the domains, or within the source if there is no target.
+
+    `pairs` holds the number of such pairs in each class.
+    """
+    class_key, source_key, target_key = jax.random.split(key, 3)
+    classes = draw_groups(class_key, pairs, num_pairs)
+    first, second = draw_pairs(source_key, source.members(), classes, distinct=True)
+    if target is None:
+        partners = source.logits[second]
+    else:
+        partners = target.logits[draw_pairs(target_key, target.members(), classes, distinct=False)[0]]
+    sample = _js(log_probabilities(source.logits[first] / temperature), log_probabilities(partners / temperature))
+    return jnp.where(jnp.any(pairs > 0), jnp.mean(sample), 0)
+
+
+def _summed_js(
+    source: _Rows, target: _Rows, temperature: ArrayLike, axis_name: Hashable | None
+) -> tuple[jax.Array, jax.Array]:
+    """Sums JS over all pairs within the source, and over all pairs across the domains."""
+    source, target = (_Rows(log_probabilities(rows.logits / temperature), rows.labels) for rows in (source, target))
+    all_source, all_target = source.gathered(axis_name), target.gathered(axis_name)
+    # JS has one half for each row of a pair. Each device adds the halves of its own rows, so each is counted once.
+    intra = _sum_of_halves(source, all_source)
+    inter = _sum_of_halves(source, all_target) + _sum_of_halves(target, all_source)
+    return global_sum((intra, inter), axis_name)
 
 
 def _js(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
@@ -157,41 +202,32 @@ def _log_over_mean(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _sum_js_over_pairs(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
-    """Sums `JS(rows[i], partners[j])` wherever `pairs[i, j]` is true. The inputs are log-probabilities."""
-    return jnp.sum(_shares(rows, partners, pairs)) + jnp.sum(_shares(partners, rows, pairs.T))
+def _sum_of_halves(rows: _Rows, partners: _Rows) -> jax.Array:
+    """Sums the rows' halves of JS over their partners of the same class. The logits must be log-probabilities.
+
+    The derivative is that of the whole JS with respect to `rows` alone. So it is right only once the partners'
+    halves are added.
+    """
+    return jnp.sum(_halves(rows, partners))
 
 
-@_sum_js_over_pairs.defjvp
-def _with_derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+@_sum_of_halves.defjvp
+def _with_derivative(primals: tuple[_Rows, _Rows], tangents: tuple[_Rows, _Rows]) -> tuple[jax.Array, jax.Array]:
     # The derivative of JS with respect to log p is p · log(p / m) / 2, which the forward pass has already computed. So
     # the backward pass does not need to store or recompute a [row, row, class] array.
-    rows, partners, pairs = primals
-    of_rows, of_partners = _shares(rows, partners, pairs), _shares(partners, rows, pairs.T)
-    return jnp.sum(of_rows) + jnp.sum(of_partners), jnp.sum(of_rows * tangents[0]) + jnp.sum(of_partners * tangents[1])
+    halves = _halves(*primals)
+    return jnp.sum(halves), jnp.sum(halves * tangents[0].logits)
 
 
-def _shares(rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
+def _halves(rows: _Rows, partners: _Rows) -> jax.Array:
     """Returns each row's half of JS, `p · log(p / m) / 2`, summed over its partners, as `[rows, classes]`."""
-    if len(rows) * partners.size <= _CPU_BLOCK_ENTRIES:
-        return _shares_in_blocks(_CPU_BLOCK_ENTRIES, rows, partners, pairs)
-    return jax.lax.platform_dependent(
-        *(rows, partners, pairs),
-        cpu=functools.partial(_shares_in_blocks, _CPU_BLOCK_ENTRIES),
-        default=functools.partial(_shares_in_blocks, _ACCELERATOR_BLOCK_ENTRIES),
-    )
+    p, q = (jnp.exp(logs).clip(min=_LEAST_PROBABILITY) for logs in (rows.logits, partners.logits.T))
 
+    def sum_for_row(row: jax.Array, label: jax.Array) -> jax.Array:
+        # This form of m / p keeps the precision when p is close to q, and needs no exponential for each pair. It is
+        # exactly 1 for a row and itself, so that pair adds nothing.
+        ratios = 1 + (q - row[:, None]) * (0.5 / row[:, None])
+        return jnp.sum((partners.labels == label)[None] * jnp.log(ratios), axis=1)
 
-def _shares_in_blocks(block_entries: int, rows: jax.Array, partners: jax.Array, pairs: jax.Array) -> jax.Array:
-    # As in `_log_over_mean`, the ratio q / p keeps the precision. This form needs no exponential for each pair.
-    rows, partners = (jnp.exp(logs).clip(min=_LEAST_PROBABILITY) for logs in (rows, partners))
-
-    def sum_for_row(row_and_pairs: tuple[jax.Array, jax.Array]) -> jax.Array:
-        row, row_pairs = row_and_pairs
-        return jnp.sum(row_pairs[None] * jnp.log((1 + partners.T / row[:, None]) / 2), axis=1)
-
-    if len(rows) * partners.size <= block_entries:
-        sums = jax.vmap(sum_for_row)((rows, pairs))
-    else:
-        sums = jax.lax.map(sum_for_row, (rows, pairs), batch_size=max(1, block_entries // partners.size))
-    return -rows * sums / 2
+    sums = map_in_blocks(sum_for_row, p, rows.labels, partners=q.shape[1], entries_per_pair=len(q))
+    return jnp.where(rows.labels[:, None] >= 0, -p * sums / 2, 0)

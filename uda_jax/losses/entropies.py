@@ -23,9 +23,9 @@ def entropy(
         L = mean_i weights_i · H(p_i),    H(p) = −Σ_k p_k log p_k
 
     Args:
-        logits: `[rows, classes]`.
-        weights: `[rows]`, 1 by default. They keep their gradient, and the divisor stays the number of real rows.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        logits: `[..., classes]`.
+        weights: `[...]`, 1 by default. They keep their gradient, and the divisor stays the number of real rows.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -82,9 +82,9 @@ def class_imbalance(
         L = −Σ_k π_k log(mean_i p_ik + 1e-6)
 
     Args:
-        logits: `[rows, classes]`.
+        logits: `[..., classes]`.
         prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:

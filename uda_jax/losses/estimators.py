@@ -1,35 +1,44 @@
-"""The two estimators of the MMD, which differ in the pairs of rows that they compare.
+"""The estimators of the MMD, which differ in the pairs of rows that they compare.
 
-Both work on pooled rows: the source's rows followed by the target's.
+All work on pooled rows: the source's rows followed by the target's. `points` holds one or more such arrays, and
+`kernel` takes the squared distances in each of them.
 """
+
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from uda_jax.losses.kernels import squared_distances
-from uda_jax.losses.rows import global_mean, mean_of_rows
+from uda_jax.losses.kernels import map_distances, paired_distances
+from uda_jax.losses.rows import mean_of_rows
+from uda_jax.losses.sampling import can_draw, draw_real_pairs
+
+Kernel = Callable[..., jax.Array]
+Pair = tuple[jax.Array, jax.Array]  # Two arrays of row indices.
 
 
 class AllPairs:
     """The quadratic estimator, which compares every row with every other row."""
 
     def __init__(self, source_mask: jax.Array, target_mask: jax.Array) -> None:
-        self._source_mask, self._target_mask = source_mask, target_mask
-        self.mask = jnp.concatenate([source_mask, target_mask])
+        self._masks = source_mask, target_mask
+        self.mask = jnp.concatenate(self._masks)
 
-    def distances(self, rows: jax.Array) -> jax.Array:
-        return squared_distances(rows, self.mask)
+    def estimate(self, kernel: Kernel, points: Sequence[jax.Array]) -> jax.Array:
+        size, (source_mask, target_mask) = len(self._masks[0]), self._masks
 
-    def estimate(self, kernel: jax.Array) -> jax.Array:
-        real = self.mask[:, None] & self.mask & ~jnp.eye(len(self.mask), dtype=bool)
+        def sum_by_domain(position: jax.Array, *distances: jax.Array) -> jax.Array:
+            values = jnp.where(self.mask & (jnp.arange(len(self.mask)) != position), kernel(*distances), 0)
+            return jnp.stack([jnp.sum(values[:size]), jnp.sum(values[size:])])
 
-        def mean(rows: slice, columns: slice) -> jax.Array:
-            pairs = real[rows, columns]
-            return global_mean(jnp.sum(jnp.where(pairs, kernel[rows, columns], 0)), jnp.sum(pairs), None)
-
-        source, target = slice(len(self._source_mask)), slice(len(self._source_mask), None)
-        enough = (jnp.sum(self._source_mask) > 1) & (jnp.sum(self._target_mask) > 1)
-        return jnp.where(enough, mean(source, source) + mean(target, target) - 2 * mean(source, target), 0)
+        sums = map_distances(sum_by_domain, points, self.mask)
+        of_source, of_target = (
+            mean_of_rows(sums[:size], source_mask, None),
+            mean_of_rows(sums[size:], target_mask, None),
+        )
+        sources, targets = (jnp.maximum(jnp.sum(mask), 2) for mask in self._masks)
+        estimate = of_source[0] / (sources - 1) + of_target[1] / (targets - 1) - 2 * of_source[1] / targets
+        return jnp.where(_have_pairs(*self._masks), estimate, 0)
 
 
 class Neighbours:
@@ -48,22 +57,52 @@ class Neighbours:
         # The sort is stable, so the real rows come first and keep their order.
         source, target = jnp.argsort(~source_mask), size + jnp.argsort(~target_mask)
         following = (jnp.arange(size) + 1) % jnp.maximum(count, 1)
-        self._first = jnp.stack([source, target, source, source[following]])
-        self._second = jnp.stack([source[following], target[following], target[following], target])
+        self._pairs = (source, source[following]), (target, target[following])
 
-    def distances(self, rows: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.square(rows[self._first] - rows[self._second]), axis=-1)
-
-    def estimate(self, kernel: jax.Array) -> jax.Array:
-        return mean_of_rows(kernel[0] + kernel[1] - kernel[2] - kernel[3], self._counted, None)
+    def estimate(self, kernel: Kernel, points: Sequence[jax.Array]) -> jax.Array:
+        return mean_of_rows(contrasts(kernel, points, *self._pairs), self._counted, None)
 
 
-def pairs_for(estimator: str, source_mask: jax.Array, target_mask: jax.Array) -> AllPairs | Neighbours:
+class RandomPairs:
+    """An unbiased estimate of what `AllPairs` gives, from random pairs of each domain's real rows."""
+
+    def __init__(self, source_mask: jax.Array, target_mask: jax.Array, key: jax.Array, num_pairs: int) -> None:
+        self._masks = source_mask, target_mask
+        self.mask = jnp.concatenate(self._masks)
+        source_key, target_key = jax.random.split(key)
+        first, second = draw_real_pairs(target_key, target_mask, num_pairs, distinct=True)
+        self._pairs = (
+            draw_real_pairs(source_key, source_mask, num_pairs, distinct=True),
+            (len(source_mask) + first, len(source_mask) + second),
+        )
+
+    def estimate(self, kernel: Kernel, points: Sequence[jax.Array]) -> jax.Array:
+        return jnp.where(_have_pairs(*self._masks), jnp.mean(contrasts(kernel, points, *self._pairs)), 0)
+
+
+def pairs_for(
+    estimator: str, source_mask: jax.Array, target_mask: jax.Array, key: jax.Array | None, num_pairs: int
+) -> AllPairs | Neighbours | RandomPairs:
     """Returns the pairs of rows that the named estimator compares.
 
-    In the result, `mask` marks the pooled rows that are used, `distances` computes each pair's squared distance, and
-    `estimate` turns the pairs' kernel values into the squared MMD.
+    In the result, `mask` marks the pooled rows that are used, and `estimate` computes the squared MMD.
     """
     if estimator not in ("quadratic", "linear"):
         raise ValueError(f"estimator must be 'quadratic' or 'linear', but is {estimator!r}.")
+    if key is not None and estimator == "linear":
+        raise ValueError("key must be None for the linear estimator, which draws no sample. Leave out one of the two.")
+    if key is not None and can_draw(num_pairs, source_mask, target_mask):
+        return RandomPairs(source_mask, target_mask, key, num_pairs)
     return (AllPairs if estimator == "quadratic" else Neighbours)(source_mask, target_mask)
+
+
+def contrasts(kernel: Kernel, points: Sequence[jax.Array], source: Pair, target: Pair) -> jax.Array:
+    """Returns `k(s, s′) + k(t, t′) − k(s, t′) − k(s′, t)` for each pair `(s, s′)` and its pair `(t, t′)`."""
+    first = jnp.stack([source[0], target[0], source[0], source[1]])
+    second = jnp.stack([source[1], target[1], target[1], target[0]])
+    values = kernel(*(paired_distances(rows, first, second) for rows in points))
+    return values[0] + values[1] - values[2] - values[3]
+
+
+def _have_pairs(source_mask: jax.Array, target_mask: jax.Array) -> jax.Array:
+    return (jnp.sum(source_mask) > 1) & (jnp.sum(target_mask) > 1)

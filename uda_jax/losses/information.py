@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.rows import class_shares, global_mean, log_probabilities, masked_rows
+from uda_jax.losses.rows import class_shares, log_probabilities, masked_rows, mean_of_rows
 
 # Avoids the logarithm of zero for a class that no row predicts. Derivatives use the square of this value, so the square
 # must not underflow in float32.
@@ -33,9 +33,9 @@ def mutual_information(
     `1e-4 / classes`, so that a prior of 0 gives a finite loss.
 
     Args:
-        logits: `[rows, classes]`.
+        logits: `[..., classes]`.
         prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -50,10 +50,9 @@ def mutual_information(
     """
     logits, mask = masked_rows("logits", logits, "mask", mask)
     log_p = log_probabilities(logits)
-    p = jnp.where(mask[:, None], jnp.exp(log_p), 0)
-    count = jnp.sum(mask)
-    mean_entropy = global_mean(-jnp.sum(p * log_p), count, axis_name)
-    mean_p = global_mean(jnp.sum(p, axis=0), count, axis_name)
+    p = jnp.exp(log_p)
+    mean_entropy = mean_of_rows(-jnp.sum(p * log_p, axis=-1), mask, axis_name)
+    mean_p = mean_of_rows(p, mask, axis_name)
     information = -jnp.sum(mean_p * jnp.log(jnp.maximum(mean_p, _LEAST_PROBABILITY))) - mean_entropy
     if prior is None:
         return information

@@ -1,5 +1,6 @@
 """Maximum mean discrepancies between two domains."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Literal
 
@@ -9,7 +10,8 @@ from jax.typing import ArrayLike
 
 from uda_jax.losses.estimators import pairs_for
 from uda_jax.losses.kernels import SCALES, bandwidth_for, gaussians
-from uda_jax.losses.rows import check_above_zero, check_same_rows, masked_domains, replicated, whole_batch
+from uda_jax.losses.rows import check_above_zero, check_same_rows, masked_domains, replicated, whole_domains
+from uda_jax.losses.sampling import NUM_PAIRS
 
 
 def maximum_mean_discrepancy(
@@ -19,6 +21,8 @@ def maximum_mean_discrepancy(
     scales: Sequence[float] = SCALES,
     bandwidth: ArrayLike | None = None,
     estimator: Literal["quadratic", "linear"] = "quadratic",
+    key: jax.Array | None = None,
+    num_pairs: int = NUM_PAIRS,
     source_mask: ArrayLike | None = None,
     target_mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
@@ -32,15 +36,17 @@ def maximum_mean_discrepancy(
         linear = mean_i [k(s_i, s_i′) + k(t_i, t_i′) − k(s_i, t_i′) − k(s_i′, t_i)]
 
     Args:
-        source_features: `[source rows, width]`.
-        target_features: `[target rows, width]`.
+        source_features: `[..., width]`.
+        target_features: `[..., width]`.
         scales: One factor of the bandwidth for each kernel, above 0.
         bandwidth: A squared distance, above 0. By default the mean over all ordered pairs of the two domains' pooled
             rows, each row with itself included. That mean is held constant.
         estimator: `"quadratic"`, or the noisier `"linear"`, which needs two batches of the same shape. If their masks
             leave `n` and `m` rows, it uses only the first `min(n, m)` of each.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        key: A random key. With it, the result is an unbiased estimate of the quadratic one, from a sample of pairs.
+        num_pairs: The number of pairs to draw from each domain.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -54,13 +60,13 @@ def maximum_mean_discrepancy(
     Reference:
         Long et al., "Learning Transferable Features with Deep Adaptation Networks", ICML 2015.
     """
-    source, target, source_mask, target_mask = whole_batch(
-        *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name=axis_name
+    source, target, source_mask, target_mask = whole_domains(
+        *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name
     )
-    pairs = pairs_for(estimator, source_mask, target_mask)
+    pairs = pairs_for(estimator, source_mask, target_mask, key, num_pairs)
     features = jnp.concatenate([source, target])
-    kernel = gaussians(pairs.distances(features), scales, bandwidth_for(features, pairs.mask, bandwidth))
-    return replicated(pairs.estimate(kernel), axis_name)
+    kernel = functools.partial(gaussians, scales=scales, bandwidth=bandwidth_for(features, pairs.mask, bandwidth))
+    return replicated(pairs.estimate(kernel, [features]), axis_name)
 
 
 def joint_maximum_mean_discrepancy(
@@ -72,6 +78,8 @@ def joint_maximum_mean_discrepancy(
     scales: Sequence[float] = SCALES,
     probability_width: float = 0.92,
     estimator: Literal["quadratic", "linear"] = "quadratic",
+    key: jax.Array | None = None,
+    num_pairs: int = NUM_PAIRS,
     source_mask: ArrayLike | None = None,
     target_mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
@@ -83,15 +91,17 @@ def joint_maximum_mean_discrepancy(
         k(f_i, f_j) · exp(−‖p_i − p_j‖² / (2 · probability_width²))
 
     Args:
-        source_features: `[source rows, width]`.
-        source_logits: `[source rows, classes]`. They get a gradient too.
-        target_features: `[target rows, width]`.
-        target_logits: `[target rows, classes]`.
+        source_features: `[..., width]`.
+        source_logits: `[..., classes]`. They get a gradient too.
+        target_features: `[..., width]`.
+        target_logits: `[..., classes]`.
         scales: As in `maximum_mean_discrepancy`, with its default bandwidth.
         probability_width: The standard deviation of the kernel on predictions, above 0.
         estimator: As in `maximum_mean_discrepancy`.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        key: A random key. With it, the result is an unbiased estimate of the quadratic one, from a sample of pairs.
+        num_pairs: The number of pairs to draw from each domain.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -111,15 +121,16 @@ def joint_maximum_mean_discrepancy(
     check_same_rows("source_logits", source_logits, "source_features", source)
     check_same_rows("target_logits", target_logits, "target_features", target)
     check_above_zero("probability_width", probability_width)
-    source, target, source_logits, target_logits, source_mask, target_mask = whole_batch(
-        source,
-        target,
-        *masked_domains("logits", source_logits, target_logits, source_mask, target_mask),
-        axis_name=axis_name,
+    source_logits, target_logits, _, _ = whole_domains(
+        *masked_domains("logits", source_logits, target_logits, source_mask, target_mask), axis_name
     )
-    pairs = pairs_for(estimator, source_mask, target_mask)
+    source, target, source_mask, target_mask = whole_domains(source, target, source_mask, target_mask, axis_name)
+    pairs = pairs_for(estimator, source_mask, target_mask, key, num_pairs)
     features = jnp.concatenate([source, target])
     probabilities = jax.nn.softmax(jnp.concatenate([source_logits, target_logits]))
-    of_features = gaussians(pairs.distances(features), scales, bandwidth_for(features, pairs.mask))
-    of_probabilities = gaussians(pairs.distances(probabilities), [1], probability_width**2)
-    return replicated(pairs.estimate(of_features * of_probabilities), axis_name)
+    bandwidth = bandwidth_for(features, pairs.mask)
+
+    def kernel(of_features: jax.Array, of_probabilities: jax.Array) -> jax.Array:
+        return gaussians(of_features, scales, bandwidth) * gaussians(of_probabilities, [1], probability_width**2)
+
+    return replicated(pairs.estimate(kernel, [features, probabilities]), axis_name)

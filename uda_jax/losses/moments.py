@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.rows import any_row, centred, masked_domains, mean_of_rows, replicated, whole_batch
+from uda_jax.losses.rows import any_row, centred, masked_domains, mean_of_rows, replicated, whole_domains
 
 
 def mean_discrepancy(
@@ -22,10 +22,10 @@ def mean_discrepancy(
         L = ‖mean_i source_features[i] − mean_j target_features[j]‖²
 
     Args:
-        source_features: `[source rows, width]`.
-        target_features: `[target rows, width]`.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_features: `[..., width]`.
+        target_features: `[..., width]`.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -60,10 +60,10 @@ def correlation_alignment(
         L = ‖C_source − C_target‖²_F / (4 · width²)
 
     Args:
-        source_features: `[source rows, width]`.
-        target_features: `[target rows, width]`.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_features: `[..., width]`.
+        target_features: `[..., width]`.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -76,8 +76,8 @@ def correlation_alignment(
     Reference:
         Sun and Saenko, "Deep CORAL: Correlation Alignment for Deep Domain Adaptation", ECCV Workshops 2016.
     """
-    source, target, source_mask, target_mask = whole_batch(
-        *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name=axis_name
+    source, target, source_mask, target_mask = whole_domains(
+        *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name
     )
     loss = jnp.mean(jnp.square(_covariance(source, source_mask) - _covariance(target, target_mask))) / 4
     return replicated(jnp.where((jnp.sum(source_mask) > 1) & (jnp.sum(target_mask) > 1), loss, 0), axis_name)

@@ -1,4 +1,8 @@
-"""Helpers that the losses share: shape checks, row masks, and reductions over devices."""
+"""Helpers that the losses share: shape checks, row masks, and reductions over devices.
+
+A row is one vector along the last axis of an array, so a mask or the labels have the array's leading shape. Most losses
+keep that shape. Those that need a matrix get it from `as_rows` or `whole_batch`, after the shapes have been checked.
+"""
 
 from collections.abc import Hashable
 from typing import TypeVar
@@ -30,8 +34,8 @@ def check_same_shape(name: str, values: ArrayLike, other_name: str, other: jax.A
 
 def check_same_rows(name: str, values: ArrayLike, other_name: str, other: jax.Array) -> None:
     shape = jnp.asarray(values).shape
-    if shape[:1] != other.shape[:1]:
-        raise ValueError(f"{name} must have the {len(other)} rows of {other_name}, but has shape {shape}.")
+    if shape[:-1] != other.shape[:-1]:
+        raise ValueError(f"{name} must have the leading shape of {other_name}, {other.shape[:-1]}, but has {shape}.")
 
 
 def one_per_row(name: str, values: ArrayLike, matrix_name: str, matrix: jax.Array) -> jax.Array:
@@ -40,7 +44,7 @@ def one_per_row(name: str, values: ArrayLike, matrix_name: str, matrix: jax.Arra
     if values.shape != matrix.shape[:-1]:
         raise ValueError(
             f"{name} must have shape {matrix.shape[:-1]}, one entry for each row of {matrix_name}, "
-            f"but has shape {values.shape}."
+            f"but has shape {values.shape}. The classes or features must be on the last axis of {matrix_name}."
         )
     return values
 
@@ -52,14 +56,14 @@ def masked_rows(
     mask: ArrayLike | None,
     *,
     any_rank: bool = False,
-    axes: str = "rows, classes",
+    axes: str = "rows, ..., classes",
 ) -> tuple[jax.Array, jax.Array]:
     """Returns `rows` in at least float32 with its padding set to 0, and the mask as booleans.
 
     The padding is replaced before any arithmetic, because masking afterwards leaves a NaN in the gradient.
     """
     rows = jnp.asarray(rows)
-    if rows.ndim == 0 or rows.shape[-1] == 0 or (rows.ndim != 2 and not any_rank):
+    if rows.ndim == 0 or rows.shape[-1] == 0 or (rows.ndim == 1 and not any_rank):
         raise ValueError(f"{name} must have shape [{axes}], but has shape {rows.shape}.")
     rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
     if mask is None:
@@ -72,12 +76,12 @@ def masked_domains(
     kind: str, source: ArrayLike, target: ArrayLike, source_mask: ArrayLike | None, target_mask: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Applies `masked_rows` to `source_<kind>` and `target_<kind>`, and checks that they have the same width."""
-    axes = "rows, classes" if kind == "logits" else "rows, width"
+    axes = "rows, ..., classes" if kind == "logits" else "rows, ..., width"
     source, source_mask = masked_rows(f"source_{kind}", source, "source_mask", source_mask, axes=axes)
     target, target_mask = masked_rows(f"target_{kind}", target, "target_mask", target_mask, axes=axes)
-    if target.shape[1] != source.shape[1]:
+    if target.shape[-1] != source.shape[-1]:
         raise ValueError(
-            f"target_{kind} must have the {source.shape[1]} columns of source_{kind}, but has shape {target.shape}."
+            f"target_{kind} must have the {source.shape[-1]} columns of source_{kind}, but has shape {target.shape}."
         )
     return source, target, source_mask, target_mask
 
@@ -100,7 +104,7 @@ def masked_weights(
 
 def class_shares(prior: ArrayLike | None, logits: jax.Array) -> jax.Array:
     """Returns `prior` normalised to sum to 1, or a uniform distribution if `prior` is None or all 0."""
-    classes = logits.shape[1]
+    classes = logits.shape[-1]
     weights = jnp.ones(classes, logits.dtype) if prior is None else jnp.asarray(prior, logits.dtype)
     if weights.shape != (classes,):
         raise ValueError(f"prior must have shape {(classes,)}, one entry for each class, but has {weights.shape}.")
@@ -136,7 +140,7 @@ def at_labels(rows: jax.Array, labels: jax.Array) -> jax.Array:
     Unlike indexing, this accepts out-of-range labels in padding rows, and arrays that are sharded over explicit mesh
     axes.
     """
-    return jnp.sum(jnp.where(labels[:, None] == jnp.arange(rows.shape[1]), rows, 0), axis=-1)
+    return jnp.sum(jnp.where(labels[..., None] == jnp.arange(rows.shape[-1]), rows, 0), axis=-1)
 
 
 def global_rows(rows: jax.Array, axis_name: Hashable | None) -> jax.Array:
@@ -155,9 +159,9 @@ def global_mean(total: jax.Array, count: jax.Array, axis_name: Hashable | None) 
 
 
 def mean_of_rows(values: jax.Array, mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
-    """Averages `values`, `[rows]` or `[rows, width]`, over the real rows of all devices. With none, it returns 0."""
-    real = mask if values.ndim == 1 else mask[:, None]
-    return global_mean(jnp.sum(jnp.where(real, values, 0), axis=0), jnp.sum(mask), axis_name)
+    """Averages `values`, `[...]` or `[..., width]`, over the real rows of all devices. With none, it returns 0."""
+    real = mask if values.ndim == mask.ndim else mask[..., None]
+    return global_mean(jnp.sum(jnp.where(real, values, 0), axis=tuple(range(mask.ndim))), jnp.sum(mask), axis_name)
 
 
 def any_row(mask: jax.Array, axis_name: Hashable | None) -> jax.Array:
@@ -170,13 +174,27 @@ def centred(rows: jax.Array, mask: jax.Array) -> jax.Array:
     # The second pass removes the rounding error of the first. This matters when all rows are identical, because that
     # error is then the whole result.
     for _ in range(2):
-        rows = jnp.where(mask[:, None], rows - mean_of_rows(rows, mask, None), 0)
+        rows = jnp.where(mask[..., None], rows - mean_of_rows(rows, mask, None), 0)
     return rows
 
 
-def whole_batch(*arrays: jax.Array, axis_name: Hashable | None) -> list[jax.Array]:
-    """Gathers all rows of each array on every device. Pass a loss that is computed from them to `replicated`."""
-    return [global_rows(unsharded(rows), axis_name) for rows in arrays]
+def as_rows(*arrays: jax.Array, mask: jax.Array) -> list[jax.Array]:
+    """Returns the arrays and then the mask, with the mask's dimensions flattened into one in each."""
+    return [unsharded(array).reshape(mask.size, *array.shape[mask.ndim :]) for array in (*arrays, mask)]
+
+
+def whole_batch(*arrays: jax.Array, mask: jax.Array, axis_name: Hashable | None) -> list[jax.Array]:
+    """Like `as_rows`, with the rows of all devices. Pass a loss that is computed from them to `replicated`."""
+    return [global_rows(rows, axis_name) for rows in as_rows(*arrays, mask=mask)]
+
+
+def whole_domains(
+    source: jax.Array, target: jax.Array, source_mask: jax.Array, target_mask: jax.Array, axis_name: Hashable | None
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Applies `whole_batch` to each domain of the result of `masked_domains`."""
+    source, source_mask = whole_batch(source, mask=source_mask, axis_name=axis_name)
+    target, target_mask = whole_batch(target, mask=target_mask, axis_name=axis_name)
+    return source, target, source_mask, target_mask
 
 
 def replicated(value: jax.Array, axis_name: Hashable | None) -> jax.Array:

@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.rows import class_shares, global_mean, masked_domains, masked_rows, replicated, whole_batch
+from uda_jax.losses.rows import (
+    class_shares,
+    global_mean,
+    masked_domains,
+    masked_rows,
+    replicated,
+    whole_batch,
+    whole_domains,
+)
 
 
 def batch_spectral_penalty(
@@ -24,10 +32,10 @@ def batch_spectral_penalty(
         L = σ₁(source_features)² + σ₁(target_features)²
 
     Args:
-        source_features: `[source rows, width]`.
-        target_features: `[target rows, width]`.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_features: `[..., width]`.
+        target_features: `[..., width]`.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -41,9 +49,10 @@ def batch_spectral_penalty(
         Chen et al., "Transferability vs. Discriminability: Batch Spectral Penalization for Adversarial Domain
         Adaptation", ICML 2019.
     """
-    source, target, _, _ = masked_domains("features", source_features, target_features, source_mask, target_mask)
-    largest = [_singular_values(rows)[:1] for rows in whole_batch(source, target, axis_name=axis_name)]
-    return replicated(jnp.sum(jnp.square(jnp.concatenate(largest))), axis_name)
+    source, target, _, _ = whole_domains(
+        *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name
+    )
+    return replicated(_largest_squared_singular_value(source) + _largest_squared_singular_value(target), axis_name)
 
 
 def batch_nuclear_norm(
@@ -62,9 +71,9 @@ def batch_nuclear_norm(
     column is first multiplied by `√(classes · π_k)`, so the value is highest when the class frequencies match `π`.
 
     Args:
-        logits: `[rows, classes]`.
+        logits: `[..., classes]`.
         prior: `[classes]`, the expected class frequencies, as counts or proportions. It gets no gradient.
-        mask: `[rows]`, true for real rows. With no real row the result is 0.
+        mask: `[...]`, true for real rows. With no real row the result is 0.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -78,7 +87,8 @@ def batch_nuclear_norm(
         Cui et al., "Towards Discriminability and Diversity: Batch Nuclear-norm Maximization under Label Insufficient
         Situations", CVPR 2020.
     """
-    logits, mask = whole_batch(*masked_rows("logits", logits, "mask", mask), axis_name=axis_name)
+    logits, mask = masked_rows("logits", logits, "mask", mask)
+    logits, mask = whole_batch(logits, mask=mask, axis_name=axis_name)
     p = jnp.where(mask[:, None], jax.nn.softmax(logits), 0)
     values = _singular_values(p if prior is None else p * jnp.sqrt(p.shape[1] * class_shares(prior, p))[None])
     # Singular values that are only rounding error are left out. Their singular vectors are arbitrary, so their gradient
@@ -87,9 +97,17 @@ def batch_nuclear_norm(
     return replicated(global_mean(jnp.sum(jnp.where(significant, values, 0)), jnp.sum(mask), None), axis_name)
 
 
+def _largest_squared_singular_value(matrix: jax.Array) -> jax.Array:
+    """Returns the largest eigenvalue of the Gram matrix of the smaller side, or 0 for a matrix with no rows."""
+    wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    return jnp.sum(_singular_values(jnp.matmul(wide, wide.T, precision="highest"))[:1])
+
+
 def _singular_values(matrix: jax.Array) -> jax.Array:
     """Returns the singular values in descending order.
 
-    The singular vectors are not computed, because their derivatives are not finite when singular values are equal or 0.
+    The decomposition is the thin one, so it has only as many vectors as the smaller side is long. A Gram matrix would
+    lose the small singular values to rounding. The vectors are not returned, because their derivatives are not finite
+    when singular values are equal or 0.
     """
-    return jnp.linalg.svd(matrix, compute_uv=False)
+    return jnp.linalg.svd(matrix, full_matrices=False, compute_uv=False)

@@ -37,11 +37,11 @@ def symmetric_classification(
     A mean over no rows is 0. Compute the logits from `stop_gradient(features)`.
 
     Args:
-        source_logits: `[source rows, 2 · classes]`: the source head's logits, then the target head's.
-        source_labels: `[source rows]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
-        target_logits: `[target rows, 2 · classes]`, in the same order.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_logits: `[..., 2 · classes]`: the source head's logits, then the target head's.
+        source_labels: `[...]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
+        target_logits: `[..., 2 · classes]`, in the same order.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -59,7 +59,7 @@ def symmetric_classification(
         "logits", source_logits, target_logits, source_mask, target_mask
     )
     labels = one_per_row("source_labels", source_labels, "source_logits", source)
-    source, source_mask = labelled_rows(source, source_mask, labels, source.shape[1] // 2)
+    source, source_mask = labelled_rows(source, source_mask, labels, source.shape[-1] // 2)
     first, second = map(unbounded_log_probabilities, _heads(source))
     task = -mean_of_rows(at_labels(first + second, labels), source_mask, axis_name)
     log_a = jax.nn.logsumexp(_heads(unbounded_log_probabilities(source))[0], axis=-1)
@@ -89,11 +89,11 @@ def symmetric_confusion(
     two terms during training.
 
     Args:
-        source_logits: `[source rows, 2 · classes]`: the source head's logits, then the target head's.
-        source_labels: `[source rows]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
-        target_logits: `[target rows, 2 · classes]`, in the same order.
-        source_mask: `[source rows]`, true for real rows.
-        target_mask: `[target rows]`, true for real rows.
+        source_logits: `[..., 2 · classes]`: the source head's logits, then the target head's.
+        source_labels: `[...]`, integers. A row whose label is no class, such as -1 or 255, is ignored.
+        target_logits: `[..., 2 · classes]`, in the same order.
+        source_mask: `[...]`, true for real rows.
+        target_mask: `[...]`, true for real rows.
         axis_name: The axis of `shard_map` or `pmap` over which the rows are split.
 
     Returns:
@@ -111,7 +111,7 @@ def symmetric_confusion(
         "logits", source_logits, target_logits, source_mask, target_mask
     )
     labels = one_per_row("source_labels", source_labels, "source_logits", source)
-    source, source_mask = labelled_rows(source, source_mask, labels, source.shape[1] // 2)
+    source, source_mask = labelled_rows(source, source_mask, labels, source.shape[-1] // 2)
     first, second = _heads(unbounded_log_probabilities(source))
     category = -mean_of_rows(at_labels(first + second, labels), source_mask, axis_name) / 2
     first, second = _heads(unbounded_log_probabilities(target))
@@ -121,7 +121,7 @@ def symmetric_confusion(
 
 
 def _heads(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    classes, odd = divmod(rows.shape[1], 2)
+    classes, odd = divmod(rows.shape[-1], 2)
     if odd:
-        raise ValueError(f"source_logits must have shape [rows, 2 · classes], but has shape {rows.shape}.")
-    return rows[:, :classes], rows[:, classes:]
+        raise ValueError(f"source_logits must have shape [..., 2 · classes], but has shape {rows.shape}.")
+    return rows[..., :classes], rows[..., classes:]

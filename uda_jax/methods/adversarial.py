@@ -27,11 +27,6 @@ def outputs_at(layer: str, outputs: Outputs, temperature: float) -> Outputs:
     return outputs._replace(features=temperature * outputs.logits) if layer == "logits" else outputs
 
 
-def ramp(progress: jax.Array) -> jax.Array:
-    """Returns `2 / (1 + e^(−10 · progress)) − 1`, which rises from 0 to 1 (Ganin and Lempitsky, ICML 2015)."""
-    return jnp.tanh(5 * progress)
-
-
 def held_constant(layer: nn.Module) -> Callable[[jax.Array], Any]:
     """Returns the layer as a function whose gradient reaches its input but not its weights.
 

@@ -13,8 +13,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
+from uda_jax.losses.objective import Term
 from uda_jax.methods.recipe import Optimiser, Recipe
 from uda_jax.models.layers import Backbone, Bottleneck, Encoding, Variables, linear
 
@@ -126,13 +126,6 @@ class Record(NamedTuple):
     variables: Callable[[], Variables] = dict
     predict: Any = None
     temperature: float = 1.0  # Private. The heads have divided their logits by it.
-
-
-class Term(NamedTuple):
-    """One part of the loss. The loss is the sum of `weight * value` over all terms, and the log shows each `value`."""
-
-    value: jax.Array
-    weight: ArrayLike = 1.0
 
 
 class DomainOutputs(NamedTuple):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from uda_jax import losses, prototypes
 from uda_jax.fields import bounded
+from uda_jax.losses.objective import ramp
 from uda_jax.losses.reversal import reverse_gradient
-from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.adversarial import Discriminator
 from uda_jax.methods.base import STATE, Classifier, Record, Term
 from uda_jax.methods.recipe import Recipe
 

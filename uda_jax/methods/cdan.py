@@ -6,8 +6,9 @@ import jax
 
 from uda_jax import losses
 from uda_jax.fields import bounded
+from uda_jax.losses.objective import ramp
 from uda_jax.losses.reversal import reverse_gradient
-from uda_jax.methods.adversarial import Discriminator, ramp
+from uda_jax.methods.adversarial import Discriminator
 from uda_jax.methods.base import STATE, Classifier, Outputs, Record, Term
 
 _RANDOM_WIDTH = 1024

@@ -3,7 +3,8 @@
 import dataclasses
 
 from uda_jax.fields import bounded, one_of
-from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, ramp
+from uda_jax.losses.objective import ramp
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer
 from uda_jax.methods.base import Classifier, Record, Term
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from uda_jax import losses
 from uda_jax.fields import bounded, one_of
-from uda_jax.methods.adversarial import ramp
+from uda_jax.losses.objective import ramp
 from uda_jax.methods.base import Record, Regulariser, Term
 from uda_jax.methods.recipe import Recipe
 

@@ -7,8 +7,8 @@ import jax
 
 from uda_jax import losses
 from uda_jax.fields import bounded
+from uda_jax.losses.objective import ramp
 from uda_jax.losses.reversal import reverse_gradient
-from uda_jax.methods.adversarial import ramp
 from uda_jax.methods.base import Classifier, Outputs, Record, Term
 from uda_jax.methods.heads import HiddenHead
 from uda_jax.methods.recipe import Recipe

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from uda_jax import losses, prototypes
 from uda_jax.fields import bounded, one_of
-from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, ramp
+from uda_jax.losses.objective import ramp
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer
 from uda_jax.methods.base import STATE, Classifier, Record, Term
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Bottleneck, linear

@@ -1,13 +1,15 @@
 """PFAN: Chen et al., "Progressive Feature Alignment for Unsupervised Domain Adaptation", CVPR 2019."""
 
 import dataclasses
+import functools
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 
 from uda_jax import losses, prototypes
 from uda_jax.fields import bounded, one_of
-from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, outputs_at, ramp
+from uda_jax.methods.adversarial import LAYERS, Discriminator, at_layer, outputs_at
 from uda_jax.methods.base import (
     STATE,
     Classifier,
@@ -76,14 +78,13 @@ class Pfan(Classifier):
 
     def begin_round(self, outputs: DomainOutputs) -> None:
         """Selects the easy target images for this round, and recomputes both domains' prototypes (Eq. 1 to 6)."""
-        number, num_classes = outputs.round + 1, self.sizes.num_classes
-        sources, targets = (
+        source, target = (
             outputs_at(self._form.layer, each, self._temperature).features for each in (outputs.source, outputs.target)
         )
-        source = prototypes.initialise(sources, outputs.source_labels, num_classes)
-        labels, selected = self._select(targets, source, number, stream="selection")
-        target = prototypes.initialise(targets, labels, num_classes, mask=selected)
-        self._keep(round=number, pseudo_labels=labels, selected=selected, source=source, target=target)
+        before = losses.pfan_state(self.sizes.num_classes, source.shape[-1])._replace(round=outputs.round)
+        select = functools.partial(self._select, stream="selection")
+        state, labels, selected = losses.pfan_round(before, source, outputs.source_labels, target, select=select)
+        self._keep(**state._asdict(), pseudo_labels=labels, selected=selected)
 
     def describe_round(self) -> RoundSummary:
         state = self.variables[STATE]
@@ -101,56 +102,60 @@ class Pfan(Classifier):
         form, record = self._form, at_layer(record, self._form.layer)
         if self.is_initializing():
             self._initialise_state(width=record.source.features.shape[-1])
-        weight = ramp(jnp.maximum(record.progress - form.pretraining, 0) / (1 - form.pretraining))
-        seen = self.variables[STATE]["selected"][record.target_index] if form.selected_batches else None
-        # Eq. 11 adds the two domains' means, and in Eq. 12 the ramp also scales the discriminator's own gradient.
-        domain = Term(2 * self.discriminator.loss(record, 1.0, seen), form.domain_weight * weight)
-        alignment = Term(self._alignment(record), form.alignment_weight * weight)
-        return super().loss(record) | {"domain": domain, "alignment": alignment}
-
-    def _alignment(self, record: Record) -> jax.Array:
-        state, features = self.variables[STATE], record.target.features
-        if self._form.fixed_labels:
-            labels, selected = (state[name][record.target_index] for name in ("pseudo_labels", "selected"))
-        else:  # The network would learn a round's wrong labels by heart, and the next round would find them again.
-            labels, selected = self._select(features, state["source"], state["round"], stream="dropout")
-        source = self._update_prototypes("source", record.source.features, record.source_labels, None)
-        target = self._update_prototypes("target", features, labels, selected)
-        # Eq. 9 is a sum, which grows with classes × width and can become much larger than the cross-entropy. So by
-        # default we use a scaled mean.
-        summed = self._form.summed_alignment
-        return (1 if summed else 100) * losses.prototype_alignment(
-            source.centres, target.centres, mask=source.present & target.present, reduction="sum" if summed else "mean"
+        kept = self.variables[STATE]
+        of_round = kept["pseudo_labels"][record.target_index], kept["selected"][record.target_index]
+        # With fixed labels, the network learns a round's wrong labels by heart, and the next round finds them again.
+        select_anew = functools.partial(self._select, stream="dropout")
+        _, (state, terms) = losses.pfan_loss(
+            losses.PfanState(kept["round"], kept["source"], kept["target"]),
+            self.discriminator,
+            record.source.logits,
+            record.source.features,
+            record.source_labels,
+            record.target.features,
+            record.progress,
+            temperature=1.0,  # The head has already divided the logits.
+            pretraining=form.pretraining,
+            domain_weight=form.domain_weight,
+            alignment_weight=form.alignment_weight,
+            select=(lambda *arguments, **options: of_round) if form.fixed_labels else select_anew,
+            decay=None if form.round_mean else form.decay,
+            adaptive=form.adaptive,
+            reduction="sum" if form.summed_alignment else "mean",
+            domain_mask=of_round[1] if form.selected_batches else None,
         )
+        if not self.is_initializing():
+            self._keep(source=state.source, target=state.target)
+        return terms
 
     def _select(
-        self, features: jax.Array, source: prototypes.Prototypes, number: jax.Array, *, stream: str
+        self,
+        features: jax.Array,
+        source: prototypes.Prototypes,
+        number: jax.Array,
+        *,
+        stream: str,
+        mask: jax.Array,
+        axis_name: Hashable | None,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns each row's pseudo-label, and whether it is selected in the round with this number."""
         form = self._form
-        threshold = prototypes.threshold(number, growth=form.threshold_growth)
-        labels, _, selected = prototypes.select(features, source, threshold, floor=form.floor * number / form.rounds)
+        labels, selected = prototypes.easy_to_hard(
+            *(features, source, number),
+            rounds=form.rounds,
+            floor=form.floor,
+            growth=form.threshold_growth,
+            mask=mask,
+            axis_name=axis_name,
+        )
         if form.selection == "random":  # Selects the same number of images, but at random.
             selected = jax.random.permutation(self.make_rng(stream), selected)
         return labels, selected | (form.selection == "all")
 
-    def _update_prototypes(
-        self, domain: str, features: jax.Array, labels: jax.Array, mask: jax.Array | None
-    ) -> prototypes.Prototypes:
-        """Returns the prototypes to align. Even if those are the batch's own, the kept ones move on, for labelling."""
-        decay = None if self._form.round_mean else self._form.decay
-        updated = prototypes.update(self.get_variable(STATE, domain), features, labels, mask=mask, decay=decay)
-        if not self.is_initializing():
-            self._keep(**{domain: updated})
-        if self._form.adaptive:
-            return updated
-        return prototypes.initialise(features, labels, self.sizes.num_classes, mask=mask)
-
     def _initialise_state(self, width: int) -> None:
         """Creates the state before the first round, with no selected images and no prototypes."""
-        empty = prototypes.initialise(jnp.zeros((0, width)), jnp.zeros(0, int), self.sizes.num_classes)
-        labels = jnp.zeros(self.sizes.num_targets, int)
-        self._keep(round=jnp.int32(0), pseudo_labels=labels, selected=labels > 0, source=empty, target=empty)
+        state, labels = losses.pfan_state(self.sizes.num_classes, width), jnp.zeros(self.sizes.num_targets, int)
+        self._keep(**state._asdict(), pseudo_labels=labels, selected=labels > 0)
 
     def _keep(self, **values: object) -> None:
         for name, value in values.items():

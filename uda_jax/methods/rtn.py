@@ -6,7 +6,7 @@ import flax.linen as nn
 
 from uda_jax import losses
 from uda_jax.fields import bounded
-from uda_jax.methods.adversarial import ramp
+from uda_jax.losses.objective import ramp
 from uda_jax.methods.base import Classifier, Record, Term, cross_entropy
 
 

@@ -2,11 +2,8 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-
 from uda_jax import losses
 from uda_jax.fields import bounded
-from uda_jax.losses.reversal import reverse_gradient
 from uda_jax.methods.base import Record, Regulariser, Term
 
 
@@ -34,24 +31,22 @@ class Scda(Regulariser):
     def __call__(self, record: Record) -> dict[str, Term]:
         """Returns the terms of Eq. 4 other than the cross-entropy: `−α · PDD − β · MI`, with `α = α₀ · progress`."""
         settings: ScdaSettings = self.settings
-        terms = {}
-        if settings.pdd_weight:
-            # The head maximises PDD. The gradient is reversed below the head, so the features minimise it.
-            scale = jnp.tanh(settings.reversal_ramp * record.progress) if settings.reversal_ramp else 1.0
-            # PDD has its own temperature, so that of the classifier is taken out of the logits.
-            intra, inter = losses.prediction_distribution_discrepancy(
-                record.temperature * record.head(reverse_gradient(record.source.features, scale)),
-                record.source_labels,
-                record.temperature * record.target_head(reverse_gradient(record.target.features, scale)),
-                temperature=settings.temperature,
-                threshold=settings.threshold,
-            )
-            weight = -settings.pdd_weight * record.progress
-            if settings.intra:
-                terms["pdd_intra"] = Term(intra, weight)
-            if settings.inter:
-                terms["pdd_inter"] = Term(inter, weight)
-        if settings.mi_weight:
-            information = losses.mutual_information(record.target.logits, prior=self.class_prior)
-            terms["mutual_information"] = Term(information, -settings.mi_weight)
-        return terms
+        _, terms = losses.scda_loss(
+            # PDD has its own temperature, so that of the classifier is taken out of the heads.
+            lambda features: record.temperature * record.head(features),
+            record.source.features,
+            record.source_labels,
+            record.target.features,
+            record.progress,
+            target_head=lambda features: record.temperature * record.target_head(features),
+            logits=(record.source.logits, record.target.logits),
+            temperature=settings.temperature,
+            threshold=settings.threshold,
+            pdd_weight=settings.pdd_weight,
+            mi_weight=settings.mi_weight,
+            reversal_ramp=settings.reversal_ramp,
+            prior=self.class_prior,
+        )
+        # The classifier adds the cross-entropy.
+        wanted = {"pdd_intra": settings.intra, "pdd_inter": settings.inter, "mutual_information": True}
+        return {name: term for name, term in terms.items() if wanted.get(name)}

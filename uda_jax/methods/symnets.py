@@ -6,7 +6,8 @@ import jax
 
 from uda_jax import losses
 from uda_jax.fields import bounded
-from uda_jax.methods.adversarial import held_constant, ramp
+from uda_jax.losses.objective import ramp
+from uda_jax.methods.adversarial import held_constant
 from uda_jax.methods.base import Classifier, Record, Term
 from uda_jax.methods.recipe import Recipe
 from uda_jax.models.layers import Bottleneck, linear
