@@ -138,7 +138,7 @@ def print_times(classes: int) -> None:
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
 
     def step() -> object:
-        example["train_step"](model, optimizer, "source_only", images, labels, None, 0.5, key)
+        example["train_step"](model, optimizer, "source_only", (images, labels, None), 0.5, key)
         return nnx.state(model)
 
     times = {"The U-Net's step, with a cross-entropy": seconds(step)}

@@ -110,10 +110,10 @@ def _mean_of_domain(
     if scores.ndim == 0 or 0 in scores.shape[1:]:
         raise ValueError(f"{name} must have shape [rows] or [rows, ...], but has shape {scores.shape}.")
 
-    def for_each_score(kind: str, values: ArrayLike | None) -> jax.Array:
-        if values is None:
+    def for_each_score(kind: str, given: ArrayLike | None) -> jax.Array:
+        if given is None:
             return jnp.ones_like(scores)
-        values = jnp.asarray(values)
+        values = jnp.asarray(given)
         if values.ndim == 0 or values.shape != scores.shape[: values.ndim]:
             raise ValueError(
                 f"{domain}_{kind} must have the shape of {name}, {scores.shape}, or of its first dimensions, "

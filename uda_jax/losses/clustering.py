@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.kernels import map_distances, paired_distances
+from uda_jax.losses.kernels import map_distances
 from uda_jax.losses.rows import labelled_rows, masked_rows, mean_of_rows, one_per_row, replicated, whole_batch
 from uda_jax.losses.sampling import NUM_PAIRS, can_draw, draw_real_pairs
 
@@ -63,11 +63,11 @@ def discriminative_clustering(
         distances /= vectors.shape[1]
         return jnp.where(same_class, distances, jax.nn.relu(margin - distances))
 
-    def mean_cost(position: jax.Array, distances: jax.Array) -> jax.Array:
-        return mean_of_rows(costs(distances, labels[position] == labels), mask, None)
+    def mean_cost(distances: jax.Array, label: jax.Array) -> jax.Array:
+        return mean_of_rows(costs(distances, label == labels), mask, None)
 
     if key is not None and can_draw(num_pairs, mask):
         first, second = draw_real_pairs(key, mask, num_pairs, distinct=False)
-        sample = costs(paired_distances(vectors, first, second), labels[first] == labels[second])
+        sample = costs(jnp.sum(jnp.square(vectors[first] - vectors[second]), axis=-1), labels[first] == labels[second])
         return replicated(jnp.where(jnp.any(mask), jnp.mean(sample), 0), axis_name)
-    return replicated(mean_of_rows(map_distances(mean_cost, [vectors], mask), mask, None), axis_name)
+    return replicated(mean_of_rows(map_distances(mean_cost, [vectors], mask, labels), mask, None), axis_name)

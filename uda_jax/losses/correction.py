@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from uda_jax.losses.estimators import contrasts
+from uda_jax.losses.estimators import ChosenPairs
 from uda_jax.losses.kernels import SCALES, bandwidth_for, gaussians, map_distances
 from uda_jax.losses.rows import check_same_shape, labelled_rows, masked_rows, one_per_row, replicated, whole_batch
 from uda_jax.losses.sampling import NUM_PAIRS, can_draw, draw_groups, draw_pairs
@@ -75,26 +75,25 @@ def correction_discrepancy(
         rows, corrected_rows, labels, jnp.moveaxis(subsets, 0, -1).astype(bool), mask=mask, axis_name=axis_name
     )
 
-    pooled, pooled_mask = jnp.concatenate([rows, corrected_rows]), jnp.concatenate([mask, mask])
-    kernel = functools.partial(gaussians, scales=scales, bandwidth=bandwidth_for(pooled, pooled_mask, bandwidth))
-    sets = jnp.stack([labels[:, None] == jnp.arange(classes), drawn]) & mask[:, None]
-    sizes = jnp.sum(sets, axis=1, keepdims=True)
-    compared = jnp.all(sizes > 0, axis=(0, 1))
+    bandwidth = bandwidth_for((rows, corrected_rows), (mask, mask), bandwidth)
+    kernel = functools.partial(gaussians, scales=scales, bandwidth=bandwidth)
+    sets = (jnp.arange(classes)[:, None] == labels) & mask, drawn.T & mask  # Each is [classes, rows].
+    compared = jnp.any(sets[0], axis=1) & jnp.any(sets[1], axis=1)
     if key is not None and can_draw(num_pairs, mask):
         class_key, before_key, after_key = jax.random.split(key, 3)
-        groups = draw_groups(class_key, compared.astype(pooled.dtype), num_pairs)
-        before = draw_pairs(before_key, sets[0].T, groups, distinct=False)
-        first, second = draw_pairs(after_key, sets[1].T, groups, distinct=False)
-        sample = contrasts(kernel, [pooled], before, (len(rows) + first, len(rows) + second))
-        total = jnp.sum(compared) * jnp.mean(sample)
+        groups = draw_groups(class_key, compared.astype(rows.dtype), num_pairs)
+        before = draw_pairs(before_key, sets[0], groups, distinct=False)
+        after = draw_pairs(after_key, sets[1], groups, distinct=False)
+        pairs = ChosenPairs((mask, mask), before, after, compared[groups])
+        total = jnp.sum(compared) * pairs.estimate(kernel, [pairs.pool(rows, corrected_rows)])
     else:
         # Column k weighs the pooled rows so that their embeddings add up to the difference of class k's two means.
-        shares = (sets & compared).astype(pooled.dtype) / jnp.maximum(sizes, 1)
+        shares = [(each.T & compared).astype(rows.dtype) / jnp.maximum(jnp.sum(each, axis=1), 1) for each in sets]
         weights = jnp.concatenate([shares[0], -shares[1]])
         products = map_distances(
-            lambda position, distances: jnp.matmul(kernel(distances), weights, precision="highest"),
-            [pooled],
-            pooled_mask,
+            lambda distances: jnp.matmul(kernel(distances), weights, precision="highest"),
+            [jnp.concatenate([rows, corrected_rows])],
+            jnp.concatenate([mask, mask]),
         )
         total = jnp.sum(weights * products)
     return replicated(total / (2 * classes), axis_name)

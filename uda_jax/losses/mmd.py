@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from uda_jax.losses.estimators import pairs_for
@@ -64,9 +63,10 @@ def maximum_mean_discrepancy(
         *masked_domains("features", source_features, target_features, source_mask, target_mask), axis_name
     )
     pairs = pairs_for(estimator, source_mask, target_mask, key, num_pairs)
-    features = jnp.concatenate([source, target])
-    kernel = functools.partial(gaussians, scales=scales, bandwidth=bandwidth_for(features, pairs.mask, bandwidth))
-    return replicated(pairs.estimate(kernel, [features]), axis_name)
+    kernel = functools.partial(
+        gaussians, scales=scales, bandwidth=bandwidth_for((source, target), pairs.masks, bandwidth)
+    )
+    return replicated(pairs.estimate(kernel, [pairs.pool(source, target)]), axis_name)
 
 
 def joint_maximum_mean_discrepancy(
@@ -126,11 +126,10 @@ def joint_maximum_mean_discrepancy(
     )
     source, target, source_mask, target_mask = whole_domains(source, target, source_mask, target_mask, axis_name)
     pairs = pairs_for(estimator, source_mask, target_mask, key, num_pairs)
-    features = jnp.concatenate([source, target])
-    probabilities = jax.nn.softmax(jnp.concatenate([source_logits, target_logits]))
-    bandwidth = bandwidth_for(features, pairs.mask)
+    probabilities = jax.nn.softmax(pairs.pool(source_logits, target_logits))
+    bandwidth = bandwidth_for((source, target), pairs.masks)
 
     def kernel(of_features: jax.Array, of_probabilities: jax.Array) -> jax.Array:
         return gaussians(of_features, scales, bandwidth) * gaussians(of_probabilities, [1], probability_width**2)
 
-    return replicated(pairs.estimate(kernel, [features, probabilities]), axis_name)
+    return replicated(pairs.estimate(kernel, [pairs.pool(source, target), probabilities]), axis_name)

@@ -114,7 +114,8 @@ def class_shares(prior: ArrayLike | None, logits: jax.Array) -> jax.Array:
 
 def log_probabilities(logits: jax.Array) -> jax.Array:
     """A log-softmax that stays finite when a class is ruled out with a logit of -inf."""
-    return jnp.maximum(jax.nn.log_softmax(logits), LOG_ZERO)
+    log_p = jax.nn.log_softmax(logits)
+    return jnp.where(log_p < LOG_ZERO, LOG_ZERO, log_p)
 
 
 def unbounded_log_probabilities(logits: jax.Array) -> jax.Array:

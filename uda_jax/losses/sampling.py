@@ -28,7 +28,7 @@ def draw_groups(key: jax.Array, weights: jax.Array, count: int) -> jax.Array:
     return jnp.minimum(jnp.sum(points[:, None] >= ends, axis=1), last)
 
 
-def draw_pairs(key: jax.Array, members: jax.Array, groups: jax.Array, *, distinct: bool) -> tuple[jax.Array, jax.Array]:
+def draw_pairs(key: jax.Array, members: jax.Array, groups: jax.Array, *, distinct: bool) -> jax.Array:
     """Draws two members of each of the given groups, with equal probabilities.
 
     Args:
@@ -38,7 +38,7 @@ def draw_pairs(key: jax.Array, members: jax.Array, groups: jax.Array, *, distinc
         distinct: Whether the two must be different rows. If not, they are independent.
 
     Returns:
-        Two arrays of row indices, `[pairs]`. If a group has too few members, its indices are valid but have no meaning.
+        The rows' indices, `[2, pairs]`. If a group has too few members, its indices are valid but have no meaning.
     """
     num_groups, rows = members.shape
     chunks = jnp.pad(members, ((0, 0), (0, -rows % _CHUNK))).reshape(-1, _CHUNK)
@@ -54,9 +54,9 @@ def draw_pairs(key: jax.Array, members: jax.Array, groups: jax.Array, *, distinc
     first_key, second_key = jax.random.split(key)
     first = jax.random.randint(first_key, groups.shape, 0, sizes[groups])
     second = jax.random.randint(second_key, groups.shape, 0, sizes[groups] - int(distinct))
-    return member(first), member(second + (second >= first) if distinct else second)
+    return jax.vmap(member)(jnp.stack([first, second + (second >= first) if distinct else second]))
 
 
-def draw_real_pairs(key: jax.Array, mask: jax.Array, count: int, *, distinct: bool) -> tuple[jax.Array, jax.Array]:
+def draw_real_pairs(key: jax.Array, mask: jax.Array, count: int, *, distinct: bool) -> jax.Array:
     """Like `draw_pairs`, with the real rows as the only group."""
     return draw_pairs(key, mask[None], jnp.zeros(count, int), distinct=distinct)
