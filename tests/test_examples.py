@@ -60,3 +60,14 @@ def test_the_u_net_learns_the_source_stain(run):
 def test_the_sequence_model_learns(run):
     at_the_first_round, at_the_end = run("sequences.py", 100)
     assert at_the_end > max(at_the_first_round, 60)  # Guessing gives 33.
+
+
+@pytest.mark.full
+def test_pfans_state_moves_on_inside_an_nnx_variable(tmp_path):
+    data, train = (
+        np.load(coloured_squares(tmp_path / "a.npz", 0)),
+        runpy.run_path(EXAMPLES / "segmentation.py")["train"],
+    )
+    state = train(data["images"], data["masks"], data["images"], "pfan", steps=100, seed=0).pfan.get_value()
+    assert state.round == 20
+    assert state.source.counts.max() == 5  # The last round begins at step 95.

@@ -53,6 +53,7 @@ def maximum_mean_discrepancy(
         two, the linear one needs one.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> float(maximum_mean_discrepancy(jnp.zeros((2, 1)), jnp.full((3, 1), 99.0), scales=[1], bandwidth=1.0))
         2.0
 
@@ -108,6 +109,7 @@ def joint_maximum_mean_discrepancy(
         A scalar, which can be negative; 0 if either domain has too few real rows for the estimator.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> features, logits = jnp.ones((2, 3)), jnp.array([[99.0, 0.0], [99.0, 0.0]])
         >>> round(float(joint_maximum_mean_discrepancy(features, logits, features, -logits)), 2)
         6.93
