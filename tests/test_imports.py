@@ -22,7 +22,7 @@ LAYERS = [
     {"settings"},
     {"evaluation"},
     {"methods", "migrations"},
-    {"data", "feature_space", "models", "prototypes", "validators"},
+    {"analysis", "data", "feature_space", "models", "prototypes", "validators"},
     {"losses", "storage"},
     {"fields", "imagenet", "progress"},
     {"errors"},

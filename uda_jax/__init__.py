@@ -1,8 +1,8 @@
 """Unsupervised domain adaptation for image classifiers, in JAX and Flax.
 
 The public API is what `__all__` lists here, in `uda_jax.losses`, `uda_jax.prototypes`, `uda_jax.validators`,
-`uda_jax.feature_space`, `uda_jax.methods`, `uda_jax.models`, `uda_jax.datasets` and `uda_jax.configs`. Everything else
-is private, and may change.
+`uda_jax.analysis`, `uda_jax.feature_space`, `uda_jax.methods`, `uda_jax.models`, `uda_jax.datasets` and
+`uda_jax.configs`. Everything else is private, and may change.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from uda_jax.errors import InputError, Preempted, TrainingError
 
 if TYPE_CHECKING:
-    from uda_jax import feature_space, losses, prototypes, validators
+    from uda_jax import analysis, feature_space, losses, prototypes, validators
     from uda_jax.estimator import DomainAdaptationClassifier
     from uda_jax.inference.model import Model, load
     from uda_jax.inference.predictions import Predictions
@@ -28,6 +28,7 @@ __all__ = [
     "Predictions",
     "Preempted",
     "TrainingError",
+    "analysis",
     "create_train_state",
     "extract_features",
     "feature_space",
@@ -55,7 +56,7 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("feature_space", "losses", "prototypes", "validators"):
+    if name in ("analysis", "feature_space", "losses", "prototypes", "validators"):
         return importlib.import_module(f"uda_jax.{name}")
     if name in _MODULE_OF:
         return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uda_jax import migrations
+from uda_jax.analysis import activation_maps
 from uda_jax.data.augment import evaluation_view
 from uda_jax.data.settings import DataSettings
 from uda_jax.errors import InputError
@@ -96,29 +97,32 @@ class Forward:
     def explained(self, weights: Variables, views: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the uncalibrated probabilities, and each image's activation map for its predicted class.
 
-        `views` are normalised images. The activation map is the backbone's last feature maps multiplied by the gradient
-        of the largest logit. For a backbone that ends in average pooling, this equals Grad-CAM.
+        `views` are normalised images. The maps are those of `analysis.activation_maps`, at the backbone's last layer.
         """
 
-        def best_logits(nudge: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def logits_and_maps(replacement: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+            """With a `replacement`, the network goes on from those feature maps in place of its own."""
             seen = []
 
-            def with_nudged_maps(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
+            def with_replaced_maps(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
                 is_whole = isinstance(context.module, Backbone) and not isinstance(context.module.parent, Backbone)
                 if not (is_whole and context.method_name == "__call__"):
                     return call(*arguments, **options)
-                own = options.get("attention", NO_ATTENTION)
-                nudged = own._replace(before_pooling=lambda maps: own.before_pooling(maps + nudge.astype(maps.dtype)))
-                seen.append(call(*arguments, **options | {"attention": nudged}))
+                if replacement is not None:
+                    own = options.get("attention", NO_ATTENTION)
+                    replace = own._replace(
+                        before_pooling=lambda maps: own.before_pooling(replacement.astype(maps.dtype))
+                    )
+                    options = options | {"attention": replace}
+                seen.append(call(*arguments, **options))
                 return seen[0]
 
-            with nn.intercept_methods(with_nudged_maps):
-                logits = self._outputs(weights, views)[0].logits
-            return logits.max(axis=1).sum(), (logits, seen[0].maps)
+            with nn.intercept_methods(with_replaced_maps):
+                return self._outputs(weights, views)[0].logits, seen[0].maps
 
-        _, (_, shape) = jax.eval_shape(best_logits, jnp.zeros(()))
-        gradient, (logits, maps) = jax.grad(best_logits, has_aux=True)(jnp.zeros(shape.shape))
-        return jax.nn.softmax(logits), jax.nn.relu(jnp.sum(gradient * maps, axis=-1))
+        # Both passes have the same layers below the maps, which the compiler computes only once.
+        logits, maps = logits_and_maps(None)
+        return jax.nn.softmax(logits), activation_maps(lambda maps: logits_and_maps(maps)[0], maps)
 
     def _outputs(self, weights: Variables, inputs: jax.Array) -> tuple[Outputs, jax.Array]:
         """Also returns the features that the head takes."""
