@@ -58,6 +58,7 @@ for way in "$@"; do
     write_photos
     uda-jax --config=quickstart
     uda-jax --config=custom --config.data.source=studio --config.data.target=field --workdir=own
+    test -s own/label.html
     uda-jax predict --workdir=own --input=field --output=labels.csv
     uda-jax export --workdir=own
     uda-jax sweep --config=scda_table3 --table_only >/dev/null

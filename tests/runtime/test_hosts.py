@@ -76,7 +76,7 @@ def test_two_hosts_go_back_to_an_earlier_checkpoint_and_one_writes_the_report(ma
     predictions = model.predict(folders[1])
     assert model.step == 2
     assert_reproduces(tmp_path / "run", zip(predictions.paths, predictions.labels, predictions.confidence, strict=True))
-    assert (tmp_path / "run" / "report.html").exists()
+    assert all((tmp_path / "run" / name).exists() for name in ("report.html", "label.html"))
 
 
 @full

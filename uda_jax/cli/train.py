@@ -7,7 +7,8 @@ from uda_jax.cli.start import start_on_all_hosts
 from uda_jax.cli.terminal import show
 from uda_jax.errors import InputError
 from uda_jax.evaluation.summary import lines_of, task_in_words
-from uda_jax.run import train_and_evaluate
+from uda_jax.report.next_command import Flags
+from uda_jax.run import run_with_flags
 from uda_jax.runtime import distributed
 from uda_jax.runtime.default_workdir import default_workdir
 from uda_jax.runtime.workdir import Workdir
@@ -25,16 +26,19 @@ def run(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
         return parsed_overrides(overrides)
 
     config = start_on_all_hosts(arguments, read_config)
-    train_and_show(config, workdir_of(arguments, config))
+    flags = Flags(arguments.config, overrides) if arguments.config else None
+    train_and_show(config, workdir_of(arguments, config), flags)
 
 
 def workdir_of(arguments: argparse.Namespace, config: Config) -> str | Path:
     return (arguments.workdir or [""])[-1] or default_workdir(Path(arguments.config).stem, config)
 
 
-def train_and_show(config: Config, workdir: str | Path) -> None:
-    result = train_and_evaluate(config, workdir)
+def train_and_show(config: Config, workdir: str | Path, flags: Flags | None = None) -> None:
+    result = run_with_flags(config, workdir, flags)
     if distributed.is_primary_host():
         show("\n".join([task_in_words(result), *lines_of(result)]))
         report = ", report.html" if (located("--workdir", workdir) / "report.html").exists() else ""
         show(f"Predictions, metrics{report} and the model are in {workdir}")
+        if (page := located("--workdir", workdir) / "label.html").exists():
+            show(f"To improve the model and measure it, label a few images in {page}")

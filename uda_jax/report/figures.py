@@ -1,7 +1,7 @@
 """Draws the report's figures. Each function returns None if its figure would have nothing to show."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from uda_jax.analysis import plot_a_distance, plot_activation_maps, plot_embedding
 from uda_jax.evaluation.health import CONFIDENT, CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.scores import confusion
 from uda_jax.feature_space.estimate import coverage_curve
@@ -28,15 +29,24 @@ STYLE: Any = {
     "legend.frameon": False,
 }
 NAMED_CLASSES = 40  # An axis has room for this many class names.
-_WIDTH, _NAME_LENGTH, _SHOWN_PROBES, _IN_LEGEND = 10.5, 22, 8, 12
+_WIDTH, _NAME_LENGTH, _SHOWN_PROBES, _CHOSEN_IN_A_ROW, _IN_LEGEND = 10.5, 22, 8, 6, 12
 _TITLES = {
     "loss": "Loss",
     "target_accuracy": "Target accuracy",
     SOURCE_ACCURACY: "Source accuracy",
-    CONFIDENT_SHARE: f"Target images with confidence ≥ {CONFIDENT}",
+    CONFIDENT_SHARE: f"Target images with a softmax ≥ {CONFIDENT}",
     EVENNESS: "Evenness of the predicted classes",
     "pseudo_label_accuracy": "Pseudo-label accuracy",
 }
+
+
+class _Row(NamedTuple):
+    """A row of images, with or without activation maps over them."""
+
+    title: str
+    views: np.ndarray
+    maps: np.ndarray | None
+    captions: Sequence[str]
 
 
 def coverage(subjects: Sequence[Subject]) -> Figure | None:
@@ -67,7 +77,9 @@ def training_curves(subjects: Sequence[Subject]) -> Figure | None:
 
 def term_curves(subjects: Sequence[Subject]) -> Figure | None:
     names = [name for name in _logged(subjects) if "/" in name and not name.startswith("validator/")]
-    return _curves(subjects, [name for name in names if not name.endswith("/selected_share")][:15])
+    # A method also logs settings and single findings, which would be flat lines.
+    changing = [name for name in names if any(len(set(subject.run.series(name)[1])) > 1 for subject in subjects)]
+    return _curves(subjects, [name for name in changing if not name.endswith("/selected_share")][:15])
 
 
 def pseudo_label_curves(subjects: Sequence[Subject]) -> Figure | None:
@@ -87,10 +99,6 @@ def embeddings(subjects: Sequence[Subject]) -> Figure | None:
         figure, axes = _panels(1, max(2, len(drawn)), 3.8, len(drawn))
     for subject, each in zip(drawn, axes[-len(drawn) :], strict=True):
         _embedding_by_class(each, subject)
-    for each in axes:
-        each.set(xticks=[], yticks=[])
-        if each.get_visible():
-            each.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, markerscale=1.5)
     return figure
 
 
@@ -99,27 +107,25 @@ def _embedding_by_domain(axes: Axes, subject: Subject) -> None:
         axes.set_visible(False)
         return
     assert subject.embedding
-    source, target = subject.embedding
-    axes.scatter(source[:, 0], source[:, 1], s=9, color="#4477aa", alpha=0.6, linewidths=0, label="source")
-    axes.scatter(target[:, 0], target[:, 1], s=9, color="#ee6677", alpha=0.6, linewidths=0, label="target")
-    distance = "" if subject.a_distance is None else f"\nA-distance {subject.a_distance:.2f}"
-    axes.set_title(f"{subject.title}: by domain{distance}")
+    plot_embedding(subject.embedding, axes=axes).set_title(f"{subject.title}: by domain")
 
 
 def _embedding_by_class(axes: Axes, subject: Subject) -> None:
     assert subject.embedding
-    (source, target), analysis = subject.embedding, subject.run.analysis
-    palette = matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2])
+    analysis = subject.run.analysis
     labelled = (analysis.target_labels >= 0).all()
     classes = analysis.target_labels if labelled else analysis.target_predicted
-    if subject.run.has_source:
-        axes.scatter(
-            source[:, 0], source[:, 1], s=9, color=palette[analysis.source_labels % 20], alpha=0.4, lw=0, label="source"
-        )
-    axes.scatter(
-        target[:, 0], target[:, 1], s=12, color=palette[classes % 20], marker="x", linewidths=0.7, label="target"
-    )
+    plot_embedding(subject.embedding, source_labels=analysis.source_labels, target_labels=classes, axes=axes)
     axes.set_title(f"{subject.title}: by {'class' if labelled else 'predicted class'}")
+
+
+def a_distances(subjects: Sequence[Subject]) -> Figure | None:
+    distances = {subject.title: subject.a_distance for subject in subjects if subject.a_distance is not None}
+    if not distances:
+        return None
+    figure = Figure((_WIDTH * 0.6, 0.6 + 0.3 * len(distances)), layout="constrained")
+    plot_a_distance(distances, axes=figure.add_subplot())
+    return figure
 
 
 def confusions(subjects: Sequence[Subject]) -> Figure | None:
@@ -165,27 +171,53 @@ def predicted_shares(subjects: Sequence[Subject]) -> Figure | None:
 
 
 def activation_maps(subjects: Sequence[Subject]) -> Figure | None:
-    rows: list[tuple[Subject, bool]] = []
-    for subject in (subject for subject in subjects if subject.probed):
-        if not (rows and subject.run.scores_the_images_of(rows[-1][0].run)):
-            rows.append((subject, False))
-        rows.append((subject, True))
+    rows, above = [], None
+    for subject in subjects:
+        if probed := subject.probed:
+            views, names = probed.views[:_SHOWN_PROBES], [*_names(subject.run.result["classes"], 16), ""]
+            if not (above and subject.run.scores_the_images_of(above.run)):
+                labels = subject.run.analysis.labels[: len(views)]
+                rows.append(_Row("Image", views, None, [names[label] for label in labels]))
+            captions = [names[label] for label in probed.predicted[: len(views)]]
+            rows.append(_Row(subject.title, views, probed.maps[: len(views)], captions))
+            above = subject
+    return _image_rows(rows, _SHOWN_PROBES)
+
+
+def chosen_maps(subjects: Sequence[Subject]) -> Figure | None:
+    """Draws a row of the user's images, then a row of maps for each run, and so on for the next images."""
+    if not (first := subjects[0].chosen):
+        return None
+    rows = []
+    for start in range(0, len(first.paths), _CHOSEN_IN_A_ROW):
+        part = slice(start, start + _CHOSEN_IN_A_ROW)
+        files = _names([path.rpartition("/")[2] for path in first.paths[part]])
+        rows.append(_Row("Image", first.views[part], None, files))
+        for subject in subjects:
+            assert subject.chosen
+            names = _names(subject.run.result["classes"], 18)
+            captions = [f"{names[row.argmax()]} {row.max():.0%}" for row in subject.chosen.probabilities[part]]
+            rows.append(_Row(subject.title, subject.chosen.views[part], subject.chosen.maps[part], captions))
+    return _image_rows(rows, _CHOSEN_IN_A_ROW)
+
+
+def _image_rows(rows: Sequence[_Row], columns: int) -> Figure | None:
     if not rows:
         return None
-    figure, axes = _panels(len(rows), _SHOWN_PROBES, 1.55)
-    for (subject, with_map), row in zip(rows, axes.reshape(len(rows), -1), strict=True):
-        probed, names = subject.probed, [*_names(subject.run.result["classes"], 16), ""]
-        assert probed
-        for number, each in enumerate(row):
-            each.set(xticks=[], yticks=[], frame_on=False, visible=number < len(probed.views))
-            if number < len(probed.views):
-                each.imshow(probed.views[number], extent=(0, 1, 0, 1))
-                label = probed.predicted[number] if with_map else subject.run.analysis.labels[number]
-                each.set_xlabel(names[label], fontsize=8)
-                if with_map:
-                    heat = probed.maps[number]
-                    each.imshow(heat, "turbo", extent=(0, 1, 0, 1), alpha=0.5, vmin=0, interpolation="bilinear")
-        row[0].set_ylabel(subject.title.replace(" (", "\n(") if with_map else "Image", fontsize=8)
+    side, caption, margin = _WIDTH / columns - 0.13, 0.3, 0.4  # In inches. A layout engine is slow for so many axes.
+    figure = Figure((_WIDTH, height := len(rows) * (side + caption)))
+    for number, row in enumerate(rows):
+        lefts = margin + np.arange(len(row.views)) * (_WIDTH - margin) / columns
+        bottom = height - number * (side + caption) - side
+        axes = [figure.add_axes((left / _WIDTH, bottom / height, side / _WIDTH, side / height)) for left in lefts]
+        if row.maps is None:
+            for each, view, text in zip(axes, row.views, row.captions, strict=True):
+                each.imshow(view)
+                each.set(xticks=[], yticks=[], frame_on=False)
+                each.set_xlabel(text, fontsize=8)
+        else:
+            plot_activation_maps(row.views, row.maps, captions=row.captions, axes=axes)
+        axes[0].set_ylabel(row.title.replace(" (", "\n("), fontsize=8)
     return figure
 
 
@@ -225,7 +257,7 @@ def _curves(subjects: Sequence[Subject], names: Sequence[str]) -> Figure | None:
     figure, axes = _panels(-(-len(names) // 3), 3, 2.5, len(names))
     lines = {}
     for name, each in zip(names, axes, strict=True):
-        for subject in subjects:
+        for subject in (subject for subject in subjects if subject.run.result["steps"]):
             steps, values = subject.run.series(name)
             stride = len(steps) // 500 + 1
             marker = "o" if len(steps) < 20 else ""

@@ -3,22 +3,19 @@
 import dataclasses
 import functools
 import logging
-import warnings
 
 import jax
 import numpy as np
-from sklearn.manifold import TSNE
-from sklearn.model_selection import cross_val_score
-from sklearn.svm import SVC
 
+from uda_jax import analysis
 from uda_jax.data.augment import as_pixels, evaluation_view
 from uda_jax.errors import InputError
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.inference.forward import Forward
 from uda_jax.inference.model_file import read_model
+from uda_jax.report.chosen_images import Explained
 
 NOISE_VARIANCES = (0.0, 0.1, 1.0, 4.0, 10.0)
-_LEAST_POINTS = 4
 
 _log = logging.getLogger(__name__)
 
@@ -40,25 +37,21 @@ class Subject:
     run: FinishedRun
     title: str
     colour: str
+    chosen: Explained | None = None  # Its outputs for the images of `report --input`.
 
     @functools.cached_property
-    def embedding(self) -> tuple[np.ndarray, np.ndarray] | None:
+    def embedding(self) -> analysis.Embedding | None:
         """The source's and the target's points in a joint t-SNE, or None if the features are too few or all equal.
 
         The source has no points if the run had no source data.
         """
-        source, target = self.run.analysis.source_features, self.run.analysis.target_features
-        features = np.concatenate([source, target])
-        if min(features.shape) < 2 or len(features) < _LEAST_POINTS or not np.ptp(features, axis=0).any():
-            return None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            points = TSNE(perplexity=min(30, len(features) / 3), max_iter=500, random_state=0).fit_transform(features)
-        return points[: len(source)], points[len(source) :]
+        domains = self.run.analysis.source_features, self.run.analysis.target_features
+        return analysis.embedding(*domains) if analysis.can_be_embedded(np.concatenate(domains)) else None
 
     @functools.cached_property
     def a_distance(self) -> float | None:
-        return a_distance(self.run.analysis.source_features, self.run.analysis.target_features)
+        domains = self.run.analysis.source_features, self.run.analysis.target_features
+        return analysis.a_distance(*domains) if min(map(len, domains)) >= analysis.LEAST_ROWS else None
 
     @functools.cached_property
     def probed(self) -> Probed | None:
@@ -82,15 +75,3 @@ class Subject:
         clean, maps = outputs[0]
         movement = np.stack([np.abs(probabilities - clean).sum(axis=1) for probabilities, _ in outputs])
         return Probed(np.asarray(as_pixels(jax.numpy.asarray(views))), clean.argmax(axis=1), maps, movement)
-
-
-def a_distance(source: np.ndarray, target: np.ndarray) -> float | None:
-    """Returns the A-distance `2 (1 − 2ε)`, or None if a domain has too few features.
-
-    ε is the cross-validated error of a kernel SVM that tells the domains apart, given equally many features of each.
-    """
-    count = min(len(source), len(target))
-    if count < _LEAST_POINTS:
-        return None
-    features, is_target = np.concatenate([source[:count], target[:count]]), np.repeat([0, 1], count)
-    return max(0.0, 2 * (2 * float(cross_val_score(SVC(), features, is_target, cv=_LEAST_POINTS).mean()) - 1))

@@ -1,6 +1,6 @@
 """Draws the report's figures, and fills them into its template."""
 
-import base64
+import dataclasses
 import io
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,8 +16,10 @@ from uda_jax.data.folders import shared_start
 from uda_jax.evaluation import summary
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.progress import progress_bar
-from uda_jax.report import figures, text
+from uda_jax.report import advice, figures, text
+from uda_jax.report.chosen_images import explain
 from uda_jax.report.measures import Subject
+from uda_jax.report.pictures import data_url
 from uda_jax.storage.files import Location
 from uda_jax.storage.outputs import OutputFolder
 
@@ -29,9 +31,11 @@ _OF_ALL_RUNS = {
 }
 _OF_THE_FIRST_RUNS = {
     "tsne": figures.embeddings,
+    "distance": figures.a_distances,
     "confusion": figures.confusions,
     "classes": figures.class_accuracies,
     "predicted": figures.predicted_shares,
+    "chosen_images": figures.chosen_maps,
     "activations": figures.activation_maps,
     "noise": figures.noise_sensitivity,
 }
@@ -46,16 +50,22 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_report(runs: Sequence[FinishedRun], path: Location, pdf_folder: Location | None = None) -> None:
+def write_report(
+    runs: Sequence[FinishedRun], path: Location, pdf_folder: Location | None = None, images: str | None = None
+) -> None:
     """Writes the report on one run, or a comparison of several, to `path`.
 
     A single run is shown beside its baseline, if it has one. If `pdf_folder` is given, each figure is also saved there.
+    `images` names further images for which to draw activation maps.
     """
     drawings, subjects, pdfs, svgs = _OF_ALL_RUNS | _OF_THE_FIRST_RUNS, _subjects(runs), {}, {}
     output = OutputFolder("--output", path.parent, is_ours=path == runs[0].folder / "report.html")
     output.check([path.name])
     if pdf_folder:
         OutputFolder("--figures", pdf_folder).check(f"{name}.pdf" for name in drawings)
+    if images is not None:
+        for number, chosen in enumerate(explain([subject.run for subject in subjects[:_IN_DETAIL]], images)):
+            subjects[number] = dataclasses.replace(subjects[number], chosen=chosen)
     bar = progress_bar("Writing the report", len(drawings), "figure", iterable=drawings.items())
     with bar, ThreadPoolExecutor(1) as pool, matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         # Drawing uses only one core, so the model runs on its sample images meanwhile.
@@ -78,6 +88,8 @@ def write_report(runs: Sequence[FinishedRun], path: Location, pdf_folder: Locati
         are_comparable=all(run.scores_the_images_of(runs[0]) for run in runs),
         figures=svgs,
         photos=[_data_url("jpeg", _saved(image.save, format="JPEG", quality=90)) for image in thumbnails],
+        folder=path.parent,
+        advice=advice,
         summary=summary,
         text=text,
         version=uda_jax.__version__,
@@ -107,4 +119,4 @@ def _saved(save: Callable[..., object], **options: object) -> bytes:
 
 
 def _data_url(kind: str, content: bytes) -> Markup:
-    return Markup(f"data:image/{kind};base64,{base64.b64encode(content).decode()}")
+    return Markup(data_url(kind, content))

@@ -1,70 +1,36 @@
-"""The sentences and tables that the report's template asks for."""
+"""The tables that the report's template asks for."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from uda_jax.evaluation.finished_run import FinishedRun
-from uda_jax.evaluation.health import CONFIDENT_SHARE, EVENNESS, SOURCE_ACCURACY
-from uda_jax.evaluation.result_types import Result
+from uda_jax.evaluation.health import CONFIDENT, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.scores import gain
-from uda_jax.evaluation.summary import gain_in_words
 from uda_jax.evaluation.validation import metric_of
-from uda_jax.feature_space.estimate import coverage_curve, says_nothing
+from uda_jax.report.advice import recalls_of
 from uda_jax.report.measures import Subject
 
 Table = tuple[list[str], list[list[str]]]  # A header, and rows.
 
-_WANTED = 0.97  # The accuracy for which the report says how many predictions to accept.
-
-
-def headline(result: Result) -> str:
-    if change := result.get("gain"):
-        return gain_in_words(change)
-    if scores := result["scores"]:
-        return f"The model is right on {scores['accuracy']:.1%} of the target images."
-    if [warning["kind"] for warning in result["warnings"]] == ["uncertain"]:
-        return "It is not known whether this model works. Label a few target images to find out."
-    if result["warnings"]:
-        return "Something looks wrong with this run."
-    if (estimate := result["estimated_accuracy"]) and not says_nothing(estimate):
-        return "The model is probably right on {:.0%} to {:.0%} of the target images.".format(*estimate["interval"])
-    return "The run looks healthy, but without target labels its accuracy is unknown."
-
-
-def advice_on_coverage(run: FinishedRun) -> str:
-    if not (estimate := run.result.get("estimated_accuracy")) or says_nothing(estimate):
-        return ""
-    confidence = run.analysis.confidence
-    expected = coverage_curve(confidence, confidence)
-    if not (count := int(np.sum(expected >= _WANTED))):
-        return f"No prediction is sure enough for an accuracy of {_WANTED:.0%}. Labelling a few images would help."
-    if count == len(confidence):
-        return ""
-    return (
-        f"Accept the surest {count / len(confidence):.0%} at about {expected[count - 1]:.0%}, and send the rest to a "
-        f"person: those with a confidence below {np.sort(confidence)[-count]:.2f}."
-    )
-
 
 def overview(subjects: Sequence[Subject]) -> Table:
     """One row for each run. Columns that are empty for all runs are left out."""
-    rows = [_figures_of(subject, subjects[0]) for subject in subjects]
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    return header, [[row[name] for name in header] for row in rows]
+    return _without_empty_columns([_figures_of(subject, subjects[0]) for subject in subjects])
 
 
 def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
     run, result = subject.run, subject.run.result
     accuracy, scores, selection = result["accuracy"] or {}, result["scores"], result["selection"]
     metric = metric_of(selection["validator"])
-    change, score = None, run.at_selection(metric)
+    has_trained = bool(result["steps"])  # Otherwise, there were no steps to choose from.
+    change, score = None, run.at_selection(metric) if has_trained else None
     if subject is not first and run.scores_the_images_of(first.run):
         change = gain(first.run.analysis.predicted, run.analysis.predicted, run.analysis.labels)
     return {
         "Run": subject.title,
         "Chose": str(result["chosen"]["candidate"]) if result["chosen"] else "",
-        "Selected step": f"{selection['step']} of {result['steps']}",
+        "Selected step": f"{selection['step']} of {result['steps']}" if has_trained else "",
         "Accuracy": percent(accuracy.get("selected")),
         "95% interval": " to ".join(map(percent, scores["interval"])) if scores else "",
         "Gain over the first run, in points": "{:+.1f} ({:+.1f} to {:+.1f})".format(
@@ -76,13 +42,36 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
         "H-score": percent(scores.get("h_score")) if scores else "",
         "Estimated accuracy": percent(estimate["value"]) if (estimate := result["estimated_accuracy"]) else "",
         "Zero-shot": percent(result.get("zero_shot_accuracy")),
-        "Last step": percent(accuracy.get("last")),
-        "Oracle": percent(accuracy.get("oracle")),
+        "Last step": percent(accuracy.get("last")) if has_trained else "",
+        "Oracle": percent(accuracy.get("oracle")) if has_trained else "",
         "Validator": "" if score is None else f"{metric.partition('/')[2]} {score:.3f}",
         "Source accuracy": percent(run.at_selection(SOURCE_ACCURACY)),
-        "Confident": percent(run.at_selection(CONFIDENT_SHARE)),
+        f"Confidence of {CONFIDENT} or more": percent(float(np.mean(run.analysis.confidence >= CONFIDENT))),
         "Evenness": percent(run.at_selection(EVENNESS)),
     }
+
+
+def each_class(run: FinishedRun) -> Table:
+    """One row for each class, the lowest recall first. Columns that are empty for all classes are left out."""
+    classes, recalls = run.result["classes"], recalls_of(run)
+    counts = np.bincount(run.analysis.predicted, minlength=len(classes))
+
+    def row_of(name: str, count: int) -> dict[str, str]:
+        measured, estimated = run.per_class.get(name, {}), (run.result["estimated_per_class"] or {}).get(name, {})
+        return {
+            "Class": name,
+            "Images given this label": f"{count} ({count / counts.sum():.0%})",
+            "Images with a true label": str(measured.get("images", "")),
+            **{f"Measured {kind}": percent(measured.get(kind)) for kind in ("recall", "precision")},
+            **{f"Estimated {kind}": percent(estimated.get(kind), 0) for kind in ("recall", "precision")},
+        }
+
+    return _without_empty_columns(sorted(map(row_of, classes, counts), key=lambda row: recalls.get(row["Class"], 2)))
+
+
+def _without_empty_columns(rows: Sequence[dict[str, str]]) -> Table:
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    return header, [[row[name] for name in header] for row in rows]
 
 
 def every_class(subjects: Sequence[Subject]) -> Table:
@@ -103,8 +92,8 @@ def settings(subjects: Sequence[Subject]) -> Table:
     return ["Key", *(subject.title for subject in subjects)], rows
 
 
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
+def percent(share: float | None, decimals: int = 1) -> str:
+    return "" if share is None else f"{share:.{decimals}%}"
 
 
 def printable(text: str, limit: int = 1000) -> str:

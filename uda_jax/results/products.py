@@ -13,7 +13,7 @@ from uda_jax.inference.predictions import header
 from uda_jax.results.calibration import Calibration
 from uda_jax.results.result import result_of
 from uda_jax.results.stored_models import stored_models
-from uda_jax.results.to_label import suggestions_of, to_label_table
+from uda_jax.results.to_label import Suggestion, suggestions_of, to_label_table
 from uda_jax.storage.spreadsheets import as_csv
 from uda_jax.tasks.inputs import Inputs
 
@@ -25,6 +25,7 @@ class Products(NamedTuple):
     result: Result
     predictions_csv: bytes
     to_label_csv: bytes
+    suggestions: Sequence[Suggestion] = ()
 
 
 def products_of(inputs: Inputs, task: Task, calibration: Calibration, records: Sequence[Record]) -> Products:
@@ -40,6 +41,7 @@ def products_of(inputs: Inputs, task: Task, calibration: Calibration, records: S
         result,
         predictions_csv(analysis, domains),
         as_csv(*to_label_table(domains, suggestions)),
+        suggestions,
     )
 
 

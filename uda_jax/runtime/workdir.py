@@ -64,7 +64,8 @@ class Workdir:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = located("The workdir", folder)
-        self.report = self.folder / "report.html"
+        self.report, self.label_page = self.folder / "report.html", self.folder / "label.html"
+        self.to_label = self.folder / "to_label.csv"
         self.check_lock: Callable[[], None] = lambda: None
         self.result: Result | None = None
         if self.folder.exists() and not self.folder.is_dir():
@@ -181,15 +182,17 @@ class Workdir:
                 f"Cannot write to {self.folder} ({error.strerror or error}). Choose another --workdir."
             ) from error
 
-    def write_products(self, products: Products) -> None:
+    def write_products(self, products: Products, label_page: bytes | None = None) -> None:
         """`result.json` is written last, so a run that has that file has all the others too."""
         self.check_lock()
         self.outputs.remove(self.report.name)
         write_file(self.folder / "model.safetensors", model_bytes(products.model, products.last_model))
         self.outputs.write({_PREDICTIONS: products.predictions_csv})
         write_file(self.folder / "analysis.npz", products.analysis.as_bytes())
-        if not (self.folder / "to_label.csv").exists():  # It may hold the user's labels.
-            write_file(self.folder / "to_label.csv", products.to_label_csv)
+        if not self.to_label.exists():  # It may hold the user's labels.
+            write_file(self.to_label, products.to_label_csv)
+        if label_page:
+            self.outputs.write({self.label_page.name: label_page})
         self.write_result(products.result)
 
     def write_result(self, result: Result) -> None:
@@ -203,7 +206,8 @@ class Workdir:
         results = [_PREDICTIONS, *_READERS]
         for name in (*results, _REMEMBERED):
             require_no_input("--workdir", self.folder / name, inputs)
-        self.outputs.check([self.report.name] if self.outputs.is_ours else [self.report.name, *results], inputs)
+        pages = [self.report.name, self.label_page.name]
+        self.outputs.check(pages if self.outputs.is_ours else [*pages, *results], inputs)
 
     def _load(self) -> None:
         record, self.result = read_records(self.folder)

@@ -1,0 +1,134 @@
+"""The start of a run's report: how good the model is, and what to do next."""
+
+import shlex
+from typing import NamedTuple
+
+import numpy as np
+
+from uda_jax.data.domain import UNKNOWN
+from uda_jax.evaluation.finished_run import FinishedRun
+from uda_jax.evaluation.result_types import Result
+from uda_jax.evaluation.summary import gain_in_words
+from uda_jax.feature_space.estimate import coverage_curve, says_nothing
+from uda_jax.storage.files import Location
+
+LOW_RECALL = 0.9
+_WANTED_RECALL = 0.95
+_WANTED_ACCURACY = 0.97  # The accuracy for which the report says how many predictions to accept.
+
+
+class Step(NamedTuple):
+    title: str
+    text: str
+    command: str = ""
+    link: str = ""  # A file beside the report, to which the title leads.
+
+
+def headline(result: Result) -> str:
+    if change := result.get("gain"):
+        return gain_in_words(change)
+    if scores := result["scores"]:
+        return f"The model is right on {scores['accuracy']:.1%} of the target images."
+    estimate, kinds = result["estimated_accuracy"], {warning["kind"] for warning in result["warnings"]}
+    if kinds - {"uncertain"}:
+        return "Something looks wrong with this run. Read the warnings below before you use its model."
+    if estimate and (count := estimate.get("random_labels")):
+        low, high = estimate["interval"]
+        return f"Judging by {count} random labels, the model is right on {low:.0%} to {high:.0%} of the target images."
+    if kinds:
+        return "It is not known whether this model works. Label a few target images to find out."
+    if estimate and not says_nothing(estimate):
+        return "The model is probably right on {:.0%} to {:.0%} of the target images.".format(*estimate["interval"])
+    return "The run looks healthy, but without target labels its accuracy is unknown."
+
+
+def next_steps(run: FinishedRun, report_folder: Location) -> list[Step]:
+    """Labelling comes first unless the accuracy has been measured, because every other step relies on an estimate."""
+    labelling, others = _labelling(run, report_folder), [_finding_a_class(run), _checking_the_doubtful(run)]
+    steps = [*others, labelling] if run.result["scores"] else [labelling, *others]
+    return [*filter(None, steps), _using_the_model(run)]
+
+
+def has_usable_estimate(result: Result) -> bool:
+    estimate = result["estimated_accuracy"]
+    return bool(estimate and (estimate.get("random_labels") or not says_nothing(estimate)))
+
+
+def recalls_of(run: FinishedRun) -> dict[str, float]:
+    """Each class's measured recall if the target has labels, and otherwise its estimated one."""
+    per_class = run.per_class or run.result["estimated_per_class"] or {}
+    return {name: recall for name, own in per_class.items() if (recall := own["recall"]) is not None}
+
+
+def _labelling(run: FinishedRun, report_folder: Location) -> Step | None:
+    page, table = run.folder / "label.html", run.folder / "to_label.csv"
+    if not ((has_page := page.exists()) or table.exists()):
+        return None
+    has_labels = bool((run.result["images"] or {}).get("labelled_target"))
+    title = "Label some more images." if has_labels else "Label about 30 images."
+    if run.result["scores"]:
+        why = "Labels of target images usually improve a model more than any setting does."
+    else:
+        why = "A model can be confident and still be wrong. Labels show how good it is, and usually improve it."
+    if not has_page:
+        how = f"Fill in the label column of {table}, and run again with that file as data.target_labelled."
+        return Step(title, f"{why} {how}")
+    is_beside = report_folder == run.folder
+    how = f"Open {page.name if is_beside else page} in a browser. It takes a few minutes, and gives the next command."
+    if has_labels and not run.result["scores"]:
+        how += " To narrow the accuracy's range, choose “Only the random images” there."
+    return Step(title, f"{why} {how}", link=page.name if is_beside else "")
+
+
+def _finding_a_class(run: FinishedRun) -> Step | None:
+    recalls = recalls_of(run) if run.per_class or has_usable_estimate(run.result) else {}
+    if run.config.get("data.unknown_classes"):
+        recalls.pop(UNKNOWN, None)
+    if not (low := sorted((name for name in recalls if recalls[name] < LOW_RECALL), key=recalls.__getitem__)):
+        return None
+    name, missed = low[0], 1 - recalls[low[0]]
+    if run.per_class:
+        images = run.per_class[name]["images"] or 0
+        text = f"The model misses {round(missed * images)} of the {images} images of “{name}”."
+    else:
+        text = f"The model is estimated to miss {missed:.0%} of the images of “{name}”, and it may miss more."
+    if others := len(low) - 1:
+        have = "One other class also has" if others == 1 else f"{others} other classes also have"
+        text += f" {have} a recall below {LOW_RECALL:.0%}."
+    text += (
+        f" If it matters that a class is found, this command aims to find {_WANTED_RECALL:.0%} of it. More images of "
+        "other classes then get its label, and the command says how many."
+    )
+    return Step("Decide whether a class may be missed.", text, _predict(run, f"--recall={name}:{_WANTED_RECALL}"))
+
+
+def _checking_the_doubtful(run: FinishedRun) -> Step | None:
+    if not has_usable_estimate(run.result):
+        return None
+    confidence = run.analysis.confidence
+    expected = coverage_curve(confidence, confidence)
+    if (count := int(np.sum(expected >= _WANTED_ACCURACY))) == len(confidence):
+        return None
+    if not count:
+        text = f"No prediction is sure enough for an accuracy of {_WANTED_ACCURACY:.0%}."
+        return Step("Have a person check the labels that matter.", text)
+    floor = np.floor(100 * np.sort(confidence)[-count]) / 100
+    accepted = confidence[confidence >= floor]
+    text = (
+        f"{len(accepted) / len(confidence):.0%} of the images have a confidence of at least {floor:.2f}, and about "
+        f"{accepted.mean():.0%} of their labels are expected to be right."
+    )
+    if run.result["scores"] and (scored := (confidence >= floor) & (run.analysis.labels >= 0)).any():
+        right = np.mean(run.analysis.predicted[scored] == run.analysis.labels[scored])
+        text += f" Measured with the target's labels, {right:.0%} are."
+    text += " This command leaves the other images without a label."
+    return Step("Have a person check the doubtful images.", text, _predict(run, f"--min_confidence={floor:.2f}"))
+
+
+def _using_the_model(run: FinishedRun) -> Step:
+    text = "If it is good enough for your purpose, predictions.csv has a label for each target image. For new images:"
+    return Step("Use the model.", text, _predict(run))
+
+
+def _predict(run: FinishedRun, *flags: str) -> str:
+    return shlex.join(["uda-jax", "predict", f"--workdir={run.folder}", "--input=NEW_IMAGES", *flags])
