@@ -19,6 +19,7 @@ from uda_jax.report.next_command import next_command
 from uda_jax.report.pictures import pictures_of
 from uda_jax.settings.config_files import load_config
 from uda_jax.settings.defaults import settings_of
+from uda_jax.storage.files import located
 from uda_jax.storage.spreadsheets import as_csv, from_cell
 from uda_jax.tasks.domains import locate_domains
 
@@ -226,10 +227,12 @@ def test_among_345_classes_the_likely_ones_have_keys_and_the_search_finds_any(pa
     assert (set(keys), list(keys.values())[:10]) == ({*classes, "unknown"}, [*"123456789", ""])
     page.keyboard.press("4")
     page.keyboard.type("class 3\neclair\nunk\n/12")
+    found = list(shown_classes(page))
+    assert (found[0], set(found)) == ("class 12", {name for name in classes if "12" in name})
     page.keyboard.press("ArrowDown")
     page.keyboard.press("Enter")
     labels = [from_cell(row["label"]) for row in rows_of(save(page, tmp_path)[0])]
-    assert labels[:6] == [list(keys)[3], "class 3", "Éclair", "unknown", "class 112", ""]
+    assert labels[:6] == [list(keys)[3], "class 3", "Éclair", "unknown", found[1], ""]
     assert (run / "label.html").stat().st_size < 2e6
 
 
@@ -261,6 +264,7 @@ def test_a_run_that_goes_on_keeps_the_images_of_its_table(folders, tmp_path):
 
 @full
 def test_in_a_bucket_the_page_has_the_originals(folders, bucket, tmp_path):
+    located("--workdir", bucket)  # This turns off the client's cache of listings, before the upload makes a client.
     train(folders[0], upload(folders[1], f"{bucket}/target"), f"{bucket}/run")
     content = content_of(download(f"{bucket}/run", tmp_path / "copy"))
     assert {pixels_of(image["picture"]).shape for image in content["images"]} == {(20, 24, 3)}

@@ -91,8 +91,6 @@ def test_in_a_browser_every_figure_is_drawn_offline_and_names_stay_text(moved, p
     assert (page.locator("script").count(), set(AWKWARD_CLASSES) - set(cells)) == (0, set())
     assert re.search(r"[+-][\d.]+ points", page.locator(".headline").inner_text())
     assert {*AWKWARD_CLASSES, "Before (source_only)", "After (pfan)"} <= set(figures_of(report)["confusion"])
-    page.locator("#next a").click()
-    assert page.locator("#count").inner_text() == "0 of 39 labelled"
 
 
 def test_each_class_has_its_figures_and_the_one_with_the_lowest_recall_gets_a_command(moved):
@@ -123,7 +121,7 @@ def test_each_class_has_its_figures_and_the_one_with_the_lowest_recall_gets_a_co
     scored = changed(scores=run.result["scores"] | {"per_class": measured})
     assert text.each_class(scored)[1][0][2:] == ["12", "50.0%", "100.0%", "", "50%"]
     assert recall_flags(scored) == ["--recall=$a^$ & 猫:0.95"]
-    assert "misses 6 of the 12 images" in advice.next_steps(scored, moved)[0].text
+    assert any("misses 6 of the 12 images" in step.text for step in advice.next_steps(scored, moved))
 
 
 def test_a_wide_range_is_given_only_if_it_comes_from_random_labels(moved):

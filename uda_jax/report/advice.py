@@ -12,9 +12,8 @@ from uda_jax.evaluation.summary import gain_in_words
 from uda_jax.feature_space.estimate import coverage_curve, says_nothing
 from uda_jax.storage.files import Location
 
-LOW_RECALL = 0.9
-_WANTED_RECALL = 0.95
-_WANTED_ACCURACY = 0.97  # The accuracy for which the report says how many predictions to accept.
+_LOW_RECALL, _WANTED_RECALL = 0.9, 0.95
+_WANTED_ACCURACY = 0.97  # The report says which predictions reach it. A model that does needs no more labels.
 
 
 class Step(NamedTuple):
@@ -30,11 +29,11 @@ def headline(result: Result) -> str:
     if scores := result["scores"]:
         return f"The model is right on {scores['accuracy']:.1%} of the target images."
     estimate, kinds = result["estimated_accuracy"], {warning["kind"] for warning in result["warnings"]}
-    if kinds - {"uncertain"}:
-        return "Something looks wrong with this run. Read the warnings below before you use its model."
     if estimate and (count := estimate.get("random_labels")):
         low, high = estimate["interval"]
         return f"Judging by {count} random labels, the model is right on {low:.0%} to {high:.0%} of the target images."
+    if kinds - {"uncertain"}:
+        return "Something looks wrong with this run. Read its warnings before you use the model."
     if kinds:
         return "It is not known whether this model works. Label a few target images to find out."
     if estimate and not says_nothing(estimate):
@@ -43,10 +42,8 @@ def headline(result: Result) -> str:
 
 
 def next_steps(run: FinishedRun, report_folder: Location) -> list[Step]:
-    """Labelling comes first unless the accuracy has been measured, because every other step relies on an estimate."""
-    labelling, others = _labelling(run, report_folder), [_finding_a_class(run), _checking_the_doubtful(run)]
-    steps = [*others, labelling] if run.result["scores"] else [labelling, *others]
-    return [*filter(None, steps), _using_the_model(run)]
+    steps = _labelling(run, report_folder), _finding_a_class(run), _checking_the_doubtful(run), _using_the_model(run)
+    return [step for step in steps if step]
 
 
 def has_usable_estimate(result: Result) -> bool:
@@ -64,10 +61,12 @@ def _labelling(run: FinishedRun, report_folder: Location) -> Step | None:
     page, table = run.folder / "label.html", run.folder / "to_label.csv"
     if not ((has_page := page.exists()) or table.exists()):
         return None
+    if (scores := run.result["scores"]) and scores["accuracy"] >= _WANTED_ACCURACY:
+        return None
     has_labels = bool((run.result["images"] or {}).get("labelled_target"))
     title = "Label some more images." if has_labels else "Label about 30 images."
-    if run.result["scores"]:
-        why = "Labels of target images usually improve a model more than any setting does."
+    if scores:
+        why = "A few labels of target images usually improve the model."
     else:
         why = "A model can be confident and still be wrong. Labels show how good it is, and usually improve it."
     if not has_page:
@@ -75,7 +74,7 @@ def _labelling(run: FinishedRun, report_folder: Location) -> Step | None:
         return Step(title, f"{why} {how}")
     is_beside = report_folder == run.folder
     how = f"Open {page.name if is_beside else page} in a browser. It takes a few minutes, and gives the next command."
-    if has_labels and not run.result["scores"]:
+    if has_labels and not scores:
         how += " To narrow the accuracy's range, choose “Only the random images” there."
     return Step(title, f"{why} {how}", link=page.name if is_beside else "")
 
@@ -84,7 +83,7 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
     recalls = recalls_of(run) if run.per_class or has_usable_estimate(run.result) else {}
     if run.config.get("data.unknown_classes"):
         recalls.pop(UNKNOWN, None)
-    if not (low := sorted((name for name in recalls if recalls[name] < LOW_RECALL), key=recalls.__getitem__)):
+    if not (low := sorted((name for name in recalls if recalls[name] < _LOW_RECALL), key=recalls.__getitem__)):
         return None
     name, missed = low[0], 1 - recalls[low[0]]
     if run.per_class:
@@ -94,7 +93,7 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
         text = f"The model is estimated to miss {missed:.0%} of the images of “{name}”, and it may miss more."
     if others := len(low) - 1:
         have = "One other class also has" if others == 1 else f"{others} other classes also have"
-        text += f" {have} a recall below {LOW_RECALL:.0%}."
+        text += f" {have} a recall below {_LOW_RECALL:.0%}."
     text += (
         f" If it matters that a class is found, this command aims to find {_WANTED_RECALL:.0%} of it. More images of "
         "other classes then get its label, and the command says how many."
@@ -126,7 +125,7 @@ def _checking_the_doubtful(run: FinishedRun) -> Step | None:
 
 
 def _using_the_model(run: FinishedRun) -> Step:
-    text = "If it is good enough for your purpose, predictions.csv has a label for each target image. For new images:"
+    text = "predictions.csv has a label for each target image. If those are good enough, this command labels new ones."
     return Step("Use the model.", text, _predict(run))
 
 

@@ -114,12 +114,13 @@ function folded(text) {
   return text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase().replace(/[\s_-]+/g, " ").trim();
 }
 
-// The classes whose names have all the typed words. An exact name comes first, and then those that begin alike.
+// The classes whose names have all the typed words. The closest matches come first.
 function matching(order, typed) {
   const query = folded(typed);
   const rank = (index) => {
     const name = foldedNames[index];
-    return classes[index].name === typed ? 0 : name === query ? 1 : name.startsWith(query) ? 2 : 3;
+    const hasWholeWords = ` ${name} `.includes(` ${query} `);
+    return [classes[index].name === typed, name === query, hasWholeWords, name.startsWith(query), true].indexOf(true);
   };
   const found = order.filter((index) => query.split(" ").every((word) => foldedNames[index].includes(word)));
   return found.sort((first, second) => rank(first) - rank(second));
@@ -175,7 +176,7 @@ function aboutImage() {
   const given = label === null ? "" : ` Its label is ${classes[label].name}.`;
   const order = images[state.position].isRandom
     ? "It was drawn at random to measure the accuracy, so the model's opinion is hidden. Label it even if it is hard."
-    : "The model's likeliest classes come first. Skip the image if you cannot tell.";
+    : "The model's likeliest classes come first. If you cannot tell, skip the image.";
   return `Image ${state.position + 1} of ${images.length}.${given} ${order}`;
 }
 
