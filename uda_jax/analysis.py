@@ -258,7 +258,8 @@ def plot_embedding(
                 raise ValueError(f"{name}_labels is {classes.dtype}{list(classes.shape)}. Give {len(rows)} integers.")
             colours = np.where(classes[:, None] < 0, (0, 0, 0, 1), palette[classes % len(palette)])
         opacity, line = (0.5, 0) if name == "source" else (0.9, 0.7)
-        axes.scatter(*np.transpose(rows), s=12, color=colours, marker=marker, alpha=opacity, lw=line, label=name)
+        across, up = np.transpose(rows)
+        axes.scatter(across, up, s=12, color=colours, marker=marker, alpha=opacity, lw=line, label=name)
     axes.set(xticks=[], yticks=[])
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, markerscale=1.5)
     return axes

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -167,7 +168,7 @@ def test_the_targets_labels_do_not_change_the_page_and_random_images_carry_no_op
         assert [pixels_of(url).mean(axis=(0, 1)).argmax() for url in each["examples"]] == [channel] * 4
 
 
-def test_a_lost_page_is_written_again_from_the_edited_table_though_the_target_has_moved(folders, tmp_path, caplog):
+def test_a_lost_page_is_written_again_from_the_edited_table_though_the_target_has_moved(folders, tmp_path, capsys):
     train(*folders, run := tmp_path / "run")
     rows = rows_of(run / "to_label.csv")[3:0:-1]
     lines = ["path;label;reason;comment", *(f"{row['path']};RED;{row['reason']};=A1" for row in rows), "gone.png;;;"]
@@ -184,7 +185,8 @@ def test_a_lost_page_is_written_again_from_the_edited_table_though_the_target_ha
 
     (run / "label.html").unlink()
     (run / "to_label.csv").write_text("path,reason\na.png,random\n")
-    train_and_evaluate({"data.target": str(tmp_path / "moved")}, run)
+    train(folders[0], tmp_path / "moved", run)
+    assert "has lost its column path or its column label" in capsys.readouterr().err
     assert not (run / "label.html").exists()
 
 
@@ -214,6 +216,13 @@ def test_for_a_run_from_python_the_command_gives_the_same_settings(name, tmp_pat
     overrides = dict(word.removeprefix("--config.").split("=", 1) for word in words if word.startswith("--config."))
     assert "--config=custom" in words
     assert settings_of(load_config("custom", overrides)) == settings
+
+
+def test_a_run_from_python_with_its_own_optimiser_is_asked_for_a_config_file(folders, tmp_path):
+    command = next_command(settings_of(tiny_config(*folders, train__optimiser=optax.sgd(0.1))), tmp_path, None)
+    assert "--config=YOUR_CONFIG.py" in command["start"]
+    assert "train.optimiser" not in command["start"]
+    assert "Replace YOUR_CONFIG.py" in command["note"]
 
 
 @full

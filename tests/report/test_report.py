@@ -121,7 +121,7 @@ def test_each_class_has_its_figures_and_the_one_with_the_lowest_recall_gets_a_co
     scored = changed(scores=run.result["scores"] | {"per_class": measured})
     assert text.each_class(scored)[1][0][2:] == ["12", "50.0%", "100.0%", "", "50%"]
     assert recall_flags(scored) == ["--recall=$a^$ & 猫:0.95"]
-    assert any("misses 6 of the 12 images" in step.text for step in advice.next_steps(scored, moved))
+    assert any("(6 of 12)" in step.text for step in advice.next_steps(scored, moved))
 
 
 def test_a_wide_range_is_given_only_if_it_comes_from_random_labels(moved):

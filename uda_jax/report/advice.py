@@ -88,7 +88,7 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
     name, missed = low[0], 1 - recalls[low[0]]
     if run.per_class:
         images = run.per_class[name]["images"] or 0
-        text = f"The model misses {round(missed * images)} of the {images} images of “{name}”."
+        text = f"The model misses {missed:.0%} of the images of “{name}” ({round(missed * images)} of {images})."
     else:
         text = f"The model is estimated to miss {missed:.0%} of the images of “{name}”, and it may miss more."
     if others := len(low) - 1:

@@ -63,7 +63,8 @@ def _files_of(domain: Domain, rows: Sequence[int], key: str, settings: DataSetti
 
     An image inside an archive, a table or an array is no file of its own, so such an input is listed again.
     """
-    paths, inside = {domain.paths[row] for row in rows}, {}
+    paths = {domain.paths[row] for row in rows}
+    inside: dict[str, Callable[[], bytes]] = {}
     names = own_data.split_names(getattr(settings, key.removeprefix("data."))) if settings.dataset == "custom" else []
     # The images of one input are all files or none is. In a bucket, each question takes a request.
     asked = paths if len(names) > 1 else sorted(paths)[:1]
