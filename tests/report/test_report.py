@@ -124,6 +124,18 @@ def test_each_class_has_its_figures_and_the_one_with_the_lowest_recall_gets_a_co
     assert any("(6 of 12)" in step.text for step in advice.next_steps(scored, moved))
 
 
+@pytest.mark.parametrize(("has_labels", "limit"), [(True, "0.837"), (False, "0.941")])
+def test_the_advised_confidence_follows_the_true_labels_if_there_are_any(moved, has_labels, limit):
+    """The surest 82 images have 80 right labels, and the surest 30 have a mean confidence of 0.9705."""
+    run, confidence = open_finished(moved), 0.9995 - 0.002 * np.arange(120)
+    run.result["estimated_accuracy"] = {"value": 0.8, "interval": [0.7, 0.9]}
+    labels = np.repeat([0, 1], [80, 40]) if has_labels else np.full(120, -1)
+    vars(run)["analysis"] = dataclasses.replace(
+        run.analysis, confidence=confidence, predicted=np.zeros(120, int), labels=labels
+    )
+    assert any(step.command.endswith(f"--min_confidence={limit}") for step in advice.next_steps(run, moved))
+
+
 def test_a_wide_range_is_given_only_if_it_comes_from_random_labels(moved):
     result = open_finished(moved).result | {"gain": None, "scores": None, "warnings": []}
     estimate = {"value": 0.6, "interval": [0.3, 0.9]}

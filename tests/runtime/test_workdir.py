@@ -42,6 +42,7 @@ def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
         "source": str(folders[0]),
         "target": str(folders[1]),
         "seed": 0,
+        "estimated_per_class": {name: result["estimated_per_class"][name] for name in CLASSES},
         "steps": 6,
         "images": {"source": 21, "target": 39, "labelled_target": 0},
         "classes": list(CLASSES),

@@ -14,6 +14,8 @@ from uda_jax.storage.files import Location
 
 _LOW_RECALL, _WANTED_RECALL = 0.9, 0.95
 _WANTED_ACCURACY = 0.97  # The report says which predictions reach it. A model that does needs no more labels.
+_LEAST_ACCEPTED = 0.1  # Accepting a smaller share of the predictions would save no work.
+_LEAST_SCORED = 100  # With fewer true labels, the confidence says more about that share than they do.
 
 
 class Step(NamedTuple):
@@ -102,26 +104,28 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
 
 
 def _checking_the_doubtful(run: FinishedRun) -> Step | None:
-    if not has_usable_estimate(run.result):
+    analysis = run.analysis
+    if is_measured := (scored := analysis.labels >= 0).sum() >= _LEAST_SCORED:
+        confidence, right = analysis.confidence[scored], (analysis.predicted == analysis.labels)[scored]
+    elif has_usable_estimate(run.result):
+        confidence = right = analysis.confidence
+    else:
         return None
-    confidence = run.analysis.confidence
-    expected = coverage_curve(confidence, confidence)
-    if (count := int(np.sum(expected >= _WANTED_ACCURACY))) == len(confidence):
+    counts = 1 + np.flatnonzero(coverage_curve(confidence, right) >= _WANTED_ACCURACY)
+    if (count := counts.max(initial=0)) == len(confidence):
         return None
-    if not count:
-        text = f"No prediction is sure enough for an accuracy of {_WANTED_ACCURACY:.0%}."
+    if count < _LEAST_ACCEPTED * len(confidence):
+        text = f"Too few predictions are sure enough for an accuracy of {_WANTED_ACCURACY:.0%}."
         return Step("Have a person check the labels that matter.", text)
-    floor = np.floor(100 * np.sort(confidence)[-count]) / 100
-    accepted = confidence[confidence >= floor]
-    text = (
-        f"{len(accepted) / len(confidence):.0%} of the images have a confidence of at least {floor:.2f}, and about "
-        f"{accepted.mean():.0%} of their labels are expected to be right."
-    )
-    if run.result["scores"] and (scored := (confidence >= floor) & (run.analysis.labels >= 0)).any():
-        right = np.mean(run.analysis.predicted[scored] == run.analysis.labels[scored])
-        text += f" Measured with the target's labels, {right:.0%} are."
+    floor = np.floor(1000 * np.sort(confidence)[-count]) / 1000
+    accepted = confidence >= floor
+    text = f"{accepted.mean():.0%} of the images have a confidence of at least {floor:.3f}. "
+    if is_measured:
+        text += f"Of their labels, {right[accepted].mean():.0%} are right, and on new images a little fewer may be."
+    else:
+        text += f"Of their labels, about {right[accepted].mean():.0%} are expected to be right."
     text += " This command leaves the other images without a label."
-    return Step("Have a person check the doubtful images.", text, _predict(run, f"--min_confidence={floor:.2f}"))
+    return Step("Have a person check the doubtful images.", text, _predict(run, f"--min_confidence={floor:.3f}"))
 
 
 def _using_the_model(run: FinishedRun) -> Step:

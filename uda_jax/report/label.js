@@ -337,7 +337,7 @@ const marks = images.map((_, position) =>
 );
 const examples = Math.max(1, ...classes.map((each) => each.examples.length));
 element("classes").style.setProperty("--examples", examples);
-element("classes").style.setProperty("--card", examples > 3 ? "100%" : `${[130, 190, 270][examples - 1]}px`);
+element("classes").style.setProperty("--card", examples > 3 ? "100%" : `${[130, 190, 200][examples - 1]}px`);
 element("strip").append(...marks);
 
 for (const [id, action] of Object.entries({ save, skip, undo, clear, previous })) element(id).onclick = action;
