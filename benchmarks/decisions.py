@@ -82,15 +82,9 @@ def guarantees(bench: Bench, task: str, seed: int) -> Figures:
     """
     whole, random = shuffled(bench, task, seed), np.random.default_rng(seed)
     cut = len(whole.labels) // 4
-    case, new, truth = (
-        whole._replace(target=whole.target[cut:], labels=whole.labels[cut:]),
-        whole.target[:cut],
-        whole.labels[:cut],
-    )
-    unlabelled, found = (
-        without_labels(case),
-        {name: [] for name in ("Inside", "Width", "Inside, if not marked", "Conformal", "Guessed")},
-    )
+    case = whole._replace(target=whole.target[cut:], labels=whole.labels[cut:])
+    new, truth, unlabelled = whole.target[:cut], whole.labels[:cut], without_labels(case)
+    found: dict[str, list[float]] = {name: [] for name in ("Inside", "Width", "Conformal", "Guessed")}
     for draw in range(_DRAWS):
         count = min((10, 30, _RANDOM_LABELS)[draw % 3], len(case.labels) // 2)
         rows = random.permutation(len(case.labels))[:count]
@@ -101,7 +95,6 @@ def guarantees(bench: Bench, task: str, seed: int) -> Figures:
         low, high = guaranteed(guessed, solution.checked)["interval"]
         found["Inside"].append(low <= accuracy <= high)
         found["Width"].append(high - low)
-        found["Inside, if not marked"].append(guessed["interval"][0] <= accuracy <= guessed["interval"][1])
         scores, of_new = TargetScores.of(probabilities, solution.checked), solution.head(new)
         for label in np.unique(truth):
             threshold, members = scores.threshold(label, _RECALL), of_new[truth == label]

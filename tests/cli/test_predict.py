@@ -26,15 +26,29 @@ def test_a_moved_run_reproduces_its_predictions_and_scores(predict, moved, tmp_p
     rows, log = predict("--input=photos", "--scores=scores.json", "--features")
     assert_reproduces(moved, [row.values() for row in rows])
     assert "'=cmd" in {row["label"] for row in rows}
-    assert "of the labels are right" in log
+    assert "These images look like the run's target" in log
     assert "On 39 labelled images" in log
     result = json.loads((moved / "result.json").read_text())
-    expected = {"format_version": 1, **result["scores"], "gain": result["gain"]}
+    drift = {"detected": False, "p_value": pytest.approx(0.505, abs=0.495)}
+    expected = {"format_version": 1, **result["scores"], "gain": result["gain"], "drift": drift}
     assert json.loads((tmp_path / "scores.json").read_text()) == expected
     with np.load("features.npz") as saved:
         assert saved["paths"].tolist() == [row["path"] for row in rows]
         assert saved["features"].shape == (39, 16)
     assert not (tmp_path / "cache").exists()
+
+
+def test_images_of_another_kind_get_a_low_confidence_and_no_estimate(predict, tmp_path):
+    (tmp_path / "stripes").mkdir()
+    for width in range(2, 8):
+        stripes = np.uint8(255 * (np.arange(24) // width % 2))
+        Image.fromarray(np.tile(stripes, (20, 1))).save(tmp_path / "stripes" / f"{width}.png")
+    rows, log = predict("--input=stripes", "--scores=scores.json")
+    assert "uda-jax adapt --workdir=run --input=stripes" in log
+    assert "%" not in log
+    assert max(float(row["confidence"]) for row in rows) < 0.4
+    saved = json.loads((tmp_path / "scores.json").read_text())
+    assert saved == {"format_version": 1, "drift": {"detected": True, "p_value": pytest.approx(0, abs=0.01)}}
 
 
 @pytest.mark.full
@@ -80,7 +94,9 @@ def test_files_pillow_images_and_arrays_give_the_same(moved, tmp_path):
         ("--output=run/predictions.csv", "would replace"),
         ("--output=list.csv", "would replace"),
         ("--output=list.csv/labels.csv", "not a folder"),
-        ("--scores=scores.json", "needs labels"),
+        ("--recall=0.9", "Give a class and a share"),
+        ("--recall==cmd:95", "above 0 and below 1"),
+        ("--recall=cmd:0.9", "'=cmd'"),
         ("--config.data.resize=pad", "run's own settings"),
         ("--onnx", "is for: export"),
         ("photos", "one workdir"),

@@ -82,13 +82,12 @@ def test_the_classifier_gives_the_same_under_jit_and_labels_new_rows():
 
 def test_a_round_of_training_gets_the_same_labels():
     source, target = domains()
-    features = Features(source, LABELS, target, target[:10], LABELS[:10], 5)
-    found = jax.jit(lambda rows: label_target(features._replace(source=rows[0], target=rows[1]))[0])((source, target))
+    features = Features(source, LABELS, target[10:], target[:10], LABELS[:10], 5)
+    traced = jax.jit(lambda rows: label_target(features._replace(source=rows[0], target=rows[1]))[0])
+    found = traced((source, target[10:]))
     np.testing.assert_allclose(found, label_target(features)[0], atol=2e-3)
-    assert (
-        np.mean(found.argmax(axis=1) == predicted(source, LABELS, target, labelled=target[:10], labels=LABELS[:10]))
-        > 0.99
-    )
+    expected = predicted(source, LABELS, target[10:], labelled=target[:10], labels=LABELS[:10])
+    assert np.mean(found.argmax(axis=1) == expected) > 0.99
 
 
 def test_very_wide_features_and_more_rows_than_are_labelled_together(monkeypatch):

@@ -1,5 +1,8 @@
+import csv
+import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +15,7 @@ import safetensors.numpy
 from PIL import Image
 
 from tests.support import REPOSITORY, assert_reproduces, contents, read_predictions, small_cnn_weights
-from uda_jax import train_and_evaluate
+from uda_jax import load, train_and_evaluate
 from uda_jax.inference.onnx_graph import to_onnx
 from uda_jax.main import main
 from uda_jax.models.architectures import BACKBONES
@@ -32,7 +35,31 @@ def test_the_artefact_runs_alone_at_any_batch_size(moved, tmp_path, no_network):
     assert main(["export", "--workdir=run"]) == 0
     assert_reproduces(moved, run_the_cards_example(moved / "export", sorted(tmp_path.glob("photos/*/*"))))
     exported = jax.export.deserialize(bytearray((moved / "export" / "model.jax").read_bytes()))
-    assert exported.call(np.zeros((1, 18, 18, 3), np.uint8))["features"].shape == (1, 16)
+    description = json.loads((moved / "export" / "model.json").read_text())
+    assert description["preprocessing"] == {"resize": "squash", "resize_to": 18, "filter": "bilinear"}
+    assert description["inputs"] == {"pixels": {"shape": ["batch", 18, 18, 3], "dtype": "uint8"}}
+    outputs = exported.call(np.zeros((1, 18, 18, 3), np.uint8))
+    found = {name: {"shape": ["batch", *rows.shape[1:]], "dtype": rows.dtype.name} for name, rows in outputs.items()}
+    assert found == description["outputs"]
+    assert outputs["features"].shape == (1, 16)
+
+
+def test_an_export_labels_as_predict_does_with_the_same_recall(moved, tmp_path, capsys):
+    def predicted(*flags):
+        assert main(["predict", "--input=photos", *flags]) == 0
+        return [row["label"].lstrip("'") for row in csv.DictReader(io.StringIO(capsys.readouterr().out))]
+
+    plain, lowered = predicted("--workdir=run"), predicted("--workdir=run", "--recall==CMD:0.9999")
+    assert {new for old, new in zip(plain, lowered, strict=True) if new != old} == {"=cmd"}
+    assert main(["export", "--workdir=run", "--output=out", "--recall==cmd:99.99%"]) == 0
+    capsys.readouterr()
+    shutil.rmtree(moved)
+    assert list(json.loads((tmp_path / "out" / "model.json").read_text())["thresholds"]) == ["=cmd"]
+    assert "This is a guess" in (tmp_path / "out" / "MODEL_CARD.md").read_text()
+    found = load("out").predict("photos")
+    assert found.labels == predicted("--workdir=out") == lowered
+    assert not found.drift["detected"]
+    assert [row[1] for row in run_the_cards_example(tmp_path / "out", found.paths)] == lowered
 
 
 @full
@@ -59,7 +86,7 @@ def test_the_weights_and_their_metadata_are_enough_to_rebuild_the_network(moved,
     def dense(rows, layer):
         return rows @ weights.pop(f"params/{layer}/kernel") + weights.pop(f"params/{layer}/bias")
 
-    files, steps = sorted(tmp_path.glob("photos/*/*")), description["preprocessing"]
+    files, steps = sorted(tmp_path.glob("photos/*/*")), description["preprocessing"] | description["built_in"]
     side, margin = steps["resize_to"], (steps["resize_to"] - steps["centre_crop_to"]) // 2
     maps = np.stack([Image.open(file).resize((side, side), Image.BILINEAR) for file in files])
     maps = (maps[:, margin:-margin, margin:-margin] / steps["divide_by"] - steps["mean"]) / steps["std"]
@@ -72,7 +99,7 @@ def test_the_weights_and_their_metadata_are_enough_to_rebuild_the_network(moved,
         maps = normalised(maps, f"backbone/bn{number}").reshape(len(files), half, 2, half, 2, -1).max(axis=(2, 4))
     features = normalised(dense(maps.reshape(len(files), -1), "pfan/bottleneck/dense"), "pfan/bottleneck/norm")
     rows = np.asarray(jax.nn.softmax(dense(features, "pfan/classifier") / description["settings"]["pfan.temperature"]))
-    assert {path.partition("/")[0] for path in weights} == {"head", "memory"}
+    assert {path.partition("/")[0] for path in weights} == {"head", "memory", "scores"}
     # Calibration changes the confidence, but not the label.
     labels = {row["path"].rpartition("/")[2]: row["label"].lstrip("'") for row in read_predictions(moved)}
     assert [description["classes"][row.argmax()] for row in rows] == [labels[file.name] for file in files]

@@ -24,6 +24,7 @@ from tests.support import (
     write_class_folders,
 )
 from uda_jax import InputError, load, train_and_evaluate
+from uda_jax.evaluation.summary import lines_of, missed_in_words
 from uda_jax.main import main
 from uda_jax.runtime.default_workdir import default_workdir
 
@@ -117,6 +118,40 @@ def test_a_filled_in_list_mends_classes_that_changed_places_and_is_not_scored(tm
     assert filled.read_text() == answers
 
 
+def with_random_labels(folder, method, change=0):
+    """The classes overlap. The first 60 rows get random labels, which `change` makes wrong, and 5 get others."""
+    target, labels = blobs(range(5), 1, shift=2, apart=0.9, each=80)
+    lines = (f"row{n},{(labels[n] + change) % 5},Random" if n < 60 else f"row{n},{labels[n]}," for n in range(65))
+    (folder / "a.csv").write_text("\n".join(["path,label,reason", *lines]))
+    config = on_features(folder, target, labels, method=method, data__target_labelled=folder / "a.csv")
+    return train_and_evaluate(config, folder / f"run{change}"), target, labels
+
+
+def test_random_labels_give_a_confidence_interval_and_a_conformal_recall(tmp_path, capsys):
+    result, _, labels = with_random_labels(tmp_path, "auto")
+    estimate = result["estimated_accuracy"]
+    assert (estimate["random_labels"], result["images"]["labelled_target"]) == (60, 65)
+    assert estimate["interval"][0] < result["scores"]["accuracy"] < estimate["interval"][1]
+    assert "By your 60 random labels" in "\n".join(lines_of(result))
+    assert "is missed most often" in missed_in_words(result)[0]
+    for share, words in (
+        (0.85, f"rests on {np.sum(labels[:60] == 3)} random labels"),
+        (0.99, "needs 99 random labels"),
+    ):
+        flags = [f"--input={tmp_path}/target.npz", f"--recall=3:{share}", f"--scores={tmp_path}/s.json"]
+        assert main(["predict", f"--workdir={tmp_path}/run0", *flags]) == 0
+        assert words in capsys.readouterr().err
+        recall = json.loads((tmp_path / "s.json").read_text())["per_class"]["3"]["recall"]
+        assert recall > result["scores"]["per_class"]["3"]["recall"]
+
+
+@full
+def test_random_labels_measure_a_network_and_do_not_train_it(tmp_path):
+    right, wrong = (with_random_labels(tmp_path, "source_only", change)[0] for change in (0, 1))
+    assert right["scores"] == wrong["scores"]
+    assert wrong["estimated_accuracy"]["interval"][1] < right["estimated_accuracy"]["interval"][0]
+
+
 def test_labels_come_from_lists_and_folders_and_leave_every_copy_unscored(folders, tmp_path):
     source, target = folders
     red, blue = sorted((target / "red").iterdir()), sorted((target / "blue").iterdir())
@@ -136,6 +171,7 @@ def test_labels_come_from_lists_and_folders_and_leave_every_copy_unscored(folder
     [
         (["", ""], "no image in .* has a label"),
         (["red", "rde"], "no class named rde"),
+        (["rde", ""], "no class named rde"),
         (["unknown", ""], "Set data.unknown_classes=True"),
         (["red", "", "blue"], "labelled both (red and blue|blue and red)"),
     ],
@@ -147,6 +183,12 @@ def test_labels_that_cannot_be_used_are_refused(folders, tmp_path, labels, messa
     )
     with pytest.raises(InputError, match=message):
         load_domains(*folders, target_labelled=str(tmp_path / "a.csv"))
+
+
+def test_a_folder_whose_classes_are_all_unknown_is_named(folders, tmp_path):
+    extra = write_class_folders(tmp_path / "extra", per_class=1, seed=5, classes=["purple"])
+    with pytest.raises(InputError, match="no class named purple"):
+        load_domains(*folders, target_labelled=str(extra))
 
 
 def test_a_source_class_named_unknown_is_refused_only_with_the_key(tmp_path):

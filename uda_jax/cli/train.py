@@ -6,7 +6,7 @@ from pathlib import Path
 from uda_jax.cli.start import start_on_all_hosts
 from uda_jax.cli.terminal import show
 from uda_jax.errors import InputError
-from uda_jax.evaluation.summary import lines_of, task_in_words
+from uda_jax.evaluation.summary import lines_of, missed_in_words, task_in_words
 from uda_jax.report.next_command import Flags
 from uda_jax.run import run_with_flags
 from uda_jax.runtime import distributed
@@ -37,7 +37,7 @@ def workdir_of(arguments: argparse.Namespace, config: Config) -> str | Path:
 def train_and_show(config: Config, workdir: str | Path, flags: Flags | None = None) -> None:
     result = run_with_flags(config, workdir, flags)
     if distributed.is_primary_host():
-        show("\n".join([task_in_words(result), *lines_of(result)]))
+        show("\n".join([task_in_words(result), *lines_of(result), *missed_in_words(result)]))
         report = ", report.html" if (located("--workdir", workdir) / "report.html").exists() else ""
         show(f"Predictions, metrics{report} and the model are in {workdir}")
         if (page := located("--workdir", workdir) / "label.html").exists():

@@ -91,6 +91,8 @@ def _reader(name: str, settings: DataSettings) -> Callable[[Domains], _Found]:
 
     def decoded(domains: Domains) -> _Found:
         named = listing if written_out else folders.label_by_known_classes(listing, reading_for(domains).classes)
+        if not any(named.labels):  # The error then names the folders.
+            named = named.labelled([os.path.basename(os.path.dirname(file)) or None for file in named.files])
         return _Found(_prepared(named, settings))
 
     return decoded

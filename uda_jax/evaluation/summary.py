@@ -7,7 +7,7 @@ from uda_jax.evaluation.result_types import Gain, Result, Scores
 from uda_jax.evaluation.validation import AUTO, LAST
 from uda_jax.feature_space.estimate import Estimate, says_nothing
 
-_GOOD_RECALL = 0.9
+GOOD_RECALL = 0.9
 
 
 def task_in_words(result: Result) -> str:
@@ -82,19 +82,32 @@ def interval_in_words(estimate: Estimate) -> str:
     )
 
 
+def has_usable_estimate(result: Result) -> bool:
+    estimate = result["estimated_accuracy"]
+    return bool(estimate and (estimate.get("random_labels") or not says_nothing(estimate)))
+
+
+def recalls_of(result: Result) -> dict[str, float]:
+    """Each class's measured recall if the target has labels, and otherwise its estimated one. The lowest is first."""
+    per_class = result["scores"]["per_class"] if result["scores"] else result["estimated_per_class"] or {}
+    recalls = {name: recall for name, its in per_class.items() if (recall := its["recall"]) is not None}
+    return dict(sorted(recalls.items(), key=lambda item: item[1]))
+
+
+def often_missed(result: Result) -> dict[str, float]:
+    """The part of `recalls_of` that is known to be low."""
+    recalls = recalls_of(result) if result["scores"] or has_usable_estimate(result) else {}
+    return {name: recall for name, recall in recalls.items() if recall < GOOD_RECALL and name != UNKNOWN}
+
+
 def missed_in_words(result: Result) -> list[str]:
     """Returns one line on the class with the lowest recall, if many of its images are missed."""
-    scores, estimate = result["scores"], result["estimated_accuracy"]
-    is_estimated = estimate and not says_nothing(estimate)
-    per_class = scores["per_class"] if scores else result["estimated_per_class"] if is_estimated else None
-    recalls = {name: its["recall"] for name, its in (per_class or {}).items() if its["recall"] is not None}
-    name = min(recalls, key=recalls.__getitem__, default="")
-    if recalls.get(name, 1) >= _GOOD_RECALL:
-        return []
+    only = "only" if result["scores"] else "by the estimate, only"
     return [
-        f"The class {name!r} is missed most often: {'only' if scores else 'by the estimate, only'} {recalls[name]:.0%} "
-        "of its images are found. To find more, at the cost of false alarms, give --recall to predict or export."
-    ]
+        f"The class {name!r} is missed most often: {only} {recall:.0%} of its images are found. To find more, at the "
+        "cost of false alarms, give --recall to predict or export."
+        for name, recall in often_missed(result).items()
+    ][:1]
 
 
 def scores_in_words(scores: Scores) -> str:

@@ -62,9 +62,12 @@ class TargetSummary(NamedTuple):
 
 def summarise(rows: np.ndarray) -> TargetSummary | None:
     """Returns None for a handful of rows. There are far fewer axes than rows, so that they show no single image."""
-    if len(rows) < _FEWEST_IMAGES:
+    # The halves do not depend on the order of the rows, and share no copies of a row.
+    random = np.random.default_rng(0)
+    distinct = np.unique((rows * random.standard_normal(rows.shape[1])).sum(axis=1), return_index=True)[1]
+    if len(distinct) < _FEWEST_IMAGES:
         return None
-    first, second = np.array_split(rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_IMAGES]], 2)
+    first, second = np.array_split(rows[random.permutation(distinct)[:_MOST_IMAGES]], 2)
     centre = mean_row(first)
     centred, rank = first - centre, max(min(_MOST_AXES, len(first) // 4, rows.shape[1] // 2), 1)
     mixtures = np.linalg.eigh(centred @ centred.T)[1][:, ::-1][:, :rank]

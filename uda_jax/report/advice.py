@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uda_jax.data.domain import UNKNOWN
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.result_types import Result
-from uda_jax.evaluation.summary import gain_in_words
+from uda_jax.evaluation.summary import GOOD_RECALL, gain_in_words, has_usable_estimate, often_missed
 from uda_jax.feature_space.estimate import coverage_curve, says_nothing
 from uda_jax.storage.files import Location
 
-_LOW_RECALL, _WANTED_RECALL = 0.9, 0.95
+_WANTED_RECALL = 0.95
 _WANTED_ACCURACY = 0.97  # The report says which predictions reach it. A model that does needs no more labels.
 _LEAST_ACCEPTED = 0.1  # Accepting a smaller share of the predictions would save no work.
 _LEAST_SCORED = 100  # With fewer true labels, the confidence says more about that share than they do.
@@ -48,17 +47,6 @@ def next_steps(run: FinishedRun, report_folder: Location) -> list[Step]:
     return [step for step in steps if step]
 
 
-def has_usable_estimate(result: Result) -> bool:
-    estimate = result["estimated_accuracy"]
-    return bool(estimate and (estimate.get("random_labels") or not says_nothing(estimate)))
-
-
-def recalls_of(run: FinishedRun) -> dict[str, float]:
-    """Each class's measured recall if the target has labels, and otherwise its estimated one."""
-    per_class = run.per_class or run.result["estimated_per_class"] or {}
-    return {name: recall for name, own in per_class.items() if (recall := own["recall"]) is not None}
-
-
 def _labelling(run: FinishedRun, report_folder: Location) -> Step | None:
     page, table = run.folder / "label.html", run.folder / "to_label.csv"
     if not ((has_page := page.exists()) or table.exists()):
@@ -82,12 +70,10 @@ def _labelling(run: FinishedRun, report_folder: Location) -> Step | None:
 
 
 def _finding_a_class(run: FinishedRun) -> Step | None:
-    recalls = recalls_of(run) if run.per_class or has_usable_estimate(run.result) else {}
-    if run.config.get("data.unknown_classes"):
-        recalls.pop(UNKNOWN, None)
-    if not (low := sorted((name for name in recalls if recalls[name] < _LOW_RECALL), key=recalls.__getitem__)):
+    if not (low := often_missed(run.result)):
         return None
-    name, missed = low[0], 1 - recalls[low[0]]
+    name = next(iter(low))
+    missed = 1 - low[name]
     if run.per_class:
         images = run.per_class[name]["images"] or 0
         text = f"The model misses {missed:.0%} of the images of “{name}” ({round(missed * images)} of {images})."
@@ -95,7 +81,7 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
         text = f"The model is estimated to miss {missed:.0%} of the images of “{name}”, and it may miss more."
     if others := len(low) - 1:
         have = "One other class also has" if others == 1 else f"{others} other classes also have"
-        text += f" {have} a recall below {_LOW_RECALL:.0%}."
+        text += f" {have} a recall below {GOOD_RECALL:.0%}."
     text += (
         f" If it matters that a class is found, this command aims to find {_WANTED_RECALL:.0%} of it. More images of "
         "other classes then get its label, and the command says how many."

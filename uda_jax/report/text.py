@@ -7,8 +7,8 @@ import numpy as np
 from uda_jax.evaluation.finished_run import FinishedRun
 from uda_jax.evaluation.health import CONFIDENT, EVENNESS, SOURCE_ACCURACY
 from uda_jax.evaluation.scores import gain
+from uda_jax.evaluation.summary import recalls_of
 from uda_jax.evaluation.validation import metric_of
-from uda_jax.report.advice import recalls_of
 from uda_jax.report.measures import Subject
 
 Table = tuple[list[str], list[list[str]]]  # A header, and rows.
@@ -53,7 +53,7 @@ def _figures_of(subject: Subject, first: Subject) -> dict[str, str]:
 
 def each_class(run: FinishedRun) -> Table:
     """One row for each class, the lowest recall first. Columns that are empty for all classes are left out."""
-    classes, recalls = run.result["classes"], recalls_of(run)
+    classes, recalls = run.result["classes"], recalls_of(run.result)
     counts = np.bincount(run.analysis.predicted, minlength=len(classes))
 
     def row_of(name: str, count: int) -> dict[str, str]:
