@@ -16,6 +16,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 OFFICE31 = ["amazon:webcam", "dslr:webcam", "webcam:dslr", "amazon:dslr", "dslr:amazon", "webcam:amazon"]
 # The first two figures are means over Office-31's six tasks, with a fine-tuned ResNet-50 (Table 3 of the SCDA paper)
 # and a fine-tuned AlexNet (Table 1 of the PFAN paper). The third is for MNIST→USPS (Table 3 of the PFAN paper).
@@ -111,7 +113,7 @@ def train_missing(root: Path, runs: list[Run], data: str, flags: list[str], jobs
 
 
 def mean_and_spread(by_seed: list[float]) -> str:
-    return f"{statistics.mean(by_seed):.1f}" + (f" ± {statistics.stdev(by_seed):.1f}" if len(by_seed) > 1 else "")
+    return f"{statistics.mean(by_seed):.1f}" + (f" ± {np.std(by_seed, ddof=1):.1f}" if len(by_seed) > 1 else "")
 
 
 def cell(root: Path, benchmark: str, tasks: list[str], method: str, seeds: list[int]) -> str:

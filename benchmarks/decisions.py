@@ -127,7 +127,7 @@ def recall(bench: Bench, task: str, seed: int) -> Figures:
 
 
 def drift(bench: Bench, task: str, seed: int) -> Figures:
-    """Half of the target is held out. The last two columns are the shares of single images with a lowered confidence."""
+    """Half of the target is held out. The last two columns count single images whose confidence is lowered."""
     (source, target), random = bench.domains(task), np.random.default_rng(seed)
     seen, held_out = (target.where(rows) for rows in np.array_split(random.permutation(len(target.labels))[:1000], 2))
     case = Case.of((), "", source, seen)

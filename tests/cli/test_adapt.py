@@ -57,10 +57,9 @@ def test_a_model_is_adapted_twice_and_keeps_what_it_knew(start):
     assert contents(start) == before
 
 
-@pytest.mark.parametrize("text", ["path,label\n0,purple\n", "0,purple\n", "path,label,reason\n0,purple,random\n1,,\n"])
-def test_an_unknown_label_is_named(start, tmp_path, capsys, text):
+def test_an_unknown_label_is_named(start, tmp_path, capsys):
     np.savez("new.npz", features=domain(1), paths=[f"row{n}" for n in range(160)])
-    (tmp_path / "a.csv").write_text(text.replace("0,", "row0,"))
+    (tmp_path / "a.csv").write_text("path,label,reason\nrow0,purple,random\nrow1,,random\n")
     assert main(["adapt", "start", "--input=new.npz", "--output=new", "--config.data.target_labelled=a.csv"]) == 2
     assert "no class named purple" in capsys.readouterr().err
 

@@ -69,4 +69,4 @@ def test_a_guess_and_its_cost_are_right_if_the_model_is_calibrated():
 def test_a_recall_of_95_percent_needs_19_labels(count, is_conformal):
     probabilities = drawn(np.random.default_rng(0), count, 1)[0]
     threshold = TargetScores.of(probabilities, Checked(np.zeros(count), None, probabilities)).threshold(0, 0.95)
-    assert threshold.is_conformal == is_conformal == (threshold.value == np.float32(probabilities[:, 0].min()))
+    assert threshold.is_conformal == is_conformal == (threshold.value == pytest.approx(probabilities[:, 0].min(), 0.01))

@@ -10,6 +10,7 @@ from uda_jax.feature_space.estimate import Estimate
 
 _TAIL = 0.025  # On each side of the 95% interval.
 _MOST_ROWS = 1000
+_SLACK = 0.999  # The image that set a threshold still reaches it if another device rounds its probability.
 
 
 class Checked(NamedTuple):
@@ -90,7 +91,7 @@ class TargetScores(NamedTuple):
             scores = self.unlabelled[:, label]
             members = np.where(scores > 1, scores - 1, scores).astype(float)
             lowest = scores[np.argmax(np.cumsum(members) >= (1 - share) * members.sum())]
-        value = min(float(lowest), 0.5)
+        value = min(_SLACK * float(lowest), 0.5)
 
         def found(weights: np.ndarray) -> tuple[float, float]:
             total = weights.sum() or 1.0
