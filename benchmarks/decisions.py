@@ -9,7 +9,7 @@ measured with the numbers that were fitted without its dataset. The seed orders 
 import numpy as np
 from fit_labels import suggested
 from real_shifts import OFFICE, PAIRS, dataset_of
-from shift_cases import Case, ten_to_one
+from shift_cases import Case, ten_to_one, without_every_third_class
 from shift_features import Bench
 from shift_tables import Figures, Tables, measure
 from sklearn.linear_model import LogisticRegression
@@ -63,6 +63,7 @@ def labels(bench: Bench, task: str, seed: int) -> Figures:
         return on_the_rest(solved(unlabelled, case, rows).head(case.target), case, rows), rows
 
     before, (thirty, rows) = solved(unlabelled, case, []).head(case.target), after(30)
+    estimate = 100 * np.delete(solved(unlabelled, case, rows).head(case.target), rows, axis=0).max(axis=1).mean()
     return {
         "No labels": on_the_rest(before, case, []),
         "Regression, 30 random": on_the_rest(regression(case, random), case, random),
@@ -72,6 +73,20 @@ def labels(bench: Bench, task: str, seed: int) -> Figures:
         "3 × 10": after(10, 10, 10)[0],
         "100": after(100)[0],
         "Gain of 30 on the same images": thirty - on_the_rest(before, case, rows),
+        "Error of the estimate with 30": abs(estimate - thirty),
+    }
+
+
+def unknown(bench: Bench, task: str, seed: int) -> Figures:
+    """Every third class is unknown, and the seed says which. Both figures are on the images that got no label."""
+    source, target = bench.domains(task)
+    order = np.random.default_rng(seed).permutation(len(target.labels))
+    case = Case.of((), "", without_every_third_class(source, seed % 3), target.where(order))
+    unlabelled = Unlabelled.of(case.features, True, None, fitted.NUMBERS)
+    rows = suggested(unlabelled, case.labels, [], 30)[0]
+    return {
+        name: on_the_rest(solved(unlabelled, case, given).head(case.target), case, rows)
+        for name, given in (("No labels", []), ("30", rows))
     }
 
 
@@ -154,6 +169,7 @@ def drift(bench: Bench, task: str, seed: int) -> Figures:
 
 TABLES: Tables = {
     "labels": (labels, PAIRS + OFFICE),
+    "unknown": (unknown, PAIRS[10:]),  # The others have too few classes.
     "guarantees": (guarantees, PAIRS),
     "recall": (recall, PAIRS),
     "drift": (drift, PAIRS + OFFICE),

@@ -24,7 +24,11 @@ def examples(page):
 
 @pytest.mark.parametrize(
     ("page", "number"),
-    [(page, number) for page in ("python.md", "estimator.md") for number in range(len(examples(page)))],
+    [
+        (page, number)
+        for page in ("python.md", "losses.md", "analysis.md", "estimator.md")
+        for number in range(len(examples(page)))
+    ],
 )
 def test_the_python_examples_run(page, number, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

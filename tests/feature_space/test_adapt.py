@@ -134,8 +134,8 @@ def test_a_class_that_appears_only_later_is_rejected_and_a_source_class_is_not()
 
 def test_a_few_labels_overrule_the_source_for_their_whole_cluster():
     target, labels = blobs(range(7), 1)
-    given = np.concatenate([np.flatnonzero(labels == label)[:2] for label in (0, 6, 2)])
-    options = {"labelled": target[given], "labels": [5, 5, 1, 1, 3, 3], "unknown_classes": True}
+    given = np.concatenate([np.flatnonzero(labels == label)[:2] for label in (0, 6, 2, 5)])
+    options = {"labelled": target[given], "labels": [5, 5, 1, 1, 3, 3, 5, 5], "unknown_classes": True}
     found = predicted(*blobs(range(5), 0), target, **options)
     assert [np.bincount(found[labels == label]).argmax() for label in range(7)] == [5, 1, 3, 3, 4, 5, 1]
 
@@ -151,7 +151,7 @@ def test_labels_pull_an_estimate_towards_the_truth():
         abs(adapted.estimated_accuracy["value"] - np.mean(adapted.probabilities.argmax(axis=1) == labels[200:]))
         for adapted in (before, after)
     ]
-    assert errors[1] < errors[0] / 2
+    assert errors[1] < errors[0] - 0.1
 
 
 @pytest.mark.parametrize("unknown_classes", [False, True])

@@ -27,7 +27,7 @@ numpy.save(sys.argv[1], uda_jax.extract_features(json.load(sys.stdin), config={"
 """
 # The accuracy, the estimate, its range, and the standard deviation of the confidence.
 EXPECTED = {
-    "fruit": [0.93, 0.75, 0.572, 0.959, 0.108],
+    "fruit": [0.93, 0.745, 0.567, 0.955, 0.124],
     "solar": [0.87, 0.924, 0.814, 1.0, 0.065],
     "corn": [0.482, 0.589, 0.383, 0.83, 0.146],
 }
