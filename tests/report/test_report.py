@@ -124,16 +124,17 @@ def test_each_class_has_its_figures_and_the_one_with_the_lowest_recall_gets_a_co
     assert any("(6 of 12)" in step.text for step in advice.next_steps(scored, moved))
 
 
-@pytest.mark.parametrize(("has_labels", "limit"), [(True, "0.837"), (False, "0.941")])
-def test_the_advised_confidence_follows_the_true_labels_if_there_are_any(moved, has_labels, limit):
-    """The surest 82 images have 80 right labels, and the surest 30 have a mean confidence of 0.9705."""
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_the_targets_labels_score_the_advised_confidence_and_do_not_choose_it(moved, has_labels):
+    """The surest 30 images have a mean confidence of 0.9705, and 24 right labels."""
     run, confidence = open_finished(moved), 0.9995 - 0.002 * np.arange(120)
     run.result["estimated_accuracy"] = {"value": 0.8, "interval": [0.7, 0.9]}
-    labels = np.repeat([0, 1], [80, 40]) if has_labels else np.full(120, -1)
+    labels = np.repeat([0, 1], [24, 96]) if has_labels else np.full(120, -1)
     vars(run)["analysis"] = dataclasses.replace(
         run.analysis, confidence=confidence, predicted=np.zeros(120, int), labels=labels
     )
-    assert any(step.command.endswith(f"--min_confidence={limit}") for step in advice.next_steps(run, moved))
+    (step,) = (step for step in advice.next_steps(run, moved) if step.command.endswith("--min_confidence=0.941"))
+    assert ("own labels, 80% are" in step.text) == has_labels
 
 
 def test_a_wide_range_is_given_only_if_it_comes_from_random_labels(moved):

@@ -14,7 +14,6 @@ from uda_jax.storage.files import Location
 _WANTED_RECALL = 0.95
 _WANTED_ACCURACY = 0.97  # The report says which predictions reach it. A model that does needs no more labels.
 _LEAST_ACCEPTED = 0.1  # Accepting a smaller share of the predictions would save no work.
-_LEAST_SCORED = 100  # With fewer true labels, the confidence says more about that share than they do.
 
 
 class Step(NamedTuple):
@@ -90,14 +89,11 @@ def _finding_a_class(run: FinishedRun) -> Step | None:
 
 
 def _checking_the_doubtful(run: FinishedRun) -> Step | None:
-    analysis = run.analysis
-    if is_measured := (scored := analysis.labels >= 0).sum() >= _LEAST_SCORED:
-        confidence, right = analysis.confidence[scored], (analysis.predicted == analysis.labels)[scored]
-    elif has_usable_estimate(run.result):
-        confidence = right = analysis.confidence
-    else:
+    """The limit comes from the confidence alone. The target's labels only score it."""
+    if not has_usable_estimate(run.result):
         return None
-    counts = 1 + np.flatnonzero(coverage_curve(confidence, right) >= _WANTED_ACCURACY)
+    analysis, confidence = run.analysis, run.analysis.confidence
+    counts = 1 + np.flatnonzero(coverage_curve(confidence, confidence) >= _WANTED_ACCURACY)
     if (count := counts.max(initial=0)) == len(confidence):
         return None
     if count < _LEAST_ACCEPTED * len(confidence):
@@ -106,10 +102,9 @@ def _checking_the_doubtful(run: FinishedRun) -> Step | None:
     floor = np.floor(1000 * np.sort(confidence)[-count]) / 1000
     accepted = confidence >= floor
     text = f"{accepted.mean():.0%} of the images have a confidence of at least {floor:.3f}. "
-    if is_measured:
-        text += f"Of their labels, {right[accepted].mean():.0%} are right, and on new images a little fewer may be."
-    else:
-        text += f"Of their labels, about {right[accepted].mean():.0%} are expected to be right."
+    text += f"Of their labels, about {confidence[accepted].mean():.0%} are expected to be right."
+    if (scored := accepted & (analysis.labels >= 0)).any():
+        text += f" By the target's own labels, {np.mean((analysis.predicted == analysis.labels)[scored]):.0%} are."
     text += " This command leaves the other images without a label."
     return Step("Have a person check the doubtful images.", text, _predict(run, f"--min_confidence={floor:.3f}"))
 
