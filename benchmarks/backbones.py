@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 import shortcuts
-from fit_auto import features_of
 from real_shifts import LEFT_OUT, OFFICE, PAIRS, dataset_of
 from shift_cases import Case
 from shift_features import Rows, folders_of, read_rows
@@ -126,7 +125,7 @@ def case_of(parts: list[Part], data: str, task: str) -> Case:
 
 def accuracy(case: Case) -> float:
     numbers = json.loads(LEFT_OUT.read_text())[case.datasets[0]]
-    head = solve(features_of(case), rejects=False, numbers=numbers).head
+    head = solve(case.features, rejects=False, numbers=numbers).head
     return 100 * float(np.mean(head.logits(case.target).argmax(axis=1) == case.labels))
 
 
@@ -157,7 +156,7 @@ def main() -> None:
             for task in tasks:
                 by_task[task] = accuracy(case := case_of(parts, arguments.data, task))
                 if arguments.choose:
-                    score = reverse_validation(case.source, features_of(case).known, case.target)
+                    score = reverse_validation(case.source, case.features.known, case.target)
                     chosen[task] = max(chosen.get(task, (-1, 0)), (score, by_task[task]), key=lambda pair: pair[0])
             cells.append(float(np.mean([by_task[task] for task in tasks])))
         cells += [images_per_second(parts, arguments.data)] if "speed" in arguments.columns else []

@@ -147,18 +147,20 @@ def drift(bench: Bench, task: str, seed: int) -> Figures:
     seen, held_out = (target.where(rows) for rows in np.array_split(random.permutation(len(target.labels))[:1000], 2))
     case = Case.of((), "", source, seen)
     head = solved(without_labels(case), case, []).head
+    summary = head.summary
+    assert summary
     others = [bench.domains(other)[1].features for other in PAIRS if dataset_of(other) != dataset_of(task)]
 
     def detected(batches: list[np.ndarray]) -> float:
         drawn = (batch[random.permutation(len(batch))[:_BATCH]] for batch in batches)
-        return 100 * np.mean([head.summary.drift(head.for_drift(rows)["coordinates"])["detected"] for rows in drawn])
+        return 100 * np.mean([summary.drift(head.for_drift(rows)["coordinates"])["detected"] for rows in drawn])
 
     def lowered(features: np.ndarray) -> float:
-        return 100 * np.mean(head.summary.familiarity(head.scaler(features)) < 0.5)
+        return 100 * np.mean(summary.familiarity(head.scaler(features)) < 0.5)
 
     return {
         "Held out": detected([held_out.features] * 20),
-        "The target itself": 100.0 * head.summary.drift(head.for_drift(seen.features)["coordinates"])["detected"],
+        "The target itself": 100.0 * summary.drift(head.for_drift(seen.features)["coordinates"])["detected"],
         "Another dataset": detected(others),
         "The other domain": detected([source.features] * 20),
         "Shares of 10 to 1": detected([ten_to_one(held_out, random).features for _ in range(20)]),

@@ -13,7 +13,7 @@ from uda_jax.feature_space.few_labels import corrected
 from uda_jax.feature_space.suggestions import RANDOM, choose
 
 # The lowest and the highest value that is tried for each number.
-_RANGES = {
+_RANGES: dict[str, list[tuple[float, float]]] = {
     "label_guesses": [(0.15, 0.6), (2.5, 10)],
     "label_kernel": [(0.4, 2), (0.1, 1), (0.7, 4), (0.5, 6)],
     "label_spread": [(3, 12), (4, 14)],

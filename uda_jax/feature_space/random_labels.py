@@ -37,7 +37,8 @@ def guaranteed(estimate: Estimate, checked: Checked | None) -> Estimate:
 
 def within(estimate: Estimate, measured: Estimate) -> Estimate:
     """The part of a range that a confidence interval allows."""
-    return measured | {"interval": np.clip(estimate["interval"], *measured["interval"]).tolist()}
+    low, high = measured["interval"]
+    return {**measured, "interval": [min(max(end, low), high) for end in estimate["interval"]]}
 
 
 def _interval(share: float, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,10 +103,10 @@ def domain_cross_entropy(
 
 
 def _mean_of_domain(
-    domain: str, scores: ArrayLike, weights: ArrayLike | None, mask: ArrayLike | None, axis_name: Hashable | None
+    domain: str, given_scores: ArrayLike, weights: ArrayLike | None, mask: ArrayLike | None, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns one domain's weighted mean cross-entropy, and whether any of its rows has a weight above 0."""
-    name, scores = f"{domain}_scores", jnp.asarray(scores)
+    name, scores = f"{domain}_scores", jnp.asarray(given_scores)
     if scores.ndim == 0 or 0 in scores.shape[1:]:
         raise ValueError(f"{name} must have shape [rows] or [rows, ...], but has shape {scores.shape}.")
 

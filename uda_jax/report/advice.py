@@ -97,7 +97,7 @@ def _checking_the_doubtful(run: FinishedRun) -> Step | None:
     if (count := counts.max(initial=0)) == len(confidence):
         return None
     if count < _LEAST_ACCEPTED * len(confidence):
-        text = f"Too few predictions are sure enough for an accuracy of {_WANTED_ACCURACY:.0%}."
+        text = f"The model is sure of too few predictions to expect an accuracy of {_WANTED_ACCURACY:.0%}."
         return Step("Have a person check the labels that matter.", text)
     floor = np.floor(1000 * np.sort(confidence)[-count]) / 1000
     accepted = confidence >= floor
