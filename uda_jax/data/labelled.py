@@ -101,7 +101,8 @@ def _reader(name: str, settings: DataSettings) -> Callable[[Domains], _Found]:
 def _of_table(path: Location, table: Table, lines: Sequence[lists.Line], reading: Reading, domains: Domains) -> _Found:
     lines, column = _followed(table, lines, domains.target), table.find(["reason"])
     reasons = {} if column is None else dict(zip(table.numbers, table.columns[column], strict=True))
-    random = [line for line in lines if reasons.get(line.number, "").strip().lower() == _RANDOM]
+    is_random = matcher([_RANDOM])
+    random = [line for line in lines if is_random(reasons.get(line.number, "").strip(". "))]
     return _Found(*(_listed(path, each, reading, domains) for each in (lines, random)))
 
 
