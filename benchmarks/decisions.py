@@ -107,7 +107,7 @@ def guarantees(bench: Bench, task: str, seed: int) -> Figures:
         probabilities = solution.head(case.target)
         accuracy = on_the_rest(probabilities, case, rows) / 100
         guessed = estimated_accuracy(np.delete(probabilities, rows, axis=0).max(axis=1), solution.deviation)
-        low, high = guaranteed(guessed, solution.checked)["interval"]
+        low, high = guaranteed(guessed, solution.checked, len(case.labels) - count)["interval"]
         found["Inside"].append(low <= accuracy <= high)
         found["Width"].append(high - low)
         scores, of_new = TargetScores.of(probabilities, solution.checked), solution.head(new)

@@ -11,8 +11,8 @@ from uda_jax.feature_space.random_labels import Checked, TargetScores, guarantee
 GUESS = {"value": 0.99, "interval": [0.98, 1.0]}
 
 
-def interval_of(right, count):
-    return guaranteed(GUESS, Checked(np.zeros(count), np.arange(count) >= right, None))
+def interval_of(right, count, images=10**12, changed=0.0):
+    return guaranteed(GUESS, Checked(np.zeros(count), np.arange(count) >= right, None, changed), images)
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 1), (1, 1), (0, 12), (6, 6), (24, 30), (50, 100)])
@@ -20,6 +20,25 @@ def test_the_interval_is_clopper_and_pearsons(right, count):
     found = interval_of(right, count)
     assert found["interval"] == pytest.approx(list(stats.binomtest(right, count).proportion_ci()))
     assert found["interval"][0] <= found["value"] <= found["interval"][1]
+
+
+@pytest.mark.parametrize("accuracy", [0.5, 0.8, 0.95])
+def test_the_interval_holds_the_accuracy_on_the_rest_of_a_small_target(accuracy):
+    right, of_rest = np.arange(41), np.arange(51)
+    lows, highs = np.transpose([interval_of(each, 40, images=50)["interval"] for each in right])[..., None]
+    chances = np.outer(stats.binom.pmf(right, 40, accuracy), stats.binom.pmf(of_rest, 50, accuracy))
+    assert 0.95 < chances[(lows <= of_rest / 50) & (of_rest / 50 <= highs)].sum() < 0.999
+
+
+def test_what_the_last_labels_changed_raises_only_the_upper_end():
+    low, high = interval_of(15, 30)["interval"]
+    assert interval_of(15, 30, changed=0.1)["interval"] == pytest.approx([low, high + 0.1])
+
+
+@pytest.mark.parametrize("images", [0, 30, 100, 10**6])
+@pytest.mark.parametrize(("right", "count"), [(0, 1), (1, 2), (6, 6), (15, 30), (190, 200)])
+def test_some_number_of_labels_halves_any_interval(right, count, images):
+    assert interval_of(right, count, images)["labels_to_halve"] >= count
 
 
 def test_the_labels_that_it_asks_for_halve_the_interval():
@@ -33,7 +52,7 @@ def test_labels_that_are_noise_are_not_counted_right_for_having_been_learnt():
     target, noise = blobs(range(5), 1)[0], np.random.default_rng(0).integers(5, size=100)
     adapted = adapt(*blobs(range(5), 0), target, labelled=target[:100], labels=noise, labels_are_random=True)
     assert np.mean(adapted.probabilities.argmax(axis=1)[:100] == noise) > 0.3
-    assert adapted.estimated_accuracy["interval"][0] < 0.2 < adapted.estimated_accuracy["interval"][1] < 0.35
+    assert adapted.estimated_accuracy["interval"][0] < 0.2 < adapted.estimated_accuracy["interval"][1]
     assert adapted.is_uncertain
 
 

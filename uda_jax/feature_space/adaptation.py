@@ -121,15 +121,17 @@ def solve_with_labels(unlabelled: Unlabelled, places: np.ndarray, labels: np.nda
 
     Those teach like all others. To check the result, each is also predicted by a solution that lacks its label.
     """
-    solution, count = _taught(unlabelled, places, labels, places[:0])[0], min(num_random, len(places))
+    (solution, final), count = _taught(unlabelled, places, labels, places[:0]), min(num_random, len(places))
     if not count:
         return solution
-    rows, predicted, probabilities = unlabelled.features.whole_target()[0], [], []
+    rows, predicted, probabilities, changed = unlabelled.features.whole_target()[0], [], [], []
     for fold in np.array_split(np.arange(count), min(count, _FOLDS)):
         without, classes = _taught(unlabelled, np.delete(places, fold), np.delete(labels, fold), places[fold])
         predicted.append(classes[places[fold]])
         probabilities.append(without.head(rows[places[fold]]))
-    return solution._replace(checked=Checked(labels[:count], np.concat(predicted), np.concat(probabilities)))
+        changed.append(np.delete(classes != final, places).sum() / max(len(rows) - len(places), 1))
+    checked = Checked(labels[:count], np.concat(predicted), np.concat(probabilities), float(np.mean(changed)))
+    return solution._replace(checked=checked)
 
 
 def _taught(

@@ -94,7 +94,7 @@ def adapt(
     solution = solve(features, unknown_classes)
     (probabilities,) = in_blocks(lambda block: (solution.head(block),), target)
     guessed = estimated_accuracy(probabilities.max(axis=1), solution.deviation)
-    estimate = guaranteed(guessed, solution.checked)
+    estimate = guaranteed(guessed, solution.checked, len(target) - features.num_random)
     uncertain = is_uncertain(within(guessed, estimate), classes)
     return Adaptation(probabilities, solution.head, solution.decision, estimate, uncertain)
 

@@ -19,17 +19,27 @@ class Checked(NamedTuple):
     labels: np.ndarray
     predicted: np.ndarray
     probabilities: np.ndarray
+    changed: float = 0.0  # The share of the unlabelled images to which the final model gives another class.
 
 
-def guaranteed(estimate: Estimate, checked: Checked | None) -> Estimate:
-    """Replaces the estimate's range by the confidence interval of Clopper and Pearson (1934)."""
+def guaranteed(estimate: Estimate, checked: Checked | None, num_images: int) -> Estimate:
+    """Replaces the estimate's range by a confidence interval for the accuracy on `num_images` unlabelled images.
+
+    It is that of Clopper and Pearson (1934), widened in two ways. Those `m` images are a sample too, so `n` labels
+    count as `n m / (n + m)`, but at least as `n / 2`, and the ends are whole numbers of images. And if the final model
+    learned from more labels than the checked ones did, it may be right wherever it differs from them.
+    """
     if checked is None:
         return estimate
     count, share = len(checked.labels), np.mean(checked.predicted == checked.labels)
-    lows, highs = _interval(share, count + np.arange(4 * count + 20))
+    more = np.arange(9 * count + 40)
+    others = np.maximum(num_images - more, count + more)
+    lows, highs = _interval(share, 1 / (1 / (count + more) + 1 / others))
+    ends = math.floor(lows[0] * others[0]), math.ceil(min(highs[0] + checked.changed, 1) * others[0])
+    interval = [float(end / others[0]) for end in ends]
     return {
-        "value": float(np.clip(estimate["value"], lows[0], highs[0])),
-        "interval": [float(lows[0]), float(highs[0])],
+        "value": min(max(estimate["value"], interval[0]), interval[1]),
+        "interval": interval,
         "random_labels": count,
         "labels_to_halve": int(np.argmax(highs - lows <= (highs[0] - lows[0]) / 2)),
     }

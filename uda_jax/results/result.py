@@ -31,9 +31,10 @@ def result_of(
     classes, validator = domains.predicted_classes, settings.train.validator
     is_independent = calibration.reference is not None and not (inputs.memory and inputs.memory.is_guessed)
     deviation = calibration.solution.deviation * (1 if is_independent else _IF_NOT_INDEPENDENT)
+    is_unlabelled = domains.is_unlabelled(domains.scored)
 
     def figures(rows: np.ndarray) -> TargetFigures:
-        confidence = analysis.confidence[rows & domains.is_unlabelled(domains.scored)]
+        confidence = analysis.confidence[rows & is_unlabelled]
         return {
             "images": int(rows.sum()),
             "estimated_accuracy": estimated_accuracy(confidence, deviation) if len(confidence) else None,
@@ -42,7 +43,7 @@ def result_of(
 
     whole = figures(np.ones(len(analysis.labels), bool))
     guessed = whole["estimated_accuracy"]
-    estimate = guessed and guaranteed(guessed, calibration.selected.checked)
+    estimate = guessed and guaranteed(guessed, calibration.selected.checked, int(is_unlabelled.sum()))
     shares = np.bincount(analysis.predicted, minlength=len(classes)) / len(analysis.predicted)
     at_selection = next(record for record in records if record["step"] == step)
     decides = classifier_class(settings.methods[0][0]).has_closed_form
