@@ -12,7 +12,6 @@ import functools
 import math
 import re
 import runpy
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -117,14 +116,15 @@ def print_memory() -> None:
         print(f"| `{name}` | {' | '.join(sizes)} |", flush=True)
 
 
-def seconds(run: Callable[[], object]) -> list[float]:
-    """Times three runs, after one that compiles."""
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        jax.block_until_ready(run())
-        times.append(time.perf_counter() - started)
-    return times[1:]
+def seconds(runs: dict[str, Callable[[], object]]) -> dict[str, np.ndarray]:
+    """Times the runs in turn, so that a change in the machine's speed affects all alike. The first round compiles."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(8):
+        for name, run in runs.items():
+            started = time.perf_counter()
+            jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - started)
+    return {name: np.array(each[1:]) for name, each in times.items()}
 
 
 def print_times(classes: int) -> None:
@@ -141,16 +141,15 @@ def print_times(classes: int) -> None:
         example["train_step"](model, optimizer, "source_only", (images, labels, None), 0.5, key)
         return nnx.state(model)
 
-    times = {"The U-Net's step, with a cross-entropy": seconds(step)}
+    runs: dict[str, Callable[[], object]] = {"The U-Net's step, with a cross-entropy": step}
     logits = jnp.asarray(random.standard_normal((*labels.shape, classes), np.float32) + 8 * np.eye(classes)[labels])
     arrays = logits[:4], logits[4:], jnp.asarray(labels[:4])
-    for name, loss in SAMPLED.items():
-        times[f"`{name}`"] = seconds(functools.partial(gradient_of(loss), *arrays, key=key))
-    whole = statistics.median(next(iter(times.values())))
-    print(f"| With {classes} classes | Seconds: median (range) | Share of the step |\n|---|---|---|")
+    runs |= {f"`{name}`": functools.partial(gradient_of(loss), *arrays, key=key) for name, loss in SAMPLED.items()}
+    times = seconds(runs)
+    print(f"| With {classes} classes | Seconds | Share of the step: median (range) |\n|---|---|---|")
     for name, each in times.items():
-        median = statistics.median(each)
-        print(f"| {name} | {median:.2f} ({min(each):.2f} to {max(each):.2f}) | {median / whole:.1%} |")
+        shares = np.quantile(each / next(iter(times.values())), [0.5, 0, 1])
+        print(f"| {name} | {np.median(each):.2f} | " + "{:.1%} ({:.1%} to {:.1%}) |".format(*shares))
 
 
 if __name__ == "__main__":

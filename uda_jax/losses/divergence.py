@@ -112,9 +112,10 @@ def prediction_distribution_discrepancy(
         "logits", source_logits, target_logits, source_mask, target_mask
     )
     source_labels = one_per_row("source_labels", source_labels, "source_logits", source_logits)
-    source_logits, source_mask = labelled_rows(source_logits, source_mask, source_labels, source_logits.shape[-1])
+    _, source_mask = labelled_rows(source_logits, source_mask, source_labels, source_logits.shape[-1])
     check_above_zero("temperature", temperature)
-    confident = target_mask & (jnp.max(jax.nn.softmax(target_logits), axis=-1) >= threshold)
+    odds = jnp.exp(target_logits - jnp.max(target_logits, axis=-1, keepdims=True))
+    confident = target_mask & (1 / jnp.sum(odds, axis=-1) >= threshold)
     source = _Rows.of(source_logits, source_labels, source_mask)
     target = _Rows.of(target_logits, jnp.argmax(target_logits, axis=-1), confident)
 
@@ -147,7 +148,11 @@ class _Rows(NamedTuple):
         return jnp.arange(self.logits.shape[1])[:, None] == self.labels
 
     def class_sizes(self) -> jax.Array:
-        return jnp.sum(self.members(), axis=1).astype(self.logits.dtype)
+        return jnp.bincount(self.labels + 1, length=self.logits.shape[1] + 1)[1:].astype(self.logits.dtype)
+
+    def softened(self, temperature: ArrayLike, index: jax.Array | slice = slice(None)) -> jax.Array:
+        """The log-probabilities of some rows. An ignored row may hold any values, so it is set to 0 first."""
+        return log_probabilities(jnp.where(self.labels[index, None] >= 0, self.logits[index], 0) / temperature)
 
     def gathered(self, axis_name: Hashable | None) -> "_Rows":
         return _Rows(global_rows(self.logits, axis_name), global_rows(self.labels, axis_name))
@@ -163,11 +168,9 @@ def _sampled_js(
     class_key, source_key, target_key = jax.random.split(key, 3)
     classes = draw_groups(class_key, pairs, num_pairs)
     first, second = draw_pairs(source_key, source.members(), classes, distinct=True)
-    if target is None:
-        partners = source.logits[second]
-    else:
-        partners = target.logits[draw_pairs(target_key, target.members(), classes, distinct=False)[0]]
-    sample = _js(log_probabilities(source.logits[first] / temperature), log_probabilities(partners / temperature))
+    if target is not None:
+        second = draw_pairs(target_key, target.members(), classes, distinct=False)[0]
+    sample = _js(source.softened(temperature, first), (target or source).softened(temperature, second))
     return jnp.where(jnp.any(pairs > 0), jnp.mean(sample), 0)
 
 
@@ -175,7 +178,7 @@ def _summed_js(
     source: _Rows, target: _Rows, temperature: ArrayLike, axis_name: Hashable | None
 ) -> tuple[jax.Array, jax.Array]:
     """Sums JS over all pairs within the source, and over all pairs across the domains."""
-    source, target = (_Rows(log_probabilities(rows.logits / temperature), rows.labels) for rows in (source, target))
+    source, target = (_Rows(rows.softened(temperature), rows.labels) for rows in (source, target))
     all_source, all_target = source.gathered(axis_name), target.gathered(axis_name)
     # JS has one half for each row of a pair. Each device adds the halves of its own rows, so each is counted once.
     intra = _sum_of_halves(source, all_source)
