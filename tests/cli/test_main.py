@@ -34,7 +34,7 @@ def test_help_shows_our_flags_only_and_loads_no_jax(tmp_path):
     ours = {"help", "config", "workdir", "version", "devices", "coordinator_address", "num_processes", "process_id"}
     ours |= {"input", "output", "checkpoint", "top_k", "min_confidence", "features", "scores", "skip_unreadable"}
     ours |= {"tasks", "methods", "seeds", "vary", "choose", "index", "count", "jobs", "table_only"}
-    ours |= {"figures", "onnx", "adaptable"}
+    ours |= {"figures", "onnx", "adaptable", "recall"}
     assert set(re.findall(r"--([a-z_]+)", run.stdout)) == ours
     assert re.search(r"\| +uda_jax$", run.stderr, re.MULTILINE)
     assert not re.search(r"\| +jax$", run.stderr, re.MULTILINE)
@@ -99,7 +99,7 @@ def test_unreachable_weights_give_a_short_error(flags, tmp_path):
         environment["HF_HUB_CACHE"] = environment["HF_HOME"]
         run = run_command(*flags, "--config.model.backbone=resnet18", cwd=tmp_path, **environment)
     assert run.returncode == 2
-    assert re.search(r"could not fetch .*timm/resnet18.a1_in1k.*\n  model.weights=FILE.safetensors", run.stderr)
+    assert re.search(r"refuses access to timm/resnet18.a1_in1k.*\n  model.weights=FILE.safetensors", run.stderr)
     assert "Traceback" not in run.stderr
     assert not (tmp_path / "runs").exists()
 

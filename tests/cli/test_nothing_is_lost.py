@@ -99,9 +99,8 @@ def test_a_workdir_without_a_record_goes_on_and_keeps_what_may_be_edited(make_co
     (run / RECORD).unlink()
     (run / "report.html").write_text("An earlier report.")
     train_and_evaluate(make_config(train__extra_steps=2), run)
-    assert {path.name: path.read_text() for path in run.glob("*.kept-*")} == {
-        "report.kept-1.html": "An earlier report."
-    }
+    assert {path.name for path in run.glob("*.kept-*")} == {"report.kept-1.html", "label.kept-1.html"}
+    assert (run / "report.kept-1.html").read_text() == "An earlier report."
 
 
 def test_a_command_that_is_killed_after_writing_the_record_still_knows_the_old_file(tmp_path):

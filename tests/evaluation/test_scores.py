@@ -52,7 +52,7 @@ def test_the_paired_interval_covers_the_true_gain_and_is_narrower_than_an_unpair
 def test_names_stay_text_in_a_spreadsheet(tmp_path):
     classes = ["=cmd()", "+a", "-1+2", "@b", "-1", "naïve,\ntoo"]
     paths = [f'/a, "b"\udcff/{index}.png' for index in range(6)]
-    cells = predictions.cells(paths, 0.4 * np.eye(6) + 0.1, classes)
+    cells = predictions.cells(predictions.Predictions(classes, paths, 0.4 * np.eye(6) + 0.1, np.eye(6)))
     (tmp_path / "predictions.csv").write_bytes(as_csv(predictions.header(), cells))
     rows = read_predictions(tmp_path)
     assert [row["label"] for row in rows] == ["'=cmd()", "'+a", "'-1+2", "'@b", "-1", "naïve,\ntoo"]
