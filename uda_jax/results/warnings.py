@@ -18,9 +18,9 @@ def uncertain_warnings(estimate: Estimate | None, num_classes: int, rejected: fl
     if not (estimate and is_uncertain(estimate, num_classes)):
         return []
     rejection = f" Some of the {rejected:.0%} that were called unknown may belong to a class." if rejected else ""
-    advice = "label about 30 images in label.html or to_label.csv"
+    advice = "label about 30 of the images that to_label.csv suggests"
     if count := estimate.get("labels_to_halve"):
-        advice = f"label more images in label.html or to_label.csv, about {count} of them random ones"
+        advice = f"label more of the images that to_label.csv suggests, with about {count} random ones"
     message = (
         "There is too little evidence to say whether this model works. It may be right on as few as "
         f"{estimate['interval'][0]:.0%} of the target images.{rejection} Before you rely on it, {advice}, and run "
