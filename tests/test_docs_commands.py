@@ -73,10 +73,11 @@ def test_the_commands_on_own_data_run(tmp_path, monkeypatch):
     training = [words for words in COMMANDS if is_on_own_data(words) and "--config=custom" in words]
     for words in training:
         assert main([*words, *SHRUNK]) == 0, words
-    for name in ("NAME", "a2w", "scda", "pfan", "march"):
+    for name in ("NAME", "a2w", "scda", "pfan", "march", "cells"):
         shutil.copytree("runs/custom-auto-studio-field-seed0", f"runs/{name}", dirs_exist_ok=True)
     afterwards = [words for words in COMMANDS if is_on_own_data(words) and words not in training]
     assert {words[0] for words in afterwards} == {"predict", "adapt", "report", "export"}
     for words in afterwards:
+        words = [word.replace("--recall=defective", "--recall=red") for word in words]
         assert main([*words, *SHRUNK[2:] * (words[0] == "adapt")]) == 0, words
     assert all((tmp_path / name).exists() for name in ("labels.csv", "exported", "figures", "comparison.html"))
