@@ -20,7 +20,6 @@ from uda_jax.report.next_command import next_command
 from uda_jax.report.pictures import pictures_of
 from uda_jax.settings.config_files import load_config
 from uda_jax.settings.defaults import settings_of
-from uda_jax.storage.files import located
 from uda_jax.storage.spreadsheets import as_csv, from_cell
 from uda_jax.tasks.domains import locate_domains
 
@@ -273,7 +272,6 @@ def test_a_run_that_goes_on_keeps_the_images_of_its_table(folders, tmp_path):
 
 @full
 def test_in_a_bucket_the_page_has_the_originals(folders, bucket, tmp_path):
-    located("--workdir", bucket)  # This turns off the client's cache of listings, before the upload makes a client.
     train(folders[0], upload(folders[1], f"{bucket}/target"), f"{bucket}/run")
     content = content_of(download(f"{bucket}/run", tmp_path / "copy"))
     assert {pixels_of(image["picture"]).shape for image in content["images"]} == {(20, 24, 3)}

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import tensorstore
 from etils import epath
+from etils.epath.backend import fsspec_backend
 from jax._src import compiler
 
 from tests.support import (
@@ -222,3 +223,12 @@ def test_a_gpu_is_not_given_a_bucket_for_xlas_own_caches(bucket, monkeypatch, us
     finally:
         for name, value in before.items():
             jax.config.update(name, value)
+
+
+def test_a_client_that_the_user_made_first_gives_no_stale_listing(bucket):
+    fsspec_backend.fs(bucket).dircache.use_listings_cache = True
+    epath.Path(bucket, "run", "first").write_text("")
+    folder = located("--workdir", f"{bucket}/run")
+    assert [path.name for path in folder.iterdir()] == ["first"]
+    fsspec.filesystem("gcs", skip_instance_cache=True).pipe(f"{bucket}/run/second", b"From another machine.")
+    assert (folder / "second").exists()

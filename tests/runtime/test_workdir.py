@@ -16,7 +16,6 @@ from tests.support import (
     small_cnn_weights,
 )
 from uda_jax import InputError, train_and_evaluate
-from uda_jax.tasks import features
 
 
 def test_a_run_writes_the_documented_files(make_config, folders, tmp_path):
@@ -154,9 +153,7 @@ def test_the_baseline_is_the_source_only_run_of_the_same_data_and_seed(make_conf
 
 
 @pytest.mark.full
-def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_changes(make_config, tmp_path, monkeypatch):
-    extractions, view = [], features.evaluation_view
-    monkeypatch.setattr(features, "evaluation_view", lambda *arguments: extractions.append(1) or view(*arguments))
+def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_changes(make_config, tmp_path, capsys):
     for seed in (0, 1):
         safetensors.numpy.save_file(small_cnn_weights(seed), tmp_path / f"{seed}.safetensors")
     frozen = {"model__freeze_backbone": True, "model__weights": str(tmp_path / "0.safetensors")}
@@ -170,6 +167,5 @@ def test_frozen_features_are_shared_between_runs_until_what_they_depend_on_chang
         ({"train__precision": "float32" if jax.default_backend() != "cpu" else "bfloat16"}, True),
     ]
     for number, (changes, extracts) in enumerate(cases):
-        extractions.clear()
         train_and_evaluate(make_config(**frozen | changes), tmp_path / f"run{number}")
-        assert bool(extractions) == extracts, changes
+        assert ("Features of the source" in capsys.readouterr().err) == extracts, changes

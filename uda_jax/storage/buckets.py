@@ -14,6 +14,7 @@ from typing import Any
 
 import fsspec
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from uda_jax.errors import InputError
 
@@ -50,6 +51,10 @@ def bucket_path(key: str, url: str) -> epath.Path:
         with failures_as_os_errors():
             # The check lists objects, because roles such as objectAdmin are not allowed to ask whether a bucket exists.
             fsspec.filesystem("gcs").call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+            # epath keeps its first client, which the user's own code may have made before that setting.
+            listings = fsspec_backend.fs(url).dircache
+            listings.use_listings_cache = False
+            listings.clear()
     except FileNotFoundError:
         raise InputError(f"{key}: found no bucket {SCHEME}{bucket}. {_REMEDY}") from None
     except (OSError, ValueError) as error:
