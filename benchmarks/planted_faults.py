@@ -26,10 +26,8 @@ FAULTS = {
     "The reversal's sign is flipped": Fault(
         "losses/reversal.py", "(-cotangent * scale)", "(cotangent * scale)", "scda_adapts"
     ),
-    "PDD is zeroed": Fault(
-        "methods/scda.py", "weight = -settings.pdd_weight", "weight = -0 * settings.pdd_weight", "scda_adapts"
-    ),
-    "APA is zeroed": Fault("methods/pfan.py", "Term(alignment, ", "Term(0 * alignment, ", "pfan_adapts"),
+    "PDD is zeroed": Fault("losses/scda.py", "weight = -progress *", "weight = -0 * progress *", "scda_adapts"),
+    "APA is zeroed": Fault("losses/pfan.py", "Term(alignment, ", "Term(0 * alignment, ", "pfan_adapts"),
     "A target label reaches the step": Fault(
         "tasks/inputs.py",
         'rows("target", domains.target)',
