@@ -1,5 +1,7 @@
 """Reads the images that a finished model is asked to classify. They are decoded as needed, and are not cached."""
 
+import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Collection, Iterator
@@ -34,23 +36,29 @@ def list_new_images(
     return listing.labelled(spelt_as(classes, listing.labels, settings.class_aliases))
 
 
+def for_new_images(settings: DataSettings) -> DataSettings:
+    """The keys that chose a run's own rows and folders say nothing of new images."""
+    return dataclasses.replace(settings, root="", target_root="", target_rows="")
+
+
+def attempt(listing: Listing, settings: DataSettings, index: int) -> np.ndarray | str:
+    """Returns an image's pixels, or its path and the reason why it cannot be read."""
+    try:
+        result = pixels_or_problem(listing.read(index), settings)
+    except OSError as error:
+        result = str(error)
+    return f"{listing.path(index)}: {result}" if isinstance(result, str) else result
+
+
 def decoded(listing: Listing, settings: DataSettings, *, skip: bool = False) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each image's path and pixels. An unreadable image is an error, or only a warning if `skip` is set."""
-
-    def attempt(index: int) -> np.ndarray | str:
-        try:
-            result = pixels_or_problem(listing.read(index), settings)
-        except OSError as error:
-            result = str(error)
-        return f"{listing.path(index)}: {result}" if isinstance(result, str) else result
-
     require_known_values(listing, settings)
     problems = list(listing.missing)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(listing.files), _AT_ONCE):
             indices = range(len(listing.files))[start : start + _AT_ONCE]
             with pillow_silenced():
-                results = list(pool.map(attempt, indices))
+                results = list(pool.map(functools.partial(attempt, listing, settings), indices))
             problems += [result for result in results if isinstance(result, str)]
             if problems and not skip:
                 raise InputError(

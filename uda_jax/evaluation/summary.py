@@ -102,12 +102,13 @@ def often_missed(result: Result) -> dict[str, float]:
 
 def missed_in_words(result: Result) -> list[str]:
     """Returns one line on the class with the lowest recall, if many of its images are missed."""
-    only = "only" if result["scores"] else "by the estimate, only"
+    if not (low := often_missed(result)):
+        return []
+    name, only = next(iter(low)), "only" if result["scores"] else "by the estimate, only"
     return [
-        f"The class {name!r} is missed most often: {only} {recall:.0%} of its images are found. To find more, at the "
-        "cost of false alarms, give --recall to predict or export."
-        for name, recall in often_missed(result).items()
-    ][:1]
+        f"The class {name!r} is missed most often: {only} {low[name]:.0%} of its images are found. To find more, at "
+        "the cost of false alarms, give --recall to predict or export."
+    ]
 
 
 def scores_in_words(scores: Scores) -> str:

@@ -64,6 +64,7 @@ class Unlabelled(NamedTuple):
     features: Features
     numbers: Numbers
     rejects: bool
+    rows: np.ndarray  # Those of `Features.whole_target`.
     scaled: Scaled
     prepared: Prepared
     voted: Voted
@@ -77,11 +78,9 @@ class Unlabelled(NamedTuple):
         if unknown is None:
             evidence = evidence_of(scaled.source, scaled.known, prepared, voted.logits, scaled.names)
             unknown = unknown_probabilities(evidence, numbers)
-        unknown, summary = (
-            np.pad(unknown, (0, len(scaled.target) - len(unknown))),
-            summarise(scaled.scaler(features.target)),
-        )
-        return cls(features, numbers, rejects, scaled, prepared, voted, unknown, summary)
+        rows, summary = features.whole_target()[0], summarise(scaled.scaler(features.target))
+        unknown = np.pad(unknown, (0, len(rows) - len(unknown)))
+        return cls(features, numbers, rejects, rows, scaled, prepared, voted, unknown, summary)
 
 
 def label_target(features: Features) -> tuple[Array, Names | None]:
@@ -124,7 +123,7 @@ def solve_with_labels(unlabelled: Unlabelled, places: np.ndarray, labels: np.nda
     (solution, final), count = _taught(unlabelled, places, labels, places[:0]), min(num_random, len(places))
     if not count:
         return solution
-    rows, predicted, probabilities, changed = unlabelled.features.whole_target()[0], [], [], []
+    rows, predicted, probabilities, changed = unlabelled.rows, [], [], []
     for fold in np.array_split(np.arange(count), min(count, _FOLDS)):
         without, classes = _taught(unlabelled, np.delete(places, fold), np.delete(labels, fold), places[fold])
         predicted.append(classes[places[fold]])
@@ -138,7 +137,7 @@ def _taught(
     unlabelled: Unlabelled, places: np.ndarray, labels: np.ndarray, unseen: np.ndarray
 ) -> tuple[Solution, np.ndarray]:
     """Also returns the class of each row. The head is not fitted to the `unseen` rows, so they are as new images."""
-    features, numbers, rejects, scaled, prepared, voted, unknown, summary = unlabelled
+    features, numbers, rejects, _, scaled, prepared, voted, unknown, summary = unlabelled
     classes, size, unadapted = features.num_classes, len(features.target), prepared.plain_scores.argmax(axis=1)
     if len(labels):
         guess, known = np.stack([1 - unknown, unknown], axis=1), one_hot(labels == classes, 2)
@@ -149,7 +148,7 @@ def _taught(
     kept = ~rejected | rejected.all()
     if not kept.all():
         prepared, voted = scaled.voted(numbers, features.prior, kept)
-    guess, rows = softmax(voted.logits), features.whole_target()[0][kept]
+    guess, rows = softmax(voted.logits), unlabelled.rows[kept]
     decision, slopes = decision_of(prepared, voted, guess.argmax(axis=1), scaled.names), np.array(numbers["margins"])
     teaches = kept[places] & (labels < classes)
     taught, at = labels[teaches], np.cumsum(kept)[places[teaches]] - 1
@@ -182,7 +181,7 @@ def _head(found: Unlabelled, labels: np.ndarray, guess: np.ndarray, kept: np.nda
     """It lacks its slopes and its offset. `labels` are for the whole target, and `guess` is for its `kept` rows."""
     features, scaled, probe = found.features, found.scaled, found.prepared.probe
     scaler, width = scaled.scaler, features.target.shape[1]
-    whole_target = scaler(features.whole_target()[0])
+    whole_target = scaler(found.rows)
     shift = found.voted.excess / scaled.known.sum(axis=0).clip(min=1) @ scaled.known.T
     source = scaled.source if scaled.source.shape[1] == width else scaler(features.source)
     centre = whole_target[kept].mean(axis=0, keepdims=True) - shift @ source

@@ -1,7 +1,6 @@
 """Loads the model of a finished run, and computes class probabilities for new images."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
@@ -18,7 +17,7 @@ from uda_jax.data.feature_columns import features_in_frame
 from uda_jax.data.feature_files import checked_rows, read_features
 from uda_jax.data.given import decoded_as_given
 from uda_jax.data.in_memory import NewImage
-from uda_jax.data.new_images import decoded, list_new_images
+from uda_jax.data.new_images import decoded, for_new_images, list_new_images
 from uda_jax.errors import InputError
 from uda_jax.feature_space.head import Head
 from uda_jax.inference.exported_model import is_export, read_exported
@@ -42,8 +41,7 @@ class Model:
         forward = Forward(stored, runs_here=True)
         self.classes, self.step = stored.predicted_classes, stored.step
         self._is_calibrated, self._has_unknown = stored.head is not None, len(self.classes) > len(stored.classes)
-        # The keys that chose the run's own rows and folders say nothing of new images.
-        self._data = dataclasses.replace(forward.data, root="", target_root="", target_rows="")
+        self._data = for_new_images(forward.data)
         self._columns, self._thresholds = stored.columns, stored.thresholds
         self._summary = stored.head.summary if isinstance(stored.head, Head) else None
         reads_its_input = stored.config["model.freeze_backbone"]

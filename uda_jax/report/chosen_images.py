@@ -1,6 +1,5 @@
 """`report --input` explains the predictions for images that the user chooses."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +8,8 @@ import numpy as np
 
 from uda_jax.data.augment import as_pixels, evaluation_view
 from uda_jax.data.listing import Listing, require_known_values
-from uda_jax.data.new_images import list_new_images
-from uda_jax.data.pixels import pillow_silenced, pixels_or_problem
+from uda_jax.data.new_images import attempt, for_new_images, list_new_images
+from uda_jax.data.pixels import pillow_silenced
 from uda_jax.data.settings import FEATURES, DataSettings
 from uda_jax.errors import InputError, first_few
 from uda_jax.evaluation.finished_run import FinishedRun
@@ -40,8 +39,7 @@ def explain(runs: Sequence[FinishedRun], name: str) -> list[Explained]:
     found, listing = [], None
     for run in runs:
         stored = read_model(run.folder)
-        # The keys that chose the run's own rows and folders say nothing of new images.
-        settings = dataclasses.replace(stored.section(DataSettings, "data"), root="", target_root="", target_rows="")
+        settings = for_new_images(stored.section(DataSettings, "data"))
         listing = listing or _listed(name, stored.classes, settings)
         pixels = _decoded(listing, settings)
         paths = list(map(listing.path, range(len(pixels))))
@@ -61,20 +59,11 @@ def _listed(name: str, classes: Sequence[str], settings: DataSettings) -> Listin
 
 def _decoded(listing: Listing, settings: DataSettings) -> np.ndarray:
     require_known_values(listing, settings)
-    images, problems = [], list(listing.missing)
-    for index in range(len(listing.files)):
-        try:
-            with pillow_silenced():
-                result = pixels_or_problem(listing.read(index), settings)
-        except OSError as error:
-            result = str(error)
-        if isinstance(result, str):
-            problems.append(f"{listing.path(index)}: {result}")
-        else:
-            images.append(result)
-    if problems:
+    with pillow_silenced():
+        results = [attempt(listing, settings, index) for index in range(len(listing.files))]
+    if problems := [*listing.missing, *(result for result in results if isinstance(result, str))]:
         raise InputError(f"--input: cannot read {first_few(problems, '; ')}. Replace those images, or leave them out.")
-    return np.stack(images)
+    return np.stack(results)
 
 
 def _outputs(forward: Forward, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
